@@ -1,0 +1,34 @@
+"""The ways in which a command ends badly. Each has its own exit status."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class HotlapError(Exception):
+    """An error whose message says all that the user needs."""
+
+
+class UsageError(HotlapError, ValueError):
+    """The user's input was refused (exit status 2)."""
+
+
+class RunError(HotlapError, RuntimeError):
+    """The run failed (exit status 1)."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it had saved (exit status 128 plus the signal's number)."""
+
+    def __init__(self, signal: int, out: Path) -> None:
+        super().__init__(f"Stopped by signal {signal}. The run is saved in {out}.")
+        self.signal = signal
+        self.out = out
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
+        return f"Did you mean {by_folded[near[0]]}?"
+    return otherwise or f"Choose from: {', '.join(by_folded.values())}."

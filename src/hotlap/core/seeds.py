@@ -1,0 +1,28 @@
+"""Every random number in a run comes from its one seed."""
+
+from typing import Literal, get_args
+
+import numpy as np
+
+Purpose = Literal["train", "select", "test", "restart"]
+Stream = Literal["weights", "explore", "shuffle", "evaluate", "baseline"]
+
+# Four ranges of this size fill the 31 bits that every simulator accepts as a seed.
+_RANGE = 2**29
+_STRIDE = 100_003
+
+
+def env_seeds(seed: int, purpose: Purpose, count: int, skip: int = 0) -> list[int]:
+    """Consecutive seeds, as a Gymnasium vector environment derives them from the first.
+
+    Two purposes never share a seed. Runs whose seeds differ by less than 5,000 share none
+    among their first 100,000.
+    """
+    base = get_args(Purpose).index(purpose) * _RANGE
+    return [base + (seed * _STRIDE + index) % _RANGE for index in range(skip, skip + count)]
+
+
+def generator(seed: int, stream: Stream) -> np.random.Generator:
+    """A generator independent of the other streams, of other seeds and of the environments."""
+    key = (get_args(Stream).index(stream),)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

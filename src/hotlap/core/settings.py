@@ -1,0 +1,123 @@
+"""Frozen dataclasses whose fields are the settings, their limits and their help text."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hotlap.core import schedules, values
+from hotlap.core.errors import UsageError, suggest
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    positive: bool = False,
+    fixed: bool = False,
+) -> Any:
+    """Declare a setting.
+
+    `positive` refuses zero, though a schedule may fall to it at its very end. `fixed` refuses a
+    change on resume, because the saved weights or state depend on the value.
+    """
+    limits = {"minimum": minimum, "maximum": maximum, "positive": positive, "fixed": fixed}
+    return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+class Declared(NamedTuple):
+    """What a class says about one of its settings."""
+
+    name: str
+    kind: Any
+    default: Any
+    help: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    positive: bool = False
+    fixed: bool = False
+
+    @property
+    def is_rate(self) -> bool:
+        return values.Rate in (self.kind, *typing.get_args(self.kind))
+
+    def read(self, given: Any) -> Any:
+        """The value that `given` stands for, if this setting can take it."""
+        try:
+            value = values.convert(given, self.kind)
+            self._check_limits(value)
+        except ValueError as wanted:
+            words = typing.get_args(self.kind) if _is_choice(self.kind) else ()
+            hint = suggest(str(given), words, otherwise=" ")
+            message = f"{self.name} must be {wanted}, but it is {given!r}. {hint}"
+            raise UsageError(message.strip()) from None
+        return value
+
+    def _check_limits(self, value: Any) -> None:
+        for number, may_be_zero in self._numbers(value):
+            if self.positive and (number < 0 or (number == 0 and not may_be_zero)):
+                raise ValueError("above 0")
+            if self.minimum is not None and number < self.minimum:
+                raise ValueError(f"at least {self.minimum}")
+            if self.maximum is not None and number > self.maximum:
+                raise ValueError(f"at most {self.maximum}")
+
+    def _numbers(self, value: Any) -> Iterator[tuple[float, bool]]:
+        if self.is_rate and value is not None:
+            schedule = schedules.parse(value)
+            yield schedule.start, schedule.end > 0
+            yield schedule.end, True
+        else:
+            items = value if isinstance(value, tuple) else (value,)
+            yield from ((item, False) for item in items if isinstance(item, int | float))
+
+
+def _is_choice(kind: Any) -> bool:
+    return typing.get_origin(kind) is typing.Literal
+
+
+def declared(cls: type) -> dict[str, Declared]:
+    """The settings of a class: every field that takes part in comparing two instances."""
+    return _declared(cls)
+
+
+@functools.cache
+def _declared(cls: type) -> dict[str, Declared]:
+    kinds = typing.get_type_hints(cls, include_extras=True)
+    return {
+        field.name: Declared(field.name, kinds[field.name], field.default, **field.metadata)
+        for field in dataclasses.fields(cls)
+        if field.compare
+    }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks each field against its type and limits. Any field may be given as text."""
+
+    def __post_init__(self) -> None:
+        for name, about in declared(type(self)).items():
+            object.__setattr__(self, name, about.read(getattr(self, name)))
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in declared(type(self))}
+
+    def rates(self) -> dict[str, float | str]:
+        """The settings in use that may follow a schedule."""
+        return {
+            name: getattr(self, name)
+            for name, about in declared(type(self)).items()
+            if about.is_rate and getattr(self, name) is not None
+        }
+
+    def changed(self) -> set[str]:
+        """The names of the settings that differ from their defaults."""
+        return {
+            name
+            for name, about in declared(type(self)).items()
+            if about.default is dataclasses.MISSING
+            or getattr(self, name) != about.read(about.default)
+        }

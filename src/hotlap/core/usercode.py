@@ -1,0 +1,114 @@
+"""Users' code, named as `FILE.py:name` or `package.module:name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hotlap.core.errors import UsageError, suggest
+
+_FILE_PREFIX = "hotlap_user_"
+
+
+def split(reference: str) -> tuple[str, str]:
+    """The file or module, and the name in it. A Windows path has a colon of its own."""
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise UsageError(
+            f"{reference!r} does not name any code. Write FILE.py:name or package.module:name."
+        )
+    return place, name
+
+
+def load(reference: str) -> Any:
+    place, name = split(reference)
+    module = import_place(place)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if callable(value)]
+        hint = suggest(name, names, otherwise="Check the name after the colon.")
+        raise UsageError(f"{place} has no {name!r}. {hint}") from None
+
+
+def import_place(place: str) -> ModuleType:
+    """Import a file or a module. The working directory is searched last."""
+    try:
+        if place.endswith(".py"):
+            return _import_file(Path(place).expanduser().resolve())
+        _search_also(Path.cwd())
+        return importlib.import_module(place)
+    except UsageError:
+        raise
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"Cannot import {place}: there is no module {error.name!r}. "
+            "Install it, or run from the folder that holds it."
+        ) from None
+    except Exception as error:
+        raise UsageError(f"Importing {place} failed: {type(error).__name__}: {error}") from error
+
+
+def name_of(code: Any) -> str:
+    """The reference by which a run folder records a class or a function."""
+    if isinstance(code, str):
+        place, name = split(code)
+        return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else code
+    if not hasattr(code, "__qualname__"):
+        code = type(code)
+    place = code.__module__
+    if place.startswith(_FILE_PREFIX):
+        place = str(sys.modules[place].__file__)
+    return f"{place}:{code.__qualname__}"
+
+
+def locations(place: str) -> Iterator[Path]:
+    """The files and folders that importing `place` would read, found without running any."""
+    if place.endswith(".py"):
+        yield Path(place).expanduser().resolve()
+        return
+    folders = [*sys.path, str(Path.cwd())]
+    for part in place.split("."):
+        found = importlib.machinery.PathFinder.find_spec(part, folders)
+        if found is None:
+            return
+        # The folders of a package with no __init__.py are recomputed from sys.path when read.
+        folders = (
+            [str(Path(folder, part)) for folder in folders if Path(folder, part).is_dir()]
+            if found.origin is None
+            else list(found.submodule_search_locations or [])
+        )
+        yield from (Path(path).resolve() for path in [found.origin, *folders] if path)
+
+
+def _search_also(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}. Check the path.")
+    # A name of its own keeps a file called random.py or env.py from standing in for another.
+    name = _FILE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    for known in (name, path.stem, "__main__"):
+        file = getattr(sys.modules.get(known), "__file__", None)
+        if file and Path(file).resolve() == path:
+            return sys.modules[known]
+    _search_also(path.parent)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

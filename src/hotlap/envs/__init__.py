@@ -1,0 +1,1 @@
+"""Environments. Spaces, masks and autoreset modes end here: above there is one step record."""

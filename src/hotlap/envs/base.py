@@ -1,0 +1,97 @@
+"""The step record, and what every back end does."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from hotlap.core.errors import RunError
+from hotlap.envs.episodes import Episode, Metric
+from hotlap.envs.observations import BadData, Observation
+from hotlap.envs.spec import Spec
+
+
+class Step(NamedTuple):
+    """One step of a batch of environments. No array in it is ever written again.
+
+    `next_observation` is what the action led to, also when the episode ended there. Where
+    `valid` is false no decision was taken: the environment was resetting or had finished.
+    """
+
+    observation: Observation
+    mask: np.ndarray | None
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observation: Observation
+    next_mask: np.ndarray | None
+    valid: np.ndarray
+    episodes: list[Episode]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to read an environment. Without `autoreset`, each plays one episode for each reset."""
+
+    mask: str = "auto"
+    metrics: tuple[Metric, ...] = ()
+    autoreset: bool = True
+
+
+class Envs(abc.ABC):
+    """A batch of environments.
+
+    `spec`, and the `observation` and `mask` to act on next, exist from the first reset.
+    """
+
+    name: str
+    size: int
+    workers: int = 0
+    time_limit: int | None
+    spec: Spec
+    observation: Observation
+    mask: np.ndarray | None
+
+    @abc.abstractmethod
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Start an episode for each seed. Any further environments stay idle."""
+
+    @abc.abstractmethod
+    def step(self, actions: np.ndarray) -> Step:
+        """Take a batch of actions in the environment's own units."""
+
+    @abc.abstractmethod
+    def native_observations(self) -> list[Any]:
+        """The observations to act on next, as the environments gave them."""
+
+    @abc.abstractmethod
+    def unfinished(self) -> list[Episode]:
+        """The episodes under way, as far as they have come."""
+
+    @abc.abstractmethod
+    def save(self) -> list[dict[str, Any] | None]:
+        """For each environment, what brings it back to this moment, if anything can."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
+        """Return to a saved moment, and say which did. The others start anew from `seeds`."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _blame(self, error: Exception, env: int, step: int) -> NoReturn:
+        """Raise `error` again, with the environment and the step at which it came."""
+        when = f"at step {step} of its episode" if step else "on reset"
+        where = f"environment {env} of {self.name}, {when}"
+        if isinstance(error, BadData):
+            raise RunError(f"In {where}, {error}.") from None
+        error.add_note(f"This happened in {where}.")
+        raise error

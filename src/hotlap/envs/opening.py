@@ -1,0 +1,27 @@
+"""Choosing the back end for a source."""
+
+from gymnasium.vector import VectorEnv
+
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError
+from hotlap.envs.base import Envs, Options
+from hotlap.envs.local import LocalEnvs
+from hotlap.envs.source import CannotBuildAnother, Source
+from hotlap.envs.vector import VectorEnvs
+from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS, WorkerEnvs
+
+
+def open_envs(source: Source, size: int, options: Options, workers: int = 0) -> Envs:
+    """Build `size` environments, here or in workers. A vector environment has its own size."""
+    if workers and source.is_instance:
+        raise UsageError(NO_WORKERS_FOR_VECTORS)
+    try:
+        if workers:
+            return WorkerEnvs(source, size, workers, options)
+        first = source.build()
+        if isinstance(first, VectorEnv):
+            return VectorEnvs(source, first, options)
+        return LocalEnvs(source, size, options, first)
+    except CannotBuildAnother as error:
+        terminal.say(f"{error}\nIt may allow one instance in a process: giving each its own.")
+    return WorkerEnvs(source, size, size, options)

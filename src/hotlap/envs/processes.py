@@ -1,0 +1,143 @@
+"""An object that lives in a fresh process, and is called through a pair of pipes.
+
+The process is no fork and never imports the parent's `__main__`, so it is safe beside JAX's
+threads, and works from a notebook or a script with no guard. It ends when its parent does.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import IO, Any
+
+import cloudpickle
+import psutil
+
+from hotlap.core.errors import HotlapError, RunError, UsageError
+
+_SECONDS_TO_CLOSE = 5
+
+
+class Remote:
+    """Builds `factory()` in a new process. Every `send` is answered by one `receive`.
+
+    The first `receive` answers the building itself.
+    """
+
+    def __init__(self, factory: Callable[[], Any], name: str) -> None:
+        try:
+            recipe = cloudpickle.dumps(factory)
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot be sent to another process ({error}). Create such objects "
+                "inside the environment's constructor, or use --workers 0."
+            ) from None
+        self._name = name
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({os.getpid()})"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join(path or os.curdir for path in map(str, sys.path)),
+                # An environment written in JAX would otherwise claim most of the GPU.
+                "JAX_PLATFORMS": "cpu",
+            },
+            # Ctrl-C goes to the parent alone, which still needs its workers to save the run.
+            start_new_session=True,
+        )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._write(recipe)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._write((method, arguments))
+
+    def receive(self) -> Any:
+        try:
+            succeeded, value = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._died() from None
+        if succeeded:
+            return value
+        raise value
+
+    def ask_to_close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        self._replies.close()
+
+    def close(self) -> None:
+        self.ask_to_close()
+        try:
+            self._process.wait(_SECONDS_TO_CLOSE)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _write(self, message: Any) -> None:
+        try:
+            _write(self._requests, message)
+        except OSError:
+            raise self._died() from None
+
+    def _died(self) -> RunError:
+        self.close()
+        status = self._process.returncode
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return RunError(f"The worker process of {self._name} {how}.")
+
+
+def serve(parent: int) -> None:
+    """The worker's side: answer calls until the parent closes the pipe or dies."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A handler, unlike SIG_IGN, is not inherited by a simulator that the environment starts.
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What the user's code prints or reads must stay out of the pipes.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as stack:
+        recipe = pickle.load(requests)
+        built, target = _attempt(lambda: pickle.loads(recipe)())
+        if built:
+            stack.callback(target.close)
+        _write(replies, (built, None if built else target))
+        while built:
+            method, arguments = pickle.load(requests)
+            _write(replies, _attempt(getattr(target, method), *arguments))
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
+    try:
+        return True, function(*arguments)
+    except HotlapError as error:
+        # Neither a cause nor a traceback survives pickling.
+        if error.__cause__:
+            error.add_note("".join(traceback.format_exception(error.__cause__)).rstrip())
+        return False, error
+    except Exception:
+        return False, RunError(f"A worker process failed.\n{traceback.format_exc().rstrip()}")
+
+
+def _write(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
+
+
+def _exit_with(parent: psutil.Process) -> None:
+    """End this process when the parent has gone, even while the environment is stuck."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    time.sleep(1)  # An idle worker sees the pipe close, and closes its environments first.
+    os._exit(1)

@@ -1,0 +1,204 @@
+"""From what the user calls an environment to something that builds it, in any process."""
+
+import copy
+import dataclasses
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs import registration
+from gymnasium.vector import VectorEnv
+
+from hotlap.core import terminal, usercode
+from hotlap.core.errors import UsageError, suggest
+
+EnvLike = str | Callable[..., gym.Env | VectorEnv] | VectorEnv
+
+OLD_API = (
+    "Hotlap needs the Gymnasium API: subclass gymnasium.Env, return (observation, info) from "
+    "reset(seed=None, options=None), and (observation, reward, terminated, truncated, info) "
+    "from step(). The shimmy package can wrap an old Gym environment for you."
+)
+
+_EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco",) * 2}
+
+_built_here: set[str] = set()
+
+
+class CannotBuildAnother(UsageError):
+    """This process has built the environment before, and it may allow one instance only."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Builds one environment. `name` is what the run folder records."""
+
+    name: str
+    maker: registration.EnvSpec | EnvLike
+    args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    max_episode_steps: int | None = None
+
+    @property
+    def label(self) -> str:
+        """The name without its file or module."""
+        return self.name.rpartition(":")[2]
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether this is the user's own vector environment, of which there is only one."""
+        return isinstance(self.maker, VectorEnv)
+
+    def build(self) -> gym.Env | VectorEnv:
+        identity = f"{self.name} {self.args}"
+        try:
+            env = self._construct()
+        except UsageError:
+            raise
+        except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+            raise UsageError(f"{self.label} needs a package that is missing: {error}") from None
+        except Exception as error:
+            kind = CannotBuildAnother if identity in _built_here else UsageError
+            given = f" with {dict(self.args)}" if self.args else ""
+            cause = f"{type(error).__name__}: {error}"
+            raise kind(f"{self.label} could not be built{given}. {cause}") from error
+        _built_here.add(identity)
+        return env
+
+    def _construct(self) -> gym.Env | VectorEnv:
+        maker = usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
+        limit = self.max_episode_steps
+        env: object
+        if isinstance(maker, registration.EnvSpec):
+            self._check_args(_creator(maker))
+            spec = dataclasses.replace(maker, kwargs={**maker.kwargs, **self._own_args()})
+            # The step record's own checks do the work of Gymnasium's checker.
+            return gym.make(spec, max_episode_steps=limit, disable_env_checker=True)
+        if isinstance(maker, VectorEnv):
+            if self.args:
+                raise UsageError("A vector environment is already built: it takes no env_args.")
+            env = maker
+        elif callable(maker):
+            self._check_args(maker)
+            env = maker(**self._own_args())
+        else:
+            raise UsageError(f"{self.name} is neither a class nor a function that builds one.")
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise UsageError(f"{self.label} gave a {type(env).__name__}. {OLD_API}")
+        if limit is None:
+            return env
+        if isinstance(env, VectorEnv):
+            raise UsageError(
+                "max_episode_steps cannot cut the episodes of a vector environment. "
+                "Wrap each environment in it with gymnasium.wrappers.TimeLimit."
+            )
+        return gym.wrappers.TimeLimit(env, limit)
+
+    def _own_args(self) -> dict[str, Any]:
+        # An environment that changes a list it was given must not change its neighbours'.
+        return {
+            key: copy.deepcopy(value) if isinstance(value, list | dict | set) else value
+            for key, value in self.args.items()
+        }
+
+    def _check_args(self, maker: Callable[..., Any]) -> None:
+        try:
+            parameters = inspect.signature(maker).parameters
+        except ValueError:
+            return
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return
+        for key in self.args.keys() - parameters.keys():
+            hint = suggest(key, parameters) if parameters else "It takes none."
+            raise UsageError(f"{self.label} has no argument {key!r}. {hint}")
+
+
+def resolve(env: EnvLike) -> Source:
+    """The source of an id, a reference to code, a class, a factory or a vector environment."""
+    if isinstance(env, str):
+        return _from_text(env.strip())
+    if isinstance(env, gym.Env):
+        raise UsageError(
+            "Hotlap builds several copies of an environment, so it needs the id, the class or "
+            "a function that builds it, not an instance. Try `lambda: gymnasium.make(...)`."
+        )
+    if not callable(env) and not isinstance(env, VectorEnv):
+        raise UsageError(f"{env!r} is not an id, a class, a factory or a vector environment.")
+    return Source(usercode.name_of(env), env)
+
+
+def resolve_recorded(name: str, folder: Path | None) -> Source:
+    """The source that a file names. A file is not trusted to choose a function to call."""
+    again = "Name it again with --env FILE.py:NAME (env= in Python)."
+    if ":" not in name:
+        return _from_text(name)
+    place, target = usercode.split(name)
+    if folder and any(path.is_relative_to(folder.resolve()) for path in usercode.locations(place)):
+        raise UsageError(f"{name} is inside the run folder, and nothing there is run. {again}")
+    if "<" in target or place.endswith(".__main__"):
+        raise UsageError(f"The environment {name} cannot be imported. {again}")
+    terminal.say(f"Importing {place} for the environment {target}.")
+    try:
+        source = _from_text(name)
+    except UsageError as error:
+        raise UsageError(f"{error} {again}") from error.__cause__
+    if isinstance(source.maker, str):
+        found = usercode.load(source.maker)
+        if not (isinstance(found, type) and issubclass(found, gym.Env)):
+            raise UsageError(
+                f"{name} is not a gymnasium.Env subclass, so a file alone cannot have it run. "
+                f"Name it again with {terminal.command('--env', name)} (env= in Python)."
+            )
+    return source
+
+
+def _from_text(text: str) -> Source:
+    if ":" not in text:
+        if text.endswith(".py"):
+            raise UsageError(f"Name the class or the factory in the file too: {text}:MyEnv.")
+        spec = _registered(text)
+        return Source(spec.id, spec)
+    place, target = usercode.split(text)
+    module = usercode.import_place(place)
+    name = usercode.name_of(text)
+    is_code = all(part.isidentifier() for part in target.split("."))
+    if is_code and (hasattr(module, target.split(".")[0]) or target not in gym.registry):
+        usercode.load(text)
+        return Source(name, name)
+    spec = _registered(target)
+    return Source(f"{usercode.split(name)[0]}:{spec.id}", spec)
+
+
+def _registered(text: str) -> registration.EnvSpec:
+    """The id that `text` means, whatever its case. With no version it means the newest."""
+    wanted = text.casefold()
+    specs = list(gym.registry.values())
+    matches = [spec for spec in specs if spec.id.casefold() == wanted] or [
+        spec for spec in specs if spec.id.rpartition("-v")[0].casefold() == wanted
+    ]
+    if not matches:
+        other = "Give a Gymnasium id, FILE.py:Class, or module:Id-v0 if a module registers it."
+        raise UsageError(f"There is no environment {text!r}. {suggest(text, gym.registry, other)}")
+    spec = gym.registry.get(text) or max(matches, key=lambda spec: spec.version or 0)
+    if isinstance(spec.entry_point, str):
+        _require_extra(spec)
+        if spec.entry_point.startswith("__main__:"):
+            # A worker has another __main__, so the class itself has to travel.
+            return dataclasses.replace(spec, entry_point=_creator(spec))
+    return spec
+
+
+def _creator(spec: registration.EnvSpec) -> Any:
+    entry = spec.entry_point
+    return registration.load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _require_extra(spec: registration.EnvSpec) -> None:
+    for prefix, (module, extra) in _EXTRAS.items():
+        if str(spec.entry_point).startswith(prefix) and importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"{spec.id} needs Hotlap's {extra} extra. In Hotlap's folder, run: "
+                f'pip install ".[{extra}]"'
+            )

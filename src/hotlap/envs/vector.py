@@ -1,0 +1,204 @@
+"""A user's own Gymnasium vector environment, in any autoreset mode."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from hotlap.core.errors import RunError, UsageError
+from hotlap.envs import masks
+from hotlap.envs.actions import Actions
+from hotlap.envs.base import Envs, Options, Step
+from hotlap.envs.episodes import Episode, Tally, finite_number
+from hotlap.envs.observations import BadData, Observation, Observations
+from hotlap.envs.source import Source
+from hotlap.envs.spec import Spec
+
+
+class _InfoRow(Mapping[str, Any]):
+    """One environment's part of a batched info, in which `_key` says who gave `key`."""
+
+    def __init__(self, info: Mapping[str, Any], row: int) -> None:
+        self._info, self._row = info, row
+
+    def __getitem__(self, key: str) -> Any:
+        given = self._info.get(f"_{key}")
+        if given is not None and not given[self._row]:
+            raise KeyError(key)
+        value = self._info[key]
+        return _InfoRow(value, self._row) if isinstance(value, Mapping) else value[self._row]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._info if not key.startswith("_") and key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class VectorEnvs(Envs):
+    def __init__(self, source: Source, env: VectorEnv, options: Options) -> None:
+        self.name, self.size, self.time_limit = source.label, env.num_envs, None
+        self._env, self._options, self._owned = env, options, not source.is_instance
+        # Vector environments of one class can share their metadata, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._tallies = [Tally(row, options.metrics) for row in range(self.size)]
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._native, info = self._env.reset(seed=seeds[0])
+        self._idle = np.arange(self.size) >= len(seeds)
+        self._resetting = np.zeros(self.size, bool)
+        for tally in self._tallies:
+            tally.clear()
+        if not hasattr(self, "spec"):
+            actions = Actions.of(self._env.single_action_space)
+            first = self.native_observations()[0]
+            mask = masks.find_mask(
+                self._options.mask, actions, first, _InfoRow(info, 0), self._has_method
+            )
+            self.spec = Spec(Observations.of(self._env.single_observation_space), actions, mask)
+        self.observation = self._copy_observations()
+        self.mask = self._read_masks(self.spec.all_legal(self.size), info, ~self._resetting)
+
+    def step(self, actions: np.ndarray) -> Step:
+        before, before_mask = self.observation, self.mask
+        self._native, rewards, terminated, truncated, info = self._env.step(actions)
+        valid = ~(self._idle | self._resetting)
+        terminated, truncated = np.array([terminated, truncated], bool) & ~self._resetting
+        done = terminated | truncated
+        has_reset = done & (self._mode is AutoresetMode.SAME_STEP)
+        rewards = self._add_up(rewards, info, valid, has_reset)
+
+        self.observation = self._copy_observations()
+        self.mask = self._read_masks(self.spec.all_legal(self.size), info, ~terminated | has_reset)
+        after, after_mask = self.observation, self.mask
+        if has_reset.any():
+            after, after_mask = self._final(info, has_reset, terminated)
+        episodes = [self._tallies[row].episode() for row in np.flatnonzero(done & valid)]
+        self._start_again(done)
+        return Step(
+            before, before_mask, rewards, terminated & valid, truncated & valid,
+            after, after_mask, valid, episodes,
+        )  # fmt: skip
+
+    def native_observations(self) -> list[Any]:
+        return list(iterate(self._env.observation_space, self._native))
+
+    def unfinished(self) -> list[Episode]:
+        return [self._tallies[row].episode() for row in np.flatnonzero(~self._idle)]
+
+    def save(self) -> list[dict[str, Any] | None]:
+        return [None] * self.size
+
+    def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
+        self.reset(seeds)
+        return [False] * self.size
+
+    def close(self) -> None:
+        if self._owned:
+            self._env.close()
+
+    def _has_method(self, name: str) -> bool:
+        inner: Any = self._env.unwrapped
+        if hasattr(inner, name):
+            return True
+        return hasattr(inner, "call") and all(inner.call("has_wrapper_attr", name))
+
+    def _call(self, name: str) -> Any:
+        inner: Any = self._env.unwrapped
+        return getattr(inner, name)() if hasattr(inner, name) else inner.call(name)
+
+    def _add_up(
+        self, rewards: Any, info: dict[str, Any], valid: np.ndarray, has_reset: np.ndarray
+    ) -> np.ndarray:
+        checked = np.zeros(self.size, np.float32)
+        for row in np.flatnonzero(valid).tolist():
+            tally = self._tallies[row]
+            try:
+                checked[row] = reward = finite_number(rewards[row], "the reward")
+                own = info.get("final_info", {}) if has_reset[row] else info
+                tally.add(reward, _InfoRow(own, row))
+            except BadData as error:
+                self._blame(error, row, tally.length + 1)
+        return checked
+
+    def _copy_observations(self) -> Observation:
+        try:
+            batch = self.spec.observations.copy(self._native, self.size)
+        except BadData as error:
+            raise RunError(f"In the vector environment {self.name}, {error}.") from None
+        self._check_finite(batch)
+        return batch
+
+    def _check_finite(self, batch: Observation) -> None:
+        if fault := self.spec.observations.first_non_finite(batch):
+            self._blame(BadData(fault[1]), fault[0], self._tallies[fault[0]].length)
+
+    def _read_masks(
+        self,
+        batch: np.ndarray | None,
+        info: dict[str, Any],
+        rows: np.ndarray,
+        observations: Sequence[Any] | None = None,
+    ) -> np.ndarray | None:
+        """Fill the given rows of a batch of masks."""
+        source = self.spec.mask
+        if batch is None or source is None:
+            return None
+        if observations is None:
+            observations = self.native_observations()
+        call = functools.cache(self._call)
+        for row in np.flatnonzero(rows).tolist():
+            try:
+                if source.place == "method":
+                    given = call(source.key)[row]
+                else:
+                    given = source.fetch(observations[row], _InfoRow(info, row), call)
+                batch[row] = masks.read_mask(given, self.spec.actions)
+            except BadData as error:
+                self._blame(error, row, self._tallies[row].length)
+        return batch
+
+    def _final(
+        self, info: dict[str, Any], rows: np.ndarray, terminated: np.ndarray
+    ) -> tuple[Observation, np.ndarray | None]:
+        """The last observations and masks of episodes whose environment has already reset."""
+        if "final_obs" not in info:
+            raise UsageError(
+                f"{self.name} resets in the same step, but gives no info['final_obs'], "
+                "so the last observation of an episode is lost."
+            )
+        after = tuple(array.copy() for array in self.observation)
+        for row in np.flatnonzero(rows).tolist():
+            try:
+                self.spec.observations.write(after, row, info["final_obs"][row])
+            except BadData as error:
+                self._blame(error, row, self._tallies[row].length)
+        self._check_finite(after)
+        if self.mask is None or self.spec.mask is None:
+            return after, None
+        mask = self.mask | rows[:, None]
+        if self.spec.mask.place == "method":
+            # The method now describes the new episode: the last mask of the old one is gone.
+            return after, mask
+        final_info = info.get("final_info", {})
+        return after, self._read_masks(mask, final_info, rows & ~terminated, info["final_obs"])
+
+    def _start_again(self, done: np.ndarray) -> None:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = done
+        if not done.any():
+            return
+        for row in np.flatnonzero(done):
+            self._tallies[row].clear()
+        if not self._options.autoreset:
+            self._idle |= done
+        if self._mode is AutoresetMode.DISABLED:
+            self._native, info = self._env.reset(options={"reset_mask": done.copy()})
+            self.observation = self._copy_observations()
+            self.mask = self._read_masks(
+                None if self.mask is None else self.mask.copy(), info, done
+            )

@@ -1,0 +1,111 @@
+"""Environments shared out among worker processes, which step at the same time."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from hotlap.core.errors import UsageError
+from hotlap.envs.base import Envs, Options, Step
+from hotlap.envs.episodes import Episode
+from hotlap.envs.local import LocalEnvs
+from hotlap.envs.processes import Remote
+from hotlap.envs.source import Source
+
+NO_WORKERS_FOR_VECTORS = (
+    "A vector environment does its own stepping, so it cannot be shared among workers. "
+    "Leave out --workers, or give the single environment."
+)
+
+
+class _Share(LocalEnvs):
+    """The environments of one worker."""
+
+    def __init__(self, source: Source, rows: slice, options: Options) -> None:
+        first = source.build()
+        if isinstance(first, VectorEnv):
+            first.close()
+            raise UsageError(NO_WORKERS_FOR_VECTORS)
+        super().__init__(source, rows.stop - rows.start, options, first, rows.start)
+
+    def view(self) -> tuple[Any, ...]:
+        return self.spec, self.time_limit, self.observation, self.mask
+
+    def step_and_view(self, actions: np.ndarray) -> tuple[Any, ...]:
+        # The parent has the observation that was acted on. Unless an episode ended, the last
+        # two values are the step's own arrays, and pickle sends those once.
+        step = self.step(actions.copy())
+        return *step[2:], self.observation, self.mask
+
+
+class WorkerEnvs(Envs):
+    def __init__(self, source: Source, size: int, workers: int, options: Options) -> None:
+        self.name, self.size, self.workers = source.label, size, workers
+        edges = [size * worker // workers for worker in range(workers + 1)]
+        self._rows = [slice(*pair) for pair in itertools.pairwise(edges)]
+        self._remotes: list[Remote] = []
+        try:
+            for rows in self._rows:
+                share = functools.partial(_Share, source, rows, options)
+                self._remotes.append(Remote(share, self.name))
+            for remote in self._remotes:
+                remote.receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._call("reset", seeds)
+        self._look()
+
+    def step(self, actions: np.ndarray) -> Step:
+        parts = zip(*self._call("step_and_view", actions), strict=True)
+        *outcome, observation, mask = map(_join, parts)
+        step = Step(self.observation, self.mask, *outcome)
+        self.observation, self.mask = observation, mask
+        return step
+
+    def native_observations(self) -> list[Any]:
+        return _join(self._call("native_observations"))
+
+    def unfinished(self) -> list[Episode]:
+        return _join(self._call("unfinished"))
+
+    def save(self) -> list[dict[str, Any] | None]:
+        return _join(self._call("save"))
+
+    def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
+        exact = _join(self._call("restore", saved, seeds))
+        self._look()
+        return exact
+
+    def close(self) -> None:
+        for remote in self._remotes:
+            remote.ask_to_close()
+        while self._remotes:
+            self._remotes.pop().close()
+
+    def _call(self, method: str, *batches: Any) -> list[Any]:
+        for remote, rows in zip(self._remotes, self._rows, strict=True):
+            remote.send(method, *(batch[rows] for batch in batches))
+        return [remote.receive() for remote in self._remotes]
+
+    def _look(self) -> None:
+        specs, limits, observations, masks = zip(*self._call("view"), strict=True)
+        self.spec, self.time_limit = specs[0], limits[0]
+        self.observation, self.mask = _join(observations), _join(masks)
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    """The workers' arrays, lists or observations, end to end."""
+    match parts[0]:
+        case None:
+            return None
+        case tuple():
+            return tuple([np.concatenate(leaves) for leaves in zip(*parts, strict=True)])
+        case list():
+            return [item for part in parts for item in part]
+    return np.concatenate(parts)

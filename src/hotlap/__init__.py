@@ -1,0 +1,60 @@
+"""Hotlap: from a Gymnasium environment to a trained policy.
+
+The names here, and those of `hotlap.testing`, are the public interface. They are imported on
+first use, so that a worker process or `hotlap --help` never waits for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
+
+if TYPE_CHECKING:
+    from hotlap.agents.policy import Policy
+    from hotlap.agents.scores import Scores
+    from hotlap.algos.ppo import PPO
+    from hotlap.api.evaluating import evaluate
+    from hotlap.api.loading import load
+    from hotlap.api.resuming import resume
+    from hotlap.api.session import Run
+    from hotlap.api.training import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PPO",
+    "HotlapError",
+    "Interrupted",
+    "Policy",
+    "Run",
+    "RunError",
+    "Scores",
+    "UsageError",
+    "evaluate",
+    "load",
+    "resume",
+    "train",
+]
+
+_HOMES = {
+    "PPO": "algos.ppo",
+    "Policy": "agents.policy",
+    "Run": "api.session",
+    "Scores": "agents.scores",
+    "evaluate": "api.evaluating",
+    "load": "api.loading",
+    "resume": "api.resuming",
+    "train": "api.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("hotlap.testing")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "testing"]

@@ -1,0 +1,165 @@
+"""A trained policy, in the environment's own terms."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from hotlap.agents.compiled import bind
+from hotlap.algos.base import Algorithm
+from hotlap.core.errors import UsageError
+from hotlap.envs.masks import read_mask
+from hotlap.envs.observations import BadData, Observation
+from hotlap.envs.spec import Spec
+
+
+class Policy:
+    """What `hotlap.load` returns.
+
+    `act` plays one episode at a time and keeps its memory. `act_batch` plays many, and leaves
+    their memory with the caller.
+    """
+
+    def __init__(
+        self,
+        algo: Algorithm,
+        spec: Spec,
+        model: Any,
+        *,
+        metrics: tuple[str, ...] = (),
+        seed: int | None = None,
+    ) -> None:
+        self.algo, self.spec, self.metrics = algo, spec, metrics
+        self._rng = np.random.default_rng(seed)
+        self._act, self._value, self._probabilities = (
+            bind(algo, method, model) for method in ("act", "value", "probabilities")
+        )
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._state = self.initial_state(1)
+
+    def act(self, observation: Any, mask: Any = None, deterministic: bool = True) -> Any:
+        """The action for one observation: the best, or else one that is sampled."""
+        rng = None if deterministic else self._rng
+        actions, self._state = self._choose(*self._one(observation, mask), self._state, rng)
+        scalar = self.spec.actions.discrete and not self.spec.actions.shape
+        return actions[0] if scalar else actions[0, ...]
+
+    def value(self, observation: Any, mask: Any = None) -> float:
+        """The expected discounted return, in the units of the training reward."""
+        inputs = self._one(observation, mask, need_mask=False)
+        return float(np.asarray(self._value(*inputs, self._carry(self._state)))[0])
+
+    def probabilities(self, observation: Any, mask: Any = None) -> np.ndarray:
+        """The probability of each discrete choice. Those of several components are end to end."""
+        if not self.spec.actions.discrete:
+            raise UsageError(
+                "Continuous actions have no probabilities. "
+                "Use act(observation, deterministic=False) to sample them."
+            )
+        inputs = self._one(observation, mask)
+        return np.array(self._probabilities(*inputs, self._carry(self._state)))[0]
+
+    def initial_state(self, n: int) -> np.ndarray:
+        """The memory of `n` new episodes, a row for each."""
+        return np.zeros((n, self.algo.carry_size), np.float32)
+
+    def act_batch(
+        self,
+        observations: Any,
+        state: np.ndarray | None = None,
+        mask: Any = None,
+        reset: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The actions and the next state of many episodes. `reset` marks those that begin.
+
+        `observations` is a list of single ones, or is batched as a vector environment's are.
+        """
+        batch = self._batch(observations)
+        size = len(batch[0])
+        state = np.zeros((size, 0)) if state is None else np.asarray(state)
+        if state.shape != (size, self.algo.carry_size):
+            raise UsageError(
+                f"The state has shape {state.shape}, but there are {size} observations. "
+                f"Start from policy.initial_state({size}), and keep a row for each episode."
+            )
+        if reset is not None:
+            if np.shape(reset) != (size,):
+                raise UsageError(f"reset must hold one flag for each of the {size} episodes.")
+            state = np.where(np.asarray(reset, bool)[:, None], 0, state)
+        masks = self._masks(batch, mask, need_mask=True)
+        state = np.array(state, np.float32)
+        return self._choose(batch, masks, state, None if deterministic else self._rng)
+
+    def _choose(
+        self,
+        observation: Observation,
+        mask: np.ndarray | None,
+        state: np.ndarray,
+        rng: np.random.Generator | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        size = len(state)
+        noise = None if rng is None else self.algo.noise(rng, self.spec, size)
+        inputs = observation, mask, self._carry(state), noise
+        # Only powers of two are compiled, however the number of episodes changes.
+        if extra := (1 << (size - 1).bit_length()) - size:
+            inputs = jax.tree.map(lambda x: _pad(x, extra), inputs)
+        actions, carry = self._act(*inputs)
+        state = state if carry is None else np.array(carry)[:size]
+        return self.spec.actions.decode(np.asarray(actions)[:size]), state
+
+    def _carry(self, state: np.ndarray) -> np.ndarray | None:
+        return state if self.algo.carry_size else None
+
+    def _one(
+        self, observation: Any, mask: Any, need_mask: bool = True
+    ) -> tuple[Observation, np.ndarray | None]:
+        batch = self._batch([observation])
+        return batch, self._masks(batch, None if mask is None else [mask], need_mask)
+
+    def _batch(self, observations: Any) -> Observation:
+        layout = self.spec.observations
+        first = layout.fields[0]
+        try:
+            if isinstance(observations, list):
+                batch = layout.stack(observations)
+            else:
+                sizes = np.shape(first.pick(observations))
+                batch = layout.copy(observations, sizes[0] if sizes else 1)
+            if fault := layout.first_non_finite(batch):
+                raise BadData(fault[1])
+        except BadData as error:
+            raise UsageError(f"The policy reads {layout}, but the {error}.") from None
+        return batch
+
+    def _masks(self, batch: Observation, masks: Any, need_mask: bool) -> np.ndarray | None:
+        spec, size = self.spec, len(batch[0])
+        if masks is None and spec.mask and spec.mask.place == "observation":
+            pairs = zip(spec.observations.fields, batch, strict=True)
+            parts = [x for field, x in pairs if field.path[0] == spec.mask.key]
+            masks = list(zip(*parts, strict=True)) if need_mask else None
+        if masks is None:
+            if spec.mask and need_mask:
+                raise UsageError(
+                    "This policy was trained with action masks, and needs one to act. "
+                    f"Pass mask= with the environment's {spec.mask}."
+                )
+            return None
+        if not spec.actions.discrete:
+            raise UsageError("A mask is for discrete actions, but this policy's are continuous.")
+        if len(masks) != size:
+            raise UsageError(f"There are {len(masks)} masks for {size} observations.")
+        legal = np.zeros((size, sum(spec.actions.choices)), bool)
+        for row, mask in enumerate(masks):
+            try:
+                legal[row] = read_mask(mask, spec.actions)
+            except BadData as error:
+                raise UsageError(f"For observation {row}, {error}.") from None
+        return legal
+
+
+def _pad(x: np.ndarray, rows: int) -> np.ndarray:
+    return np.concatenate([x, np.ones((rows, *x.shape[1:]), x.dtype)])

@@ -1,0 +1,71 @@
+"""The results of an evaluation, and the comparison of two."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hotlap.envs.episodes import Episode, Metric, mean_of_reported
+
+
+class Difference(NamedTuple):
+    """A mean difference in return, and its 95% interval: NaN if there was one episode only."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """A value for each episode, in the order of their seeds.
+
+    A metric is NaN in an episode that did not report it. `cut` holds the indices of the episodes
+    that were stopped at the cap. `baseline` holds another player's scores on the same episodes.
+    """
+
+    returns: list[float]
+    lengths: list[int]
+    metrics: dict[str, list[float]]
+    cut: list[int]
+    baseline: "Scores | None" = None
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], metrics: Sequence[Metric], cut: list[int]) -> "Scores":
+        return cls(
+            [episode.score for episode in episodes],
+            [episode.length for episode in episodes],
+            {metric.name: metric.column(episodes) for metric in metrics},
+            cut,
+        )
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def difference(self) -> Difference | None:
+        """These returns less the baseline's, episode by episode, with Student's t interval."""
+        if self.baseline is None:
+            return None
+        from scipy.special import stdtrit  # Slow to import, and needed only here.
+
+        gaps = np.subtract(self.returns, self.baseline.returns)
+        mean, count = float(gaps.mean()), len(gaps)
+        if count == 1:
+            return Difference(mean, math.nan, math.nan)
+        margin = float(stdtrit(count - 1, 0.975) * gaps.std(ddof=1) / math.sqrt(count))
+        return Difference(mean, mean - margin, mean + margin)
+
+    def means(self) -> dict[str, float]:
+        """The mean return, length and metrics. A metric that no episode reported is left out."""
+        columns: dict[str, Sequence[float]] = {"return": self.returns, "length": self.lengths}
+        columns |= self.metrics
+        means = {name: mean_of_reported(column) for name, column in columns.items()}
+        return {name: mean for name, mean in means.items() if mean is not None}

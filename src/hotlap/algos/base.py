@@ -1,0 +1,135 @@
+"""What a runner asks of an algorithm. This protocol is provisional."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Set
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Array
+
+from hotlap import presets
+from hotlap.core.settings import Settings
+from hotlap.envs.spec import Spec
+from hotlap.nets.encoders import Network
+
+Rates = Mapping[str, Array]
+"""The current value of each setting that may follow a schedule."""
+
+Metrics = dict[str, Array]
+
+
+class State(NamedTuple):
+    """All that an algorithm has learned: `model` to act with, and the rest to go on training."""
+
+    model: Any
+    optimiser: Any
+    extra: Any = None
+
+
+class Gradients(NamedTuple):
+    grads: Any
+    metrics: Metrics
+    errors: Array
+    """How far off the value of each sample was."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Algorithm(Settings, abc.ABC):
+    """Settings, and pure functions of batches that a runner composes and compiles.
+
+    An observation is a tuple of arrays. A mask is None where there is none. A carry is the
+    policy's memory: one float32 row for each episode, zero at its start, or None for no memory.
+    """
+
+    name: ClassVar[str]
+    """The algorithm's table in a preset. A variant inherits it, and with it the presets."""
+
+    preset: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    """The preset that this came from, which also gives the run's steps and environments."""
+
+    @classmethod
+    def from_preset(cls, env: str, **changes: Any) -> Self:
+        """The tuned settings for an environment's id or a preset's name."""
+        preset = presets.named(env)
+        own = cls().as_dict()
+        tuned = {key: value for key, value in preset.settings(cls.name).items() if key in own}
+        return cls(preset=preset.name, **(tuned | changes))
+
+    @property
+    def carry_size(self) -> int:
+        return 0
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        """Settle what depends on the environment. Refuse a `given` setting with no effect."""
+        return self
+
+    @abc.abstractmethod
+    def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Any:
+        """A new model: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def init(self, model: Any, envs: int) -> State:
+        """The state in which a model starts to train."""
+
+    @abc.abstractmethod
+    def noise(self, rng: np.random.Generator, spec: Spec, *batch: int) -> np.ndarray:
+        """The random numbers that `act` takes."""
+
+    @abc.abstractmethod
+    def act(
+        self, model: Any, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any]:
+        """The actions and the next carry. With None for noise, the best actions."""
+
+    @abc.abstractmethod
+    def value(self, model: Any, observation: Any, mask: Any, carry: Any) -> Array:
+        """The expected discounted return, in the environment's reward units."""
+
+    @abc.abstractmethod
+    def probabilities(self, model: Any, observation: Any, mask: Any, carry: Any) -> Array:
+        """The probability of each discrete choice, laid out as a mask is."""
+
+    @abc.abstractmethod
+    def gradients(self, state: State, batch: Any, rates: Rates) -> Gradients: ...
+
+    @abc.abstractmethod
+    def apply(self, state: State, grads: Any, rates: Rates) -> State: ...
+
+
+class Rollout(NamedTuple):
+    """Consecutive steps, as (time, environment, ...). `carry` is that of the first step."""
+
+    observation: Any
+    mask: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_observation: Any
+    valid: Any
+    action: Any
+    carry: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnPolicy(Algorithm):
+    """Learns from each rollout once: `prepare`, gradient steps on minibatches, then `finish`."""
+
+    @property
+    @abc.abstractmethod
+    def rollout_length(self) -> int: ...
+
+    @abc.abstractmethod
+    def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
+        """For each gradient step, a row of indices into the samples. -1 pads a short row."""
+
+    @abc.abstractmethod
+    def prepare(self, state: State, rollout: Rollout) -> tuple[State, Any, Metrics]:
+        """The samples: a NamedTuple of arrays, in which `valid` says which of them count."""
+
+    def should_stop(self, metrics: Metrics) -> Array | None:
+        """Whether to drop this gradient step and the rollout's others. None means never."""
+        return None
+
+    def finish(self, state: State, rollout: Rollout) -> State:
+        return state

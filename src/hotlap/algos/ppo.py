@@ -1,0 +1,61 @@
+"""Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
+
+import dataclasses
+from collections.abc import Set
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hotlap.algos import losses
+from hotlap.algos.actor_critic import ActorCritic, Samples
+from hotlap.algos.base import Metrics, Rates
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import setting
+from hotlap.core.values import Rate
+from hotlap.envs.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPO(ActorCritic):
+    """PPO with a clipped objective. Any setting may also be given as text."""
+
+    name = "ppo"
+
+    batch_size: int = setting(128, "Samples in a gradient step.", minimum=1)
+    n_epochs: int = setting(10, "Passes over each rollout.", minimum=1)
+    clip_range: Rate = setting(0.2, "How far a probability's ratio may move from 1.", positive=True)
+    target_kl: float | None = setting(
+        None, "Leave a rollout once a minibatch's KL passes 1.5 times this.", positive=True
+    )
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        samples = envs * self.n_steps
+        if self.batch_size > samples and "batch_size" in given:
+            raise UsageError(
+                f"batch_size={self.batch_size} is more than a rollout holds: {envs} envs x "
+                f"{self.n_steps} n_steps = {samples}. Lower it, or raise envs or n_steps."
+            )
+        fitted = super().fit(spec, envs, given)
+        return dataclasses.replace(fitted, batch_size=min(self.batch_size, samples))
+
+    def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
+        samples = envs * self.n_steps
+        order = np.tile(np.arange(samples, dtype=np.int32), (self.n_epochs, 1))
+        padding = (0, 0), (0, -samples % self.batch_size)
+        padded = np.pad(rng.permuted(order, axis=1), padding, constant_values=-1)
+        return padded.reshape(-1, self.batch_size)
+
+    def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
+        # A sample that does not count may hold any action, whose ratio could overflow.
+        log_ratio = jnp.where(batch.valid, log_prob - batch.log_prob, 0)
+        clip_range = rates["clip_range"]
+        loss = losses.clipped_surrogate(log_ratio, advantage=batch.advantage, clip_range=clip_range)
+        return loss, {
+            "approx_kl": losses.approximate_kl(log_ratio),
+            "clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > clip_range,
+        }
+
+    def should_stop(self, metrics: Metrics) -> Array | None:
+        return None if self.target_kl is None else metrics["approx_kl"] > 1.5 * self.target_kl

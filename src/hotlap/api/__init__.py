@@ -1,0 +1,1 @@
+"""The functions that `hotlap` exports, and that the commands call."""

@@ -1,0 +1,70 @@
+"""The environments that a run trains and is evaluated on."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from hotlap.api.plan import Plan
+from hotlap.core import seeds, terminal
+from hotlap.core.errors import UsageError
+from hotlap.envs.base import Envs, Options
+from hotlap.envs.episodes import Metric
+from hotlap.envs.opening import open_envs
+from hotlap.envs.source import Source
+from hotlap.envs.spec import Spec
+from hotlap.envs.vector import VectorEnvs
+from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
+
+EPISODES_AT_ONCE = 10
+
+
+def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Envs]:
+    """Build and reset the environments, and fit the plan to what they turn out to be."""
+    run, size = plan.run, plan.run.envs
+    if run.workers > size:
+        if "envs" in plan.given:
+            raise UsageError(
+                f"{run.workers} workers cannot share {size} environments. "
+                "Raise --envs, which counts over all workers, or lower --workers."
+            )
+        size = run.workers
+    options = Options(run.mask, run.episode_metrics)
+    envs = stack.enter_context(open_envs(plan.source, size, options, run.workers))
+    if isinstance(envs, VectorEnvs) and run.workers:
+        raise UsageError(NO_WORKERS_FOR_VECTORS)
+    if envs.size != size and "envs" in plan.given:
+        raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
+    envs.reset(seeds.env_seeds(run.seed, "train", envs.size))
+
+    run = dataclasses.replace(run, envs=envs.size, workers=envs.workers)
+    if plan.source.is_instance and run.eval_episodes and run.eval_every != 0:
+        remedy = "To be evaluated during training, give a function that builds it."
+        if run.eval_every != "auto" or "best_by" in plan.given & run.changed():
+            raise UsageError(f"The one vector environment is busy with training. {remedy}")
+        terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
+        run = dataclasses.replace(run, eval_every=0)
+    algo = plan.algo.fit(envs.spec, envs.size, plan.given)
+    return dataclasses.replace(plan, algo=algo, run=run.settled()), envs
+
+
+def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:
+    """Environments placed as the training ones are: never more of them to a process."""
+    run = plan.run
+    size = min(run.eval_episodes, run.envs)
+    envs = open_like(spec, plan.eval_source, size, run.episode_metrics, run.workers)
+    stack.enter_context(envs)
+    if not plan.source.is_instance:
+        envs.reset(seeds.env_seeds(run.seed, "select", envs.size))
+        spec.require(envs.spec, "training", "evaluation")
+    elif plan.eval_env_args:
+        raise UsageError("A vector environment is already built: it takes no eval_env_args.")
+    return envs
+
+
+def open_like(
+    spec: Spec | None, source: Source, size: int, metrics: Sequence[Metric], workers: int
+) -> Envs:
+    """Environments that play one episode at a time, with masks read as `spec` read them."""
+    mask = "auto" if spec is None else spec.mask.key if spec.mask else "none"
+    options = Options(mask, tuple(metrics), autoreset=False)
+    return open_envs(source, size, options, min(workers, size))

@@ -1,0 +1,157 @@
+"""From defaults, a preset, a file and arguments, in that order, to one plan for a run."""
+
+import dataclasses
+from collections.abc import Mapping, Set
+from pathlib import Path
+from typing import Any
+
+from hotlap import presets
+from hotlap.algos.base import Algorithm
+from hotlap.api import code
+from hotlap.core import usercode
+from hotlap.core.errors import UsageError, suggest
+from hotlap.core.settings import declared
+from hotlap.envs import source as sources
+from hotlap.envs.source import EnvLike, Source
+from hotlap.nets.encoders import Network
+from hotlap.runs.config import Config, Unrecorded
+from hotlap.runs.settings import RunSettings
+
+_EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", "best_by")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`given` names the settings that the user chose: these are obeyed or refused."""
+
+    source: Source
+    eval_env_args: Mapping[str, Any]
+    algo: Algorithm
+    network: Network | None
+    run: RunSettings
+    preset: str
+    given: Set[str]
+
+    def __post_init__(self) -> None:
+        idle = self.given & self.run.changed() & set(_EVALUATION)
+        if not self.run.eval_episodes:
+            if self.run.eval_every in (0, "auto"):
+                idle -= {"eval_every"}
+            if idle := idle | (self.given & {"eval_env_args"}):
+                raise UsageError(f"{min(idle)} has no effect with eval_episodes=0. Leave one out.")
+        if self.run.eval_every == 0 and "best_by" in idle:
+            raise UsageError("best_by has no effect with eval_every=0. Leave one out.")
+
+    @property
+    def eval_source(self) -> Source:
+        return dataclasses.replace(self.source, args={**self.source.args, **self.eval_env_args})
+
+    def as_config(self) -> Config:
+        return Config(
+            env=self.source.name,
+            algo=code.algorithm_name(type(self.algo)),
+            network=usercode.name_of(self.network) if self.network else None,
+            preset=self.preset,
+            settings=self.run.as_dict() | self.algo.as_dict(),
+            env_args=self.source.args,
+            eval_env_args=self.eval_env_args,
+        )
+
+
+def make_plan(
+    file: Config,
+    folder: Path | None,
+    *,
+    env: EnvLike | None,
+    algo: code.AlgoLike | None,
+    network: code.NetworkLike | None,
+    preset: str | None,
+    settings: Mapping[str, Any],
+    env_args: Mapping[str, Any] | None,
+    eval_env_args: Mapping[str, Any] | None,
+) -> Plan:
+    """`folder` is the run that `file` belongs to, if any: no code in it is imported."""
+    source = source_of(env, file, folder)
+    preset = preset or file.preset
+    if isinstance(algo, Algorithm):
+        cls, (preset, layer) = type(algo), _object_layer(algo, preset)
+        chosen = algo.changed() if algo.preset is None else set()
+    else:
+        cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
+        chosen = set()
+    given = {**file.settings, **settings}
+    algorithm, run = split_settings(cls, layer | given)
+    eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
+    return Plan(
+        source=dataclasses.replace(
+            source,
+            args=arguments(file.env_args, env_args, "--env-arg"),
+            max_episode_steps=run.max_episode_steps,
+        ),
+        eval_env_args=eval_args,
+        algo=algorithm,
+        network=code.network_of(network, file.network),
+        run=run,
+        preset=preset,
+        given=chosen | given.keys() | ({"eval_env_args"} if eval_args else set()),
+    )
+
+
+def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
+    if env is not None:
+        return sources.resolve(env)
+    if file.env is None:
+        raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
+    return sources.resolve_recorded(file.env, folder)
+
+
+def arguments(
+    recorded: Mapping[str, Any], given: Mapping[str, Any] | None, flag: str
+) -> dict[str, Any]:
+    merged = {**recorded, **(given or {})}
+    for key, value in merged.items():
+        if isinstance(value, Unrecorded):
+            keyword = flag.removeprefix("--").replace("-", "_")
+            raise UsageError(
+                f"The environment's argument {key!r} was a {value.kind}, which a run folder "
+                f"cannot hold. Give it again with {flag} ({keyword}s= in Python)."
+            )
+    return merged
+
+
+def split_settings(
+    cls: type[Algorithm], settings: Mapping[str, Any]
+) -> tuple[Algorithm, RunSettings]:
+    own, run = declared(cls), declared(RunSettings)
+    for name in settings:
+        if name not in own and name not in run:
+            hint = suggest(name, [*own, *run])
+            raise UsageError(f"{cls.__name__} has no setting {name!r}. {hint}")
+    return (
+        cls(**{name: value for name, value in settings.items() if name in own}),
+        RunSettings(**{name: value for name, value in settings.items() if name in run}),
+    )
+
+
+def _preset_layer(
+    source: Source, algo: code.AlgoLike | None, recorded: str | None, name: str | None
+) -> tuple[type[Algorithm], str, dict[str, Any]]:
+    preset = None
+    if name is None:
+        preset = presets.for_env(source.name)
+    elif name.lower() != "none":
+        preset = presets.named(name)
+    cls = code.algorithm_class(algo, recorded or (preset and next(iter(preset.algorithms))) or None)
+    if preset is None or (name is None and cls.name not in preset.algorithms):
+        return cls, "none", {}
+    return cls, preset.name, preset.settings(cls.name)
+
+
+def _object_layer(algo: Algorithm, name: str | None) -> tuple[str, dict[str, Any]]:
+    if name is not None and name.lower() not in ("none", algo.preset):
+        raise UsageError(
+            f"An algorithm given as an object is used as it is, so preset={name!r} has no effect. "
+            f"Use {type(algo).__name__}.from_preset({name!r})."
+        )
+    layer = presets.named(algo.preset).settings(algo.name) if algo.preset else {}
+    return algo.preset or "none", layer | algo.as_dict()

@@ -1,0 +1,143 @@
+"""`hotlap.resume`."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from hotlap.algos.base import Algorithm
+from hotlap.api import code
+from hotlap.api.plan import Plan, make_plan, split_settings
+from hotlap.api.session import Run, Session
+from hotlap.api.training import merge_settings
+from hotlap.core import schedules, terminal
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import declared
+from hotlap.envs.source import EnvLike
+from hotlap.runs import config as configs
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.settings import RunSettings
+
+
+def resume(
+    run: PathLike,
+    *,
+    steps: int | float | str | None = None,
+    set: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    env: EnvLike | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    eval_env_args: Mapping[str, Any] | None = None,
+    algo: code.AlgoLike | None = None,
+    network: code.NetworkLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Go on from a run's last checkpoint, to its own length or to `steps` in total.
+
+    Settings change from here on, and are recorded with their step. With `out`, a copy goes on
+    and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again.
+    """
+    started = time.perf_counter()
+    folder = RunFolder.existing(run)
+    changes = merge_settings({"steps": steps}, set, settings)
+    fork = None if out is None else RunFolder(out)
+    if fork:
+        fork.require_free()
+        if fork.path.resolve().is_relative_to(folder.path.resolve()):
+            raise UsageError(f"A run cannot be copied into itself. Choose --out beside {run}.")
+
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
+        original.enter_context(folder.locked())
+        file, record = configs.read_run(folder.config)
+        checkpoint = folder.checkpoints.open("last")
+        cls = code.recorded_class(algo, file)
+        before = _as_dict(*split_settings(cls, file.settings))
+        plan = make_plan(
+            file,
+            folder.path,
+            env=env,
+            algo=cls,
+            network=network,
+            preset="none",
+            settings=changes,
+            env_args=env_args,
+            eval_env_args=eval_env_args,
+        )
+        plan = dataclasses.replace(plan, preset=file.preset or "none")
+        _refuse_fixed(plan, before)
+        # The same command, repeated after each pre-emption, must not start a schedule again.
+        rates = plan.algo.rates()
+        kept = {
+            name: span for name, span in record.spans.items() if rates.get(name) == before[name]
+        }
+        spans = _spans(plan, before["steps"], kept, checkpoint.step)
+
+        session = Session(plan, stack, quiet)
+        record.spec.require(session.spec, str(folder.path), plan.source.label)
+        if (record.spec.mask is None) != (session.spec.mask is None):
+            raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
+        session.prepare(spans, checkpoint).restore(checkpoint)
+
+        config = session.plan.as_config()
+        made = _changes(dataclasses.replace(file, settings=before), config, checkpoint.step)
+        record = dataclasses.replace(record, spans=spans, changes=(*record.changes, *made))
+        if fork:
+            stack.enter_context(fork.created())
+            folder.copy_to(fork)
+            original.close()
+        target = fork or folder
+        configs.write_run(target.config, config, record)
+        if checkpoint.step >= plan.run.steps:
+            terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
+        return session.run(target, started)
+
+
+def _as_dict(algo: Algorithm, run: RunSettings) -> dict[str, Any]:
+    return run.as_dict() | algo.as_dict()
+
+
+def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:
+    about = declared(RunSettings) | declared(type(plan.algo))
+    for name, value in _as_dict(plan.algo, plan.run).items():
+        if about[name].fixed and value != before[name]:
+            raise UsageError(
+                f"{name} cannot change from {before[name]} on resume: the saved state depends on "
+                "it. Start a new run, with --init-from if the weights still fit."
+            )
+
+
+def _spans(
+    plan: Plan, old_total: int, kept: Mapping[str, schedules.Span], step: int
+) -> dict[str, schedules.Span]:
+    """A schedule keeps the span that it was given. A new one runs from here to the end."""
+    total = plan.run.steps
+    if total < step and total != old_total:
+        raise UsageError(f"--steps is the total, and the run is at step {step:,}. Give more.")
+    new_spans = {}
+    for name, rate in plan.algo.rates().items():
+        new_spans[name] = span = kept.get(name, (step, total))
+        stalls = declared(type(plan.algo))[name].positive and schedules.parse(rate).end == 0
+        if stalls and total > span[1]:
+            raise UsageError(
+                f"{name} is {rate}, which is zero from step {span[1]:,} on: nothing would be "
+                f"learned after that. Give another with --set {name}=VALUE."
+            )
+    return new_spans
+
+
+def _changes(old: configs.Config, new: configs.Config, step: int) -> list[dict[str, Any]]:
+    def flat(config: configs.Config) -> dict[str, Any]:
+        values = {"env": config.env, **config.settings}
+        for table in ("env_args", "eval_env_args"):
+            stored = configs.stored_arguments(getattr(config, table))
+            values |= {f"{table}.{key}": value for key, value in stored.items()}
+        return values
+
+    was = flat(old)
+    return [
+        {"step": step, "setting": name, "from": was.get(name), "to": value}
+        for name, value in flat(new).items()
+        if value != was.get(name)
+    ]

@@ -1,0 +1,106 @@
+"""Carrying out a plan: all that can be refused first, and only then the run folder."""
+
+import contextlib
+import dataclasses
+import platform
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hotlap.agents import devices
+from hotlap.api import environments
+from hotlap.api.plan import Plan
+from hotlap.core import seeds, terminal
+from hotlap.core.errors import Interrupted
+from hotlap.core.schedules import Span
+from hotlap.runners import sync
+from hotlap.runners.evaluator import Evaluator
+from hotlap.runners.monitor import Monitor
+from hotlap.runs.checkpoints import Checkpoint, fill
+from hotlap.runs.folder import RunFolder
+
+_PACKAGES = ("hotlap", "jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return. It can stand wherever the run's path can."""
+
+    out: Path
+    steps: int
+    updates: int
+    """Gradient steps."""
+    seconds: float
+    """From the call to its return."""
+    steps_per_second: float
+    """Without start-up, compilation and evaluation."""
+    eval_mean: float | None
+    """The mean return of the final weights."""
+
+    def __fspath__(self) -> str:
+        return str(self.out)
+
+
+class Session:
+    """The environments and the compiled trainer of one call to `train` or `resume`."""
+
+    def __init__(self, plan: Plan, stack: contextlib.ExitStack, quiet: bool) -> None:
+        self._stack, self._quiet = stack, quiet
+        self._device = devices.choose(plan.run.device)
+        self.plan, self._envs = environments.open_for_training(plan, stack)
+        self.spec = self._envs.spec
+
+    def prepare(self, spans: Mapping[str, Span], weights: Checkpoint | None) -> Monitor:
+        plan, run = self.plan, self.plan.run
+        model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)
+        if weights:
+            model = fill(model, weights.model())
+        evaluator = None
+        if run.eval_episodes:
+            envs = environments.open_for_evaluation(plan, self.spec, self._stack)
+            evaluator = Evaluator(plan.algo, self.spec, envs, run)
+        self._trainer = sync.make_trainer(plan.algo, model, self._envs, run.seed, self._device)
+        self._monitor = Monitor(
+            self._trainer, evaluator, run, plan.algo.rates(), spans, self._quiet
+        )
+        return self._monitor
+
+    def platform(self) -> dict[str, Any]:
+        return {
+            "system": f"{platform.system()} {platform.machine()}",
+            "device": self._device.device_kind,
+            "threads": devices.threads(),
+            "python": platform.python_version(),
+            **{package: metadata.version(package) for package in _PACKAGES},
+        }
+
+    def run(self, folder: RunFolder, started: float) -> Run:
+        monitor = self._monitor
+        if not self._quiet:
+            terminal.say(self._introduction(folder))
+        with monitor.watching(folder):
+            sync.run(self._trainer, monitor)
+        if monitor.signal is not None:
+            raise Interrupted(monitor.signal, folder.path)
+        scores = monitor.conclude()
+        return Run(
+            out=folder.path,
+            steps=monitor.history.step,
+            updates=monitor.history.updates,
+            seconds=time.perf_counter() - started,
+            steps_per_second=monitor.steps_per_second,
+            eval_mean=scores.mean if scores else None,
+        )
+
+    def _introduction(self, folder: RunFolder) -> str:
+        plan, run, spec = self.plan, self.plan.run, self.spec
+        workers = f" in {run.workers} workers" if run.workers else ""
+        lines = [
+            f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
+            f"seed {run.seed}, preset {plan.preset}, on {self._device.platform}, in {folder.path}",
+            f"  observations  {spec.observations}",
+            f"  actions       {spec.actions}",
+        ]
+        return "\n".join([*lines, f"  action mask   {spec.mask}"] if spec.mask else lines)

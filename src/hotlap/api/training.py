@@ -1,0 +1,113 @@
+"""`hotlap.train`."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hotlap.api.code import AlgoLike, NetworkLike
+from hotlap.api.plan import make_plan
+from hotlap.api.session import Run, Session
+from hotlap.core.errors import UsageError
+from hotlap.envs.source import EnvLike
+from hotlap.runs import config as configs
+from hotlap.runs.folder import PathLike, RunFolder
+
+
+def train(
+    env: EnvLike | None = None,
+    algo: AlgoLike | None = None,
+    *,
+    runner: str | None = None,
+    steps: int | float | str | None = None,
+    seed: int | str | None = None,
+    envs: int | str | None = None,
+    workers: int | str | None = None,
+    preset: str | None = None,
+    config: PathLike | None = None,
+    set: Mapping[str, Any] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    eval_env_args: Mapping[str, Any] | None = None,
+    metrics: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    network: NetworkLike | None = None,
+    init_from: PathLike | None = None,
+    device: str | None = None,
+    out: PathLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a policy, and keep it in a new run folder.
+
+    `env` is a Gymnasium id, a class, a factory or a vector environment. `algo` as a name takes
+    the environment's preset; as an object it is used as given. Any setting of the algorithm or
+    the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
+    `config` file, and that to the arguments.
+
+    Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
+    """
+    started = time.perf_counter()
+    flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
+    flags |= {"backend": backend, "device": device}
+    file = configs.read(Path(config).expanduser()) if config else configs.Config()
+    home = Path(config).expanduser().parent if config else None
+    plan = make_plan(
+        file,
+        home if home and (home / "checkpoints").is_dir() else None,
+        env=env,
+        algo=algo,
+        network=network,
+        preset=preset,
+        settings=merge_settings({**flags, "metrics": metrics}, set, settings),
+        env_args=env_args,
+        eval_env_args=eval_env_args,
+    )
+    if out is not None:
+        RunFolder(out).require_free()
+    parent = RunFolder.existing(init_from) if init_from else None
+    weights = parent.checkpoints.open() if parent else None
+
+    with contextlib.ExitStack() as stack:
+        session = Session(plan, stack, quiet)
+        plan = session.plan
+        if parent:
+            require_same_meaning(parent, session)
+        spans = dict.fromkeys(plan.algo.rates(), (0, plan.run.steps))
+        session.prepare(spans, weights)
+        record = configs.Record(
+            spec=session.spec,
+            spans=spans,
+            platform=session.platform(),
+            init_from=str(weights.path) if weights else None,
+        )
+        name = f"{plan.source.label}-{type(plan.algo).__name__}".lower()
+        folder = RunFolder.unused(name) if out is None else RunFolder(out)
+        stack.enter_context(folder.created())
+        configs.write_run(folder.config, plan.as_config(), record)
+        return session.run(folder, started)
+
+
+def merge_settings(flags: Mapping[str, Any], *tables: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The flags that were given, and the settings. None may be given twice."""
+    merged = {name: value for name, value in flags.items() if value is not None}
+    for table in tables:
+        for name, value in (table or {}).items():
+            if name in merged and merged[name] != value:
+                raise UsageError(
+                    f"{name} is given twice: {merged[name]!r} and {value!r}. Keep one."
+                )
+            merged[name] = value
+    return merged
+
+
+def require_same_meaning(parent: RunFolder, session: Session) -> None:
+    """Refuse weights that have the right shapes, but would compute something else here."""
+    config, record = configs.read_run(parent.config)
+    record.spec.require(session.spec, str(parent.path), session.plan.source.label)
+    theirs = config.settings.get("activation_fn")
+    if theirs != session.plan.algo.as_dict().get("activation_fn"):
+        raise UsageError(
+            f"The weights of {parent.path} need their own activation. "
+            f"Add --set activation_fn={theirs}."
+        )

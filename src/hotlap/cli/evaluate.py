@@ -1,0 +1,84 @@
+"""`hotlap eval`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import hotlap
+from hotlap.cli import options, output
+from hotlap.cli.options import Text, text
+from hotlap.core.terminal import number, printable
+
+if TYPE_CHECKING:
+    from hotlap.agents.scores import Scores
+
+
+def command(
+    run: options.RunPath,
+    episodes: Annotated[str, text("--episodes", "N", "Episodes to play: 20.")] = "20",
+    seed: Annotated[str, text("--seed", "S", "Chooses the episodes.")] = "0",
+    checkpoint: Annotated[
+        Text, text("--checkpoint", "best|last|STEP", "By default the best, if there is one.")
+    ] = None,
+    sample: Annotated[bool, typer.Option("--sample", help="Sample the actions.")] = False,
+    baseline: Annotated[
+        Text, text("--baseline", "random|FILE.py:function", "Compare on the same episodes.")
+    ] = None,
+    metric: options.Metric = None,
+    max_steps: Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")] = None,
+    env: options.Env = None,
+    env_arg: options.EnvArg = None,
+    algo: options.OwnAlgo = None,
+    network: options.Network = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a run's policy on fresh episodes."""
+    with output.stdout_reserved(as_json):
+        scores = hotlap.evaluate(
+            Path(run),
+            env,
+            episodes=episodes,
+            seed=seed,
+            sample=sample,
+            baseline=baseline,
+            env_args=options.arguments("--env-arg", env_arg),
+            metrics=metric or None,
+            eval_max_steps=max_steps,
+            checkpoint=checkpoint,
+            algo=algo,
+            network=network,
+        )
+    if as_json:
+        output.print_json(_as_json(scores))
+    else:
+        print(printable("\n".join(_as_lines(scores))))
+
+
+def _as_json(scores: "Scores") -> dict[str, Any]:
+    names = ("mean", "std", "returns", "lengths", "metrics", "cut")
+    data = {name: getattr(scores, name) for name in names}
+    if scores.baseline and (difference := scores.difference):
+        data |= {"baseline": _as_json(scores.baseline), "difference": difference._asdict()}
+    return data
+
+
+def _as_lines(scores: "Scores") -> list[str]:
+    lines = [f"Policy      {_describe(scores)}"]
+    if scores.baseline and (gap := scores.difference):
+        interval = f"95% interval {number(gap.low)} to {number(gap.high)}"
+        interval = "one episode gives no interval" if math.isnan(gap.low) else interval
+        lines.append(f"Baseline    {_describe(scores.baseline)}")
+        lines.append(f"Difference  {number(gap.mean)} on the same episodes ({interval})")
+    return lines
+
+
+def _describe(scores: "Scores") -> str:
+    means = scores.means()
+    rest = [
+        f"{name} {number(means[name]) if name in means else 'never reported'}"
+        for name in ("length", *scores.metrics)
+    ]
+    head = f"return {number(scores.mean)} (sd {number(scores.std)}, {len(scores.returns)} episodes)"
+    return ", ".join([head, *rest])

@@ -1,0 +1,51 @@
+"""The options that several commands take."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from hotlap.core import values
+from hotlap.core.errors import UsageError
+
+
+def text(flag: str, metavar: str, help: str) -> Any:
+    """An option that stays text here: the API reads it, as it does for a caller in Python."""
+    return typer.Option(flag, metavar=metavar, help=help, show_default=False)
+
+
+Text = str | None
+Texts = list[str] | None
+
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.")]
+Set = Annotated[Texts, text("--set", "KEY=VALUE", "A setting. May be repeated.")]
+EnvArg = Annotated[Texts, text("--env-arg", "KEY=VALUE", "An argument of the environment.")]
+EvalEnvArg = Annotated[
+    Texts, text("--eval-env-arg", "KEY=VALUE", "An argument that differs in evaluation.")
+]
+Metric = Annotated[
+    Texts, text("--metric", "KEY:last|sum|mean|max", "A number from info, for each episode.")
+]
+Env = Annotated[Text, text("--env", "ENV", "The environment, in place of the recorded one.")]
+OwnAlgo = Annotated[Text, text("--algo", "FILE.py:Class", "Your algorithm, if the run has one.")]
+Network = Annotated[Text, text("--network", "FILE.py:Class", "Your own Equinox network.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+
+
+def settings(pairs: Iterable[str] | None) -> dict[str, Any]:
+    return _table("--set", pairs, str)
+
+
+def arguments(flag: str, pairs: Iterable[str] | None) -> dict[str, Any]:
+    return _table(flag, pairs, values.literal)
+
+
+def _table(flag: str, pairs: Iterable[str] | None, read: Callable[[str], Any]) -> dict[str, Any]:
+    table = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"{flag} takes KEY=VALUE, but it was given {pair!r}.")
+        table[key.strip()] = read(value.strip())
+    return table

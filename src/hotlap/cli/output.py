@@ -1,0 +1,71 @@
+"""Standard output, and the last line of a run."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from hotlap.core import terminal
+from hotlap.core.errors import Interrupted
+
+if TYPE_CHECKING:
+    from hotlap.api.session import Run
+
+
+@contextlib.contextmanager
+def stdout_reserved(reserved: bool) -> Iterator[None]:
+    """Send whatever the environment prints, from Python or from C, to standard error."""
+    if not reserved:
+        yield
+        return
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_json(data: Mapping[str, Any]) -> None:
+    print(json.dumps(_without_nan(data), allow_nan=False))
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def own_code(env: str | None, algo: str | None, network: str | None) -> list[str]:
+    """The flags that name the user's code again, for the next command."""
+    named = {"--env": env, "--algo": algo, "--network": network}
+    return [word for pair in named.items() if pair[1] and ":" in pair[1] for word in map(str, pair)]
+
+
+def report(work: Callable[[], "Run"], again: list[str], as_json: bool) -> None:
+    """Do the training, then say where the run is and what to type next."""
+    try:
+        with stdout_reserved(as_json):
+            run = work()
+    except Interrupted as stop:
+        following = terminal.command("hotlap", "resume", stop.out, *again)
+        terminal.say(f"Stopped, and saved in {stop.out}. Next: {following}")
+        raise typer.Exit(128 + stop.signal) from None
+    score = "" if run.eval_mean is None else f", mean return {terminal.number(run.eval_mean)}"
+    terminal.say(f"{run.steps:,} steps in {run.seconds:.1f} s{score}.")
+    following = terminal.command("hotlap", "eval", run.out, *again)
+    terminal.say(f"The run is in {run.out}. Next: {following}")
+    if as_json:
+        print_json(dataclasses.asdict(run) | {"out": str(run.out)})

@@ -1,0 +1,27 @@
+"""`hotlap presets`."""
+
+from typing import Annotated
+
+import typer
+
+from hotlap import presets
+from hotlap.cli import options, output
+
+
+def command(
+    name: Annotated[
+        options.Text, typer.Argument(metavar="[NAME]", help="Show this preset's settings.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the tuned settings that come with Hotlap."""
+    chosen = [presets.named(name)] if name else presets.every()
+    if as_json:
+        output.print_json({p.name: {"env": p.env, **p.algorithms} for p in chosen})
+        return
+    print(f"{'PRESET':<18}{'ENVIRONMENT':<26}{'ALGORITHM':<11}STEPS")
+    for preset in chosen:
+        for algorithm, settings in preset.algorithms.items():
+            print(f"{preset.name:<18}{preset.env:<26}{algorithm:<11}{settings['steps']:,}")
+            if name:
+                print("\n".join(f"    {key} = {value}" for key, value in settings.items()))

@@ -1,0 +1,61 @@
+"""`hotlap train`."""
+
+from typing import Annotated
+
+import typer
+
+import hotlap
+from hotlap.cli import options, output
+from hotlap.cli.options import Text, text
+
+
+def command(
+    env: Annotated[
+        Text, typer.Argument(metavar="ENV", help="A Gymnasium id, FILE.py:Class or module:factory.")
+    ] = None,
+    algo: Annotated[Text, text("--algo", "NAME", "ppo, or FILE.py:Class.")] = None,
+    runner: Annotated[Text, text("--runner", "sync", "When and where the work is done.")] = None,
+    steps: Annotated[Text, text("--steps", "N", "Steps over all environments: 100k, 1e6.")] = None,
+    seed: Annotated[Text, text("--seed", "S", "The seed of all that is random.")] = None,
+    envs: Annotated[Text, text("--envs", "N", "Environments, over all workers.")] = None,
+    workers: Annotated[Text, text("--workers", "N", "Processes that step them.")] = None,
+    preset: Annotated[Text, text("--preset", "NAME|none", "By default, the ENV's own.")] = None,
+    config: Annotated[Text, text("--config", "FILE.toml", "Settings from a file.")] = None,
+    set_: options.Set = None,
+    env_arg: options.EnvArg = None,
+    eval_env_arg: options.EvalEnvArg = None,
+    metric: options.Metric = None,
+    backend: Annotated[Text, text("--backend", "gymnasium", "What steps the ENV.")] = None,
+    network: options.Network = None,
+    init_from: Annotated[Text, text("--init-from", "RUN", "Start from its weights.")] = None,
+    device: Annotated[Text, text("--device", "auto|cpu|gpu", "Where the networks run.")] = None,
+    out: Annotated[Text, text("--out", "DIR", "The new run folder; else one in runs/.")] = None,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train a policy, and keep it in a new run folder."""
+    output.report(
+        lambda: hotlap.train(
+            env,
+            algo,
+            runner=runner,
+            steps=steps,
+            seed=seed,
+            envs=envs,
+            workers=workers,
+            preset=preset,
+            config=config,
+            set=options.settings(set_),
+            env_args=options.arguments("--env-arg", env_arg),
+            eval_env_args=options.arguments("--eval-env-arg", eval_env_arg),
+            metrics=metric or None,
+            backend=backend,
+            network=network,
+            init_from=init_from,
+            device=device,
+            out=out,
+            quiet=quiet,
+        ),
+        output.own_code(env, algo, network),
+        as_json,
+    )

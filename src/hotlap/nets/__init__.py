@@ -1,0 +1,1 @@
+"""Networks and action distributions. Everything here works on a batch."""

@@ -1,0 +1,134 @@
+"""From an observation to a vector of features, by the built-in networks or the user's own."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from hotlap.core.errors import UsageError
+from hotlap.envs.observations import Field, Observations
+from hotlap.nets.images import NatureEncoder
+from hotlap.nets.layers import Activation, Layers
+
+Network = Callable[..., Any]
+"""`network(shape, key=key)` builds an Equinox module from one observation to its features."""
+
+
+def _as_floats(field: Field, x: Array) -> Array:
+    """Numbers as they are, categories one-hot and end to end, images from 0 to 1."""
+    if field.kind == "categories":
+        owner = np.repeat(np.arange(len(field.choices)), field.choices)
+        choice = np.concatenate([np.arange(n) for n in field.choices])
+        return ((x if len(field.choices) == 1 else x[:, owner]) == choice).astype(jnp.float32)
+    if field.kind == "image":
+        low, high = field.limits
+        return (x.astype(jnp.float32) - low) / (high - low)
+    return x.astype(jnp.float32)
+
+
+def _float_shape(field: Field) -> tuple[int, ...]:
+    return (sum(field.choices),) if field.kind == "categories" else field.stored_shape
+
+
+class StandardEncoder(eqx.Module):
+    """Each image through its own convolutions, everything else flat, and all of it joined."""
+
+    images: tuple[NatureEncoder | None, ...]
+    size: int = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, fields: Sequence[Field]) -> None:
+        self.images = tuple(
+            NatureEncoder(rng, field.stored_shape) if field.kind == "image" else None
+            for field in fields
+        )
+        self.size = sum(
+            image.dense.bias.size if image else math.prod(_float_shape(field))
+            for field, image in zip(fields, self.images, strict=True)
+        )
+
+    def __call__(self, leaves: Sequence[Array]) -> Float[Array, "batch size"]:
+        pairs = zip(self.images, leaves, strict=True)
+        return jnp.concatenate([net(x) if net else x.reshape(len(x), -1) for net, x in pairs], -1)
+
+
+class UserEncoder(eqx.Module):
+    """The user's module. Only its arrays are leaves, so that it compiles like any other."""
+
+    arrays: Any
+    run: Callable[[Any, Sequence[Array]], Array] = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, fields: Sequence[Field], network: Network) -> None:
+        shapes = [_float_shape(field) for field in fields]
+        key = jax.random.key(rng.integers(2**31))
+        try:
+            module = network(_nest(fields, shapes), key=key)
+            self.arrays, rest = eqx.partition(module, eqx.is_array)
+            self.run = functools.partial(_run_module, fields, rest)
+            example = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+            features = jax.eval_shape(self.run, self.arrays, example)
+        except Exception as error:
+            raise UsageError(
+                "The network must be built as network(shape, key=key), and map one observation "
+                f"of shape {_nest(fields, shapes)} to an array of features. "
+                f"It raised {type(error).__name__}: {error}"
+            ) from error
+        self.size = features.size
+
+    def __call__(self, leaves: Sequence[Array]) -> Float[Array, "batch size"]:
+        return jax.vmap(self.run, in_axes=(None, 0))(self.arrays, leaves)
+
+
+def _run_module(fields: Sequence[Field], rest: Any, arrays: Any, leaves: Sequence[Array]) -> Array:
+    return jnp.ravel(eqx.combine(arrays, rest)(_nest(fields, leaves)))
+
+
+def _nest(fields: Sequence[Field], leaves: Sequence[Any]) -> Any:
+    """The leaves, to be indexed as the environment's own observation is."""
+    root: dict[Any, Any] = {}
+    for field, leaf in zip(fields, leaves, strict=True):
+        *branch, last = ("root", *field.path)
+        functools.reduce(lambda node, key: node.setdefault(key, {}), branch, root)[last] = leaf
+    return _with_tuples(root["root"])
+
+
+def _with_tuples(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    parts = {key: _with_tuples(part) for key, part in node.items()}
+    return tuple(parts.values()) if list(parts) == list(range(len(parts))) else parts
+
+
+class Torso(eqx.Module):
+    """An encoder and the hidden layers after it: all of a network but its heads."""
+
+    encoder: StandardEncoder | UserEncoder
+    hidden: Layers
+    fields: tuple[Field, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        observations: Observations,
+        network: Network | None,
+        hidden: Sequence[int],
+        activation: Activation,
+    ) -> None:
+        self.fields = fields = observations.fields
+        encoder = UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields)
+        self.encoder = encoder
+        self.hidden = Layers(rng, encoder.size, hidden, activation)
+
+    @property
+    def size(self) -> int:
+        return self.hidden.size
+
+    def __call__(self, observation: Sequence[Array]) -> Float[Array, "batch size"]:
+        leaves = [_as_floats(*pair) for pair in zip(self.fields, observation, strict=True)]
+        return self.hidden(self.encoder(leaves))

@@ -1,0 +1,71 @@
+"""Running statistics, and the normalisation of observations by them."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from hotlap.envs.observations import Observations
+
+_CLIP = 10.0
+_EPSILON = 1e-8
+
+
+class Moments(NamedTuple):
+    """The mean and variance of all the samples so far."""
+
+    mean: Any
+    variance: Any
+    samples: Any
+
+    @classmethod
+    def of_nothing(cls, shape: tuple[int, ...] = ()) -> "Moments":
+        return cls(*(np.asarray(x, np.float32) for x in (np.zeros(shape), np.ones(shape), 0)))
+
+    def add(self, x: Float[Array, "batch ..."], valid: Bool[Array, "batch"]) -> "Moments":
+        """Merge a batch's moments into these (Chan, Golub and LeVeque, 1979)."""
+        count = valid.sum()
+        weight = (valid / jnp.maximum(count, 1)).reshape(-1, *[1] * (x.ndim - 1))
+        # Measuring from one of the samples keeps float32's digits when the mean is far from 0.
+        origin = x[0].astype(jnp.float32)
+        offset = (weight * (x - origin)).sum(0)
+        variance = (weight * (x - origin - offset) ** 2).sum(0)
+        share = count / jnp.maximum(self.samples + count, 1)
+        shift = origin + offset - self.mean
+        return Moments(
+            self.mean + share * shift,
+            (1 - share) * self.variance + share * variance + share * (1 - share) * shift * shift,
+            self.samples + count,
+        )
+
+    def standardise(self, x: Array) -> Array:
+        return jnp.clip((x - self.mean) / jnp.sqrt(self.variance + _EPSILON), -_CLIP, _CLIP)
+
+    @property
+    def root_mean_square(self) -> Array:
+        return jnp.sqrt(self.variance + self.mean**2 + _EPSILON)
+
+
+class Normaliser(eqx.Module):
+    """Standardises the numbers in an observation. Categories and images pass unchanged."""
+
+    moments: tuple[Moments | None, ...]
+
+    @classmethod
+    def of(cls, observations: Observations, enabled: bool) -> "Normaliser":
+        return cls(
+            tuple(
+                Moments.of_nothing(field.shape) if enabled and field.kind == "numbers" else None
+                for field in observations.fields
+            )
+        )
+
+    def __call__(self, observation: tuple[Array, ...]) -> tuple[Array, ...]:
+        pairs = zip(self.moments, observation, strict=True)
+        return tuple(x if moments is None else moments.standardise(x) for moments, x in pairs)
+
+    def add(self, observation: tuple[Array, ...], valid: Bool[Array, "batch"]) -> "Normaliser":
+        pairs = zip(self.moments, observation, strict=True)
+        return Normaliser(tuple(None if m is None else m.add(x, valid) for m, x in pairs))

@@ -1,0 +1,1 @@
+"""Runners own the loop, the clock and the processes."""

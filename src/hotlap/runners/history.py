@@ -1,0 +1,53 @@
+"""What a run has done: its counts, its latest returns, and the sums for its next row of metrics."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from hotlap.envs.episodes import Metric
+from hotlap.runners.trainer import Advance
+
+_RECENT = 100
+
+
+@dataclasses.dataclass
+class History:
+    """Plain data, so that a checkpoint can hold it as it is."""
+
+    step: int = 0
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
+    reported_metrics: list[str] = dataclasses.field(default_factory=list)
+    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def add(self, advance: Advance, metrics: Sequence[Metric], seconds: float) -> None:
+        episodes = advance.episodes
+        self.step += advance.steps
+        self.updates += advance.updates
+        self.episodes += len(episodes)
+        self.seconds += seconds
+        for name, value in advance.metrics.items():
+            self._sum(f"train/{name}", [value])
+        if not episodes:
+            return
+        returns = [episode.score for episode in episodes]
+        self.recent_returns = (self.recent_returns + returns)[-_RECENT:]
+        self._sum("episode/return", returns)
+        self._sum("episode/length", [episode.length for episode in episodes])
+        for metric in metrics:
+            self._sum(f"episode/{metric.name}", metric.column(episodes))
+        reported = {name for episode in episodes for name in episode.metrics}
+        self.reported_metrics = sorted(reported.union(self.reported_metrics))
+
+    def take_row(self) -> dict[str, float]:
+        """The counts so far, and the mean of everything since the last row."""
+        means = {name: total / count for name, (total, count) in self.sums.items()}
+        self.sums = {}
+        return {"updates": self.updates, "episodes": self.episodes, **means}
+
+    def _sum(self, name: str, values: Sequence[float]) -> None:
+        if known := [value for value in values if not math.isnan(value)]:
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = [total + sum(known), count + len(known)]

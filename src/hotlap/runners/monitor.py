@@ -1,0 +1,177 @@
+"""Logging, evaluation, checkpoints and stopping, for every runner."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hotlap.agents.scores import Scores
+from hotlap.core import schedules, terminal
+from hotlap.core.errors import RunError
+from hotlap.runners.display import Display
+from hotlap.runners.evaluator import Evaluator
+from hotlap.runners.history import History
+from hotlap.runners.signals import StopRequest
+from hotlap.runners.trainer import Advance, Trainer
+from hotlap.runs.checkpoints import Checkpoint, name_arrays
+from hotlap.runs.folder import RunFolder
+from hotlap.runs.logs import Log
+from hotlap.runs.settings import RunSettings
+
+
+class Monitor:
+    """A runner loops until this is `finished`, and gives each advance to `record`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator | None,
+        settings: RunSettings,
+        rates: Mapping[str, float | str],
+        spans: Mapping[str, schedules.Span],
+        quiet: bool,
+    ) -> None:
+        self._trainer, self._evaluator, self._settings = trainer, evaluator, settings
+        self._rates, self._spans, self._metrics = rates, spans, settings.episode_metrics
+        self._display, self._stop = Display(settings.steps, quiet), StopRequest()
+        self.history = History()
+        self._best: dict[str, Any] | None = None
+        self._log_position = 0
+        self._saved_at: int | None = None
+        self._steps_timed, self._seconds_timed = 0, 0.0
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.state()
+        self.history, self._log_position = History(**saved["history"]), saved["log_position"]
+        self._best, self._saved_at = checkpoint.best, checkpoint.step
+        if restarted := self._trainer.restore(saved["trainer"], checkpoint.step):
+            terminal.say(
+                f"{restarted} of the {self._settings.envs} episodes under way could not be played "
+                "again, and start anew. Everything else is restored."
+            )
+
+    @contextlib.contextmanager
+    def watching(self, folder: RunFolder) -> Iterator[None]:
+        self._folder = folder
+        folder.checkpoints.sweep()
+        self._log = Log(folder.path, self.history.step, self._log_position)
+        with contextlib.closing(self._log), self._stop, self._display:
+            self._save()
+            self._clock = time.perf_counter()
+            try:
+                yield
+            except Exception as error:
+                error.add_note(
+                    f"The run had taken {self.history.step:,} steps. "
+                    f"Its last checkpoint, of step {self._saved_at:,}, is in {folder.path}."
+                )
+                raise
+            self._save()
+
+    @property
+    def signal(self) -> int | None:
+        return self._stop.signal
+
+    @property
+    def finished(self) -> bool:
+        return self.history.step >= self._settings.steps or self.signal is not None
+
+    @property
+    def steps_per_second(self) -> float:
+        """Since this process took up the run, without compilation and evaluation."""
+        return self._steps_timed / self._seconds_timed if self._seconds_timed else 0.0
+
+    def rates(self) -> dict[str, float]:
+        return schedules.evaluate(self._rates, self._spans, self.history.step)
+
+    def record(self, advance: Advance) -> None:
+        history, before = self.history, self.history.step
+        for name, value in advance.metrics.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"{name} is {value}", before + advance.steps)
+        rates = {f"train/{name}": value for name, value in self.rates().items()}
+        now = time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        history.add(advance, self._metrics, seconds)
+        self._steps_timed += advance.steps
+        self._seconds_timed += seconds
+        done = history.step >= self._settings.steps
+
+        def due(every: int) -> bool:
+            return every > 0 and (done or history.step // every > before // every)
+
+        evaluate = due(self._settings.interval("eval"))
+        improved = False
+        if evaluate or due(self._settings.interval("log")):
+            row = history.take_row() | rates
+            row |= {"seconds": history.seconds, "steps_per_second": self.steps_per_second}
+            if evaluate:
+                means = self._evaluate()
+                row |= {f"eval/{name}": mean for name, mean in means.items()}
+                improved = self._consider(means)
+            self._log.write(history.step, row)
+        if improved or due(self._settings.interval("checkpoint")):
+            self._save()
+        rate = self.steps_per_second
+        self._display.show(history.step, rate, history.recent_returns, last=self.finished)
+
+    def conclude(self) -> Scores | None:
+        """Score the final weights, and point out metrics that were asked for but never came."""
+        for metric in self._metrics:
+            if self.history.episodes and metric.name not in self.history.reported_metrics:
+                terminal.say(f"No training episode had {metric.key!r} in its info. Is it misspelt?")
+        return self._evaluator.for_report(self._trainer.model) if self._evaluator else None
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self._evaluator is not None
+        start = time.perf_counter()
+        scores = self._evaluator.for_selection(self._trainer.model)
+        self._clock += time.perf_counter() - start
+        means = scores.means()
+        told = ", ".join(f"{name} {terminal.number(mean)}" for name, mean in means.items())
+        cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
+        self._display.note(f"Evaluation at step {self.history.step:,}: {told}{cut}")
+        return means | {"cut": len(scores.cut)} if scores.cut else means
+
+    def _consider(self, means: Mapping[str, float]) -> bool:
+        """Make this step the best if it is. A tie goes to the weights that have trained longer."""
+        by = self._settings.best_by
+        name, sign = by.removeprefix("-"), -1 if by.startswith("-") else 1
+        if name not in means:
+            terminal.say(
+                f"No evaluation episode reported {name!r}, so best_by has nothing to go on."
+            )
+            return False
+        best = self._best
+        if best and best["by"] == by and sign * means[name] < sign * best["score"]:
+            return False
+        self._best = {"step": self.history.step, "by": by, "score": means[name]}
+        return True
+
+    def _save(self) -> None:
+        step = self.history.step
+        if step == self._saved_at:
+            return
+        model = name_arrays(self._trainer.model)
+        for name, array in model.items():
+            if not np.isfinite(array).all():
+                raise self._diverged(f"the weights {name} are not finite", step)
+        state = {
+            "history": dataclasses.asdict(self.history),
+            "log_position": self._log.position(),
+            "trainer": self._trainer.save(),
+        }
+        checkpoints = self._folder.checkpoints
+        checkpoints.write(step, model, state, self._best)
+        self._saved_at = step
+        checkpoints.prune(self._settings.keep_checkpoints, (self._best or {}).get("step"))
+
+    def _diverged(self, what: str, step: int) -> RunError:
+        return RunError(
+            f"Training diverged at step {step:,}: {what}. Try a lower learning_rate, "
+            "and check that rewards and observations are of a sensible size."
+        )

@@ -1,0 +1,1 @@
+"""The run folder: its configuration, its checkpoints and its logs."""

@@ -1,0 +1,157 @@
+"""`config.toml`: every setting of a run, and a record of what it ran on."""
+
+import ast
+import contextlib
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hotlap.core.errors import UsageError
+from hotlap.core.schedules import Span
+from hotlap.envs.spec import Spec
+from hotlap.runs import files
+
+_ARGUMENT_TABLES = ("env_args", "eval_env_args")
+_NAMES = ("env", "algo", "network", "preset")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unrecorded:
+    """Stands for an environment's argument that was an object, and has to be given again."""
+
+    kind: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """What a settings file holds. `env`, `algo` and `network` are names, never code."""
+
+    env: str | None = None
+    algo: str | None = None
+    network: str | None = None
+    preset: str | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    """The `[record]` table of a run's own file. `--config` passes over it."""
+
+    spec: Spec
+    spans: Mapping[str, Span]
+    platform: Mapping[str, Any]
+    init_from: str | None = None
+    changes: tuple[Mapping[str, Any], ...] = ()
+
+
+def read(path: Path) -> Config:
+    return _config(_parse(path), path)
+
+
+def read_run(path: Path) -> tuple[Config, Record]:
+    data = _parse(path)
+    try:
+        table = data["record"]
+        files.require_format(table["format"], path)
+        record = Record(
+            spec=Spec.from_dict(table["spaces"]),
+            spans={name: (first, last) for name, (first, last) in table["schedules"].items()},
+            platform=table["platform"],
+            init_from=table.get("init_from"),
+            changes=tuple(table.get("changes", ())),
+        )
+        return _config(data, path), record
+    except UsageError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged, or is not a run's own file: {error!r}.") from None
+
+
+def write_run(path: Path, config: Config, record: Record) -> None:
+    data: dict[str, Any] = {name: getattr(config, name) for name in _NAMES}
+    data = {name: value for name, value in data.items() if value is not None}
+    data |= {name: _or_none(value) for name, value in config.settings.items()}
+    for table in _ARGUMENT_TABLES:
+        data[table] = stored_arguments(getattr(config, table))
+    data["record"] = {
+        "format": files.FORMAT,
+        **({"init_from": record.init_from} if record.init_from else {}),
+        "changes": [{k: _or_none(v) for k, v in change.items()} for change in record.changes],
+        "schedules": dict(record.spans),
+        "platform": dict(record.platform),
+        "spaces": record.spec.to_dict(),
+    }
+    files.replace_file(path, tomli_w.dumps(data).encode())
+
+
+def stored_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _store(value) for key, value in arguments.items()}
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _config(data: Mapping[str, Any], path: Path) -> Config:
+    rest = {key: value for key, value in data.items() if key != "record"}
+    names = {name: rest.pop(name, None) for name in _NAMES}
+    tables = {name: rest.pop(name, {}) for name in _ARGUMENT_TABLES}
+    for name, value in names.items():
+        if not isinstance(value, str | None):
+            raise UsageError(f"In {path}, {name} must be text, but it is {value!r}.")
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise UsageError(f"In {path}, {name} must be a table: [{name}].")
+        tables[name] = {key: _restore(value, path) for key, value in table.items()}
+    for name, value in rest.items():
+        if isinstance(value, dict):
+            raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
+    return Config(**names, **tables, settings=rest)
+
+
+def _or_none(value: Any) -> Any:
+    return "none" if value is None else value
+
+
+def _store(value: Any) -> Any:
+    """An argument as TOML. What TOML would change, such as a tuple, goes as a Python literal."""
+    if _is_plain(value):
+        return value
+    if isinstance(value, Unrecorded):
+        return {"unrecorded": value.kind}
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        read_back = ast.literal_eval(repr(value))
+        if type(read_back) is type(value) and read_back == value:
+            return {"python": repr(value)}
+    return {"unrecorded": type(value).__name__}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str)
+
+
+def _restore(value: Any, path: Path) -> Any:
+    match value:
+        case {"unrecorded": str(kind), **others} if not others:
+            return Unrecorded(kind)
+        case {"python": str(text), **others} if not others:
+            try:
+                return ast.literal_eval(text)
+            except (ValueError, SyntaxError, TypeError):
+                raise UsageError(f"In {path}, {text!r} is not a Python literal.") from None
+    return value

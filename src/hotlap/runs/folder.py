@@ -1,0 +1,94 @@
+"""The folder of one run, which one process at a time may write."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError
+from hotlap.runs.checkpoints import Checkpoints
+
+PathLike = str | os.PathLike[str]
+
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunFolder":
+        folder = cls(path)
+        if not folder.config.is_file():
+            inside = sorted(folder.path.glob("*/config.toml"))
+            hint = f"Did you mean {inside[-1].parent}?" if inside else "Check the path."
+            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml. {hint}")
+        return folder
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        """A new folder under `runs`, taken at once, so that two runs never get the same."""
+        stem = re.sub(r"[^\w.-]+", "-", name).strip("-")
+        for number in itertools.count(1):
+            folder = cls(Path("runs", f"{stem}-{number}"))
+            if not folder.path.exists() and folder._make():
+                break
+        return folder
+
+    def require_free(self) -> None:
+        if self.config.exists():
+            raise UsageError(
+                f"{self.path} already holds a run. Choose another --out, or go on with it: "
+                + terminal.command("hotlap", "resume", self.path)
+            )
+        if self.path.exists() and (
+            not self.path.is_dir() or any(path.name != _LOCK for path in self.path.iterdir())
+        ):
+            raise UsageError(
+                f"{self.path} exists and is not an empty folder. Choose another --out."
+            )
+
+    @contextlib.contextmanager
+    def created(self) -> Iterator[None]:
+        self.require_free()
+        self._make()
+        with self.locked():
+            self.require_free()
+            yield
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            held = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another process is training in {self.path}. Wait for it, or use another --out."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write in {self.path}: {error.strerror}.") from None
+        with held:
+            yield
+
+    def copy_to(self, other: "RunFolder") -> None:
+        skip = shutil.ignore_patterns(_LOCK)
+        shutil.copytree(self.path, other.path, ignore=skip, dirs_exist_ok=True)
+
+    def _make(self) -> bool:
+        try:
+            self.path.mkdir(parents=True)
+        except OSError as error:
+            if not self.path.is_dir():
+                raise UsageError(
+                    f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out."
+                ) from None
+            return False
+        return True

@@ -1,0 +1,74 @@
+"""The settings of a run that are not its algorithm's."""
+
+import dataclasses
+from typing import Literal, Self
+
+from hotlap.core.errors import UsageError, suggest
+from hotlap.core.settings import Settings, setting
+from hotlap.envs.episodes import Metric, parse_metrics
+
+Interval = Literal["auto"] | int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    runner: Literal["sync"] = setting("sync", "When and where the work is done.", fixed=True)
+    backend: Literal["gymnasium"] = setting("gymnasium", "What steps the environments.", fixed=True)
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where the networks run.")
+    steps: int = setting(100_000, "Steps to train for, over all environments.", minimum=1)
+    seed: int = setting(0, "The seed of all that is random.", minimum=0, fixed=True)
+    envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)
+    workers: int = setting(0, "Processes that step them; 0 steps them in this one.", minimum=0)
+    max_episode_steps: int | None = setting(
+        None, "Truncate episodes here, in place of a registered time limit.", minimum=1
+    )
+    mask: str = setting("auto", "Where action masks are: auto, none or a key.", fixed=True)
+    metrics: tuple[str, ...] = setting((), "Numbers from info, as KEY:last|sum|mean|max.")
+    eval_every: Interval = setting(
+        "auto", "Steps between evaluations: a tenth of the run; 0 for none.", minimum=0
+    )
+    eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for none at all.", minimum=0)
+    eval_sample: bool = setting(False, "Sample actions in evaluations, rather than take the best.")
+    eval_max_steps: int | None = setting(
+        None, "Cut evaluation episodes here; else at the time limit, or 10,000.", minimum=1
+    )
+    best_by: str = setting(
+        "return", "What the best checkpoint has most of: return, length or a metric; -NAME: least."
+    )
+    checkpoint_every: Interval = setting(
+        "auto", "Steps between checkpoints: a tenth of the run; 0 for the end only.", minimum=0
+    )
+    keep_checkpoints: int = setting(2, "Newest checkpoints kept, beside the best.", minimum=1)
+    log_every: Interval = setting(
+        "auto", "Steps between rows of metrics: a hundredth of the run.", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mask.lower() in ("auto", "none"):
+            object.__setattr__(self, "mask", self.mask.lower())
+        names = ["return", "length", *(metric.name for metric in self.episode_metrics)]
+        if (name := self.best_by.removeprefix("-")) not in names:
+            raise UsageError(
+                f"best_by={self.best_by} is not something that episodes record. "
+                + suggest(name, names, f"Add --metric {name}:last, or choose from {names}.")
+            )
+
+    @property
+    def episode_metrics(self) -> tuple[Metric, ...]:
+        return parse_metrics(self.metrics)
+
+    def settled(self) -> Self:
+        """With a number of steps in place of each `auto`."""
+        parts = {"eval_every": 10, "checkpoint_every": 10, "log_every": 100}
+        chosen = {
+            name: -(-self.steps // count)
+            for name, count in parts.items()
+            if getattr(self, name) == "auto"
+        }
+        if not self.eval_episodes:
+            chosen["eval_every"] = 0
+        return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
+
+    def interval(self, name: Literal["eval", "checkpoint", "log"]) -> int:
+        return int(getattr(self, f"{name}_every"))

@@ -1,30 +1,59 @@
 """Where the arithmetic is done."""
 
+import functools
 import os
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
+from jaxlib import xla_client
 
 from hotlap.core.errors import UsageError
 
+_SMALL_MODEL = 50_000
+"""With fewer weights than this, handing work between threads costs more than it saves."""
 
-def choose(name: str) -> Any:
-    """The device called auto, cpu or gpu."""
-    # Every result is needed at once, and handing a small call to another thread doubles its
-    # cost. JAX reads this option when it first uses a device.
-    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+class Place(NamedTuple):
+    """Results repeat bit for bit on the same kind of device with the same number of threads."""
+
+    device: Any
+    threads: int
+
+
+def choose(name: str, threads: int | Literal["auto"], model: Any, parts: int = 1) -> Place:
+    """The device called auto, cpu or gpu. A small model gets a thread for each of its parts."""
     try:
-        return jax.devices(None if name == "auto" else name)[0]
+        device = jax.devices(None if name == "auto" else name)[0]
     except RuntimeError:
         raise UsageError(
             f"JAX finds no {name} device. For an NVIDIA GPU install Hotlap's cuda extra "
             '(pip install ".[cuda]" in its folder); otherwise use --device cpu.'
         ) from None
+    if device.platform != "cpu":
+        if threads not in ("auto", 1):
+            raise UsageError(f"threads is for the CPU, not a {device.platform}. Set threads=auto.")
+        return Place(device, 1)
+    if threads == "auto":
+        small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
+        threads = min(parts, _cores()) if small else _cores()
+    return Place(_cpu(threads), threads)
 
 
-def threads() -> int:
-    """The size of XLA's thread pool. Results repeat bit for bit only with the same number."""
-    if given := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC"):
-        return int(given)
+def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _cpu(threads: int) -> Any:
+    """A CPU device of our own: JAX's has one thread count, set for the user's whole process."""
+    before = os.environ.get("PJRT_NPROC")
+    os.environ["PJRT_NPROC"] = str(threads)
+    try:
+        # Every result is needed at once, so dispatching to another thread would only add delay.
+        client: Any = xla_client.make_cpu_client(asynchronous=False)
+        return client.devices()[0]
+    finally:
+        if before is None:
+            del os.environ["PJRT_NPROC"]
+        else:
+            os.environ["PJRT_NPROC"] = before

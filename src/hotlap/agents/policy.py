@@ -1,5 +1,6 @@
 """A trained policy, in the environment's own terms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,9 +32,8 @@ class Policy:
     ) -> None:
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._rng = np.random.default_rng(seed)
-        self._act, self._value, self._probabilities = (
-            bind(algo, method, model) for method in ("act", "value", "probabilities")
-        )
+        self._model = model
+        self._bound: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -50,7 +50,7 @@ class Policy:
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the units of the training reward."""
         inputs = self._one(observation, mask, need_mask=False)
-        return float(np.asarray(self._value(*inputs, self._carry(self._state)))[0])
+        return float(self._call("value", *inputs, self._carry(self._state))[0])
 
     def probabilities(self, observation: Any, mask: Any = None) -> np.ndarray:
         """The probability of each discrete choice. Those of several components are end to end."""
@@ -60,7 +60,7 @@ class Policy:
                 "Use act(observation, deterministic=False) to sample them."
             )
         inputs = self._one(observation, mask)
-        return np.array(self._probabilities(*inputs, self._carry(self._state)))[0]
+        return self._call("probabilities", *inputs, self._carry(self._state))[0]
 
     def initial_state(self, n: int) -> np.ndarray:
         """The memory of `n` new episodes, a row for each."""
@@ -107,9 +107,14 @@ class Policy:
         # Only powers of two are compiled, however the number of episodes changes.
         if extra := (1 << (size - 1).bit_length()) - size:
             inputs = jax.tree.map(lambda x: _pad(x, extra), inputs)
-        actions, carry = self._act(*inputs)
-        state = state if carry is None else np.array(carry)[:size]
-        return self.spec.actions.decode(np.asarray(actions)[:size]), state
+        actions, carry = self._call("act", *inputs)
+        return self.spec.actions.decode(actions[:size]), state if carry is None else carry[:size]
+
+    def _call(self, method: str, observation: Observation, *rest: Any) -> Any:
+        key = method, len(observation[0]), *[part is None for part in rest]
+        if key not in self._bound:
+            self._bound[key] = bind(self.algo, method, self._model, observation, *rest)
+        return self._bound[key](observation, *rest)
 
     def _carry(self, state: np.ndarray) -> np.ndarray | None:
         return state if self.algo.carry_size else None

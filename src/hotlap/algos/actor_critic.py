@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from hotlap.algos import losses, returns
 from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
-from hotlap.algos.optimiser import Adam, descend
+from hotlap.algos.optimiser import Adam
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -102,6 +102,14 @@ class ActorCritic(OnPolicy):
     def rollout_length(self) -> int:
         return self.n_steps
 
+    @property
+    def independent_part(self) -> tuple[str, ...]:
+        # A variant that rewrites either function may tie the two together.
+        cls = type(self)
+        plain = (cls.gradients, cls.apply) == (ActorCritic.gradients, ActorCritic.apply)
+        critic = "model.networks.critic", "optimiser.critic", "value_loss"
+        return critic if plain and not self.shared else ()
+
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         if spec.actions.discrete and "log_std_init" in given & self.changed():
             raise UsageError(
@@ -131,7 +139,8 @@ class ActorCritic(OnPolicy):
         )
 
     def init(self, model: Model, envs: int) -> State:
-        return State(model, self._adam.init(model.networks), jnp.zeros(envs, jnp.float32))
+        optimiser = Networks(*map(self._adam.init, model.networks))
+        return State(model, optimiser, jnp.zeros(envs, jnp.float32))
 
     def noise(self, rng: np.random.Generator, spec: Spec, *batch: int) -> np.ndarray:
         return draw_noise(rng, spec.actions, *batch)
@@ -205,14 +214,15 @@ class ActorCritic(OnPolicy):
         return Gradients(grads, metrics, errors)
 
     def apply(self, state: State, grads: Networks, rates: Rates) -> State:
-        direction, optimiser = self._adam.direction(grads, state.optimiser)
-        actor, critic = state.model.networks
+        def step(name: str, rate: Array) -> tuple[Branch, Any]:
+            branch, moments = getattr(state.model.networks, name), getattr(state.optimiser, name)
+            return self._adam.step(branch, getattr(grads, name), moments, rate)
+
         rate = rates["learning_rate"]
-        networks = Networks(
-            descend(actor, direction.actor, rate),
-            descend(critic, direction.critic, rates.get("critic_learning_rate", rate)),
-        )
-        return State(state.model._replace(networks=networks), optimiser, state.extra)
+        actor, actor_optimiser = step("actor", rate)
+        critic, critic_optimiser = step("critic", rates.get("critic_learning_rate", rate))
+        model = state.model._replace(networks=Networks(actor, critic))
+        return State(model, Networks(actor_optimiser, critic_optimiser), state.extra)
 
     def finish(self, state: State, rollout: Rollout) -> State:
         """Observation statistics move between rollouts only, so a rollout has one policy."""

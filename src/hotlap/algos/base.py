@@ -60,6 +60,14 @@ class Algorithm(Settings, abc.ABC):
     def carry_size(self) -> int:
         return 0
 
+    @property
+    def independent_part(self) -> tuple[str, ...]:
+        """Paths in the state, and metrics, whose gradient steps neither read nor change the rest.
+
+        A runner may train them on a thread of their own.
+        """
+        return ()
+
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         """Settle what depends on the environment. Refuse a `given` setting with no effect."""
         return self

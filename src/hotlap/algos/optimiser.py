@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 
 class Adam(NamedTuple):
-    """Gives a direction only, so that the rate can follow a schedule without recompiling."""
+    """The rate is an argument of each step, so that it can follow a schedule without recompiling."""
 
     epsilon: float = 1e-8
     max_grad_norm: float | None = None
@@ -16,16 +16,13 @@ class Adam(NamedTuple):
     def init(self, network: Any) -> Any:
         return self._transform().init(ravel_pytree(eqx.filter(network, eqx.is_inexact_array))[0])
 
-    def direction(self, grads: Any, state: Any) -> tuple[Any, Any]:
+    def step(self, network: Any, grads: Any, state: Any, rate: Any) -> tuple[Any, Any]:
+        """The network after one step, and the optimiser's state."""
         flat, unravel = ravel_pytree(grads)
         if self.max_grad_norm is not None:
             flat, _ = optax.clip_by_global_norm(self.max_grad_norm).update(flat, optax.EmptyState())
-        flat, state = self._transform().update(flat, state)
-        return unravel(flat), state
+        direction, state = self._transform().update(flat, state)
+        return eqx.apply_updates(network, unravel(-rate * direction)), state
 
     def _transform(self) -> Any:
         return optax.scale_by_adam(eps=self.epsilon)
-
-
-def descend(network: Any, direction: Any, rate: Any) -> Any:
-    return eqx.apply_updates(network, optax.tree.scale(-rate, direction))

@@ -30,6 +30,12 @@ class PPO(ActorCritic):
         None, "Leave a rollout once a minibatch's KL passes 1.5 times this.", positive=True
     )
 
+    @property
+    def independent_part(self) -> tuple[str, ...]:
+        # The actor's KL stops the critic too.
+        stops = self.target_kl is not None or type(self).should_stop is not PPO.should_stop
+        return () if stops else super().independent_part
+
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         samples = envs * self.n_steps
         if self.batch_size > samples and "batch_size" in given:
@@ -43,6 +49,8 @@ class PPO(ActorCritic):
     def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
         samples = envs * self.n_steps
         order = np.tile(np.arange(samples, dtype=np.int32), (self.n_epochs, 1))
+        if self.batch_size == samples:
+            return order
         padding = (0, 0), (0, -samples % self.batch_size)
         padded = np.pad(rng.permuted(order, axis=1), padding, constant_values=-1)
         return padded.reshape(-1, self.batch_size)

@@ -48,7 +48,6 @@ class Session:
 
     def __init__(self, plan: Plan, stack: contextlib.ExitStack, quiet: bool) -> None:
         self._stack, self._quiet = stack, quiet
-        self._device = devices.choose(plan.run.device)
         self.plan, self._envs = environments.open_for_training(plan, stack)
         self.spec = self._envs.spec
 
@@ -57,11 +56,14 @@ class Session:
         model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)
         if weights:
             model = fill(model, weights.model())
+        parts = 2 if plan.algo.independent_part else 1
+        self._place = place = devices.choose(run.device, run.threads, model, parts)
+        self.plan = dataclasses.replace(plan, run=dataclasses.replace(run, threads=place.threads))
         evaluator = None
         if run.eval_episodes:
             envs = environments.open_for_evaluation(plan, self.spec, self._stack)
             evaluator = Evaluator(plan.algo, self.spec, envs, run)
-        self._trainer = sync.make_trainer(plan.algo, model, self._envs, run.seed, self._device)
+        self._trainer = sync.make_trainer(plan.algo, model, self._envs, run.seed, place)
         self._monitor = Monitor(
             self._trainer, evaluator, run, plan.algo.rates(), spans, self._quiet
         )
@@ -70,8 +72,7 @@ class Session:
     def platform(self) -> dict[str, Any]:
         return {
             "system": f"{platform.system()} {platform.machine()}",
-            "device": self._device.device_kind,
-            "threads": devices.threads(),
+            "device": self._place.device.device_kind,
             "python": platform.python_version(),
             **{package: metadata.version(package) for package in _PACKAGES},
         }
@@ -99,7 +100,7 @@ class Session:
         workers = f" in {run.workers} workers" if run.workers else ""
         lines = [
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
-            f"seed {run.seed}, preset {plan.preset}, on {self._device.platform}, in {folder.path}",
+            f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}, in {folder.path}",
             f"  observations  {spec.observations}",
             f"  actions       {spec.actions}",
         ]

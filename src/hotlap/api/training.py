@@ -84,7 +84,7 @@ def train(
         name = f"{plan.source.label}-{type(plan.algo).__name__}".lower()
         folder = RunFolder.unused(name) if out is None else RunFolder(out)
         stack.enter_context(folder.created())
-        configs.write_run(folder.config, plan.as_config(), record)
+        configs.write_run(folder.config, session.plan.as_config(), record)
         return session.run(folder, started)
 
 

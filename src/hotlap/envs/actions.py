@@ -104,7 +104,7 @@ class Actions:
 
     @functools.cached_property
     def _start(self) -> np.ndarray:
-        return np.array(self.low, np.int64)
+        return np.array([self.low], np.int64)
 
     @functools.cached_property
     def _affine(self) -> tuple[np.ndarray, ...]:
@@ -116,7 +116,7 @@ class Actions:
         scale = np.where(self.bounded, (near_high - near_low) / 2, 1.0)
         centre = np.where(self.bounded, (near_high + near_low) / 2, np.clip(0.0, low, high))
         limits = np.minimum(near_low, high), np.maximum(near_high, low)
-        return tuple(array.astype(dtype) for array in (scale, centre, *limits))
+        return tuple(array.astype(dtype)[None] for array in (scale, centre, *limits))
 
     def __str__(self) -> str:
         if self.discrete:

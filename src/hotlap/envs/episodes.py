@@ -10,6 +10,9 @@ import numpy as np
 from hotlap.core.errors import UsageError, suggest
 from hotlap.envs.observations import BadData
 
+LARGEST = 3e38
+"""Any number beyond this is infinite in float32."""
+
 _REDUCTIONS = ("last", "sum", "mean", "max")
 _RESERVED = ("return", "length")
 
@@ -103,6 +106,6 @@ def finite_number(value: Any, name: str) -> float:
         if array.size != 1 or array.dtype.kind not in "fiub":
             raise BadData(f"{name} must be one number, but it is {value!r}")
         value = array.item()
-    if not -3e38 < value < 3e38:
+    if not -LARGEST < value < LARGEST:
         raise BadData(f"{name} is {value}")
     return float(value)

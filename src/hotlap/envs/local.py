@@ -11,7 +11,7 @@ from hotlap.core.errors import UsageError
 from hotlap.envs import masks
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
-from hotlap.envs.episodes import Episode, Tally, finite_number
+from hotlap.envs.episodes import LARGEST, Episode, Tally, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.source import OLD_API, Source
 from hotlap.envs.spec import Spec
@@ -61,10 +61,11 @@ class _Slot:
         if len(result) != 5:
             raise UsageError(f"step() returned {len(result)} values, not five. {OLD_API}")
         self.observation, reward, terminated, truncated, self.info = result
-        reward = finite_number(reward, "the reward")
+        if type(reward) is not float or not -LARGEST < reward < LARGEST:
+            reward = finite_number(reward, "the reward")
         if len(self.actions) < _LONGEST_REPLAY:
             self.actions.append(plain_action)
-        return reward, bool(terminated), bool(truncated)
+        return reward, terminated, truncated
 
     def call(self, method: str) -> Any:
         return self.env.get_wrapper_attr(method)()
@@ -104,9 +105,10 @@ class LocalEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> Step:
         size, spec = self.size, self.spec
-        rewards = np.zeros(size, np.float32)
-        terminated, truncated, valid = np.zeros((3, size), bool)
+        rewards = [0.0] * size
+        terminated, truncated, valid = np.zeros(size, bool), np.zeros(size, bool), self._playing
         after, after_mask = spec.observations.zeros(size), spec.all_legal(size)
+        write, scalars = spec.observations.write, self._scalar_actions
         # The environment may write to the action it is given, so the record is taken first.
         plain_actions = actions.tolist()
         ended = []
@@ -114,20 +116,22 @@ class LocalEnvs(Envs):
             if slot.idle:
                 continue
             try:
-                reward, end, cut = slot.step(self._pick(actions, row), plain_actions[row])
-                self._read(slot, row, after, None if end else after_mask)
+                action = actions[row] if scalars else actions[row, ...]
+                reward, end, cut = slot.step(action, plain_actions[row])
+                write(after, row, slot.observation)
+                if not end and (slot.info or after_mask is not None):
+                    self._read_mask(slot, row, after_mask)
                 slot.tally.add(reward, slot.info)
             except Exception as error:
                 self._blame(error, slot.tally.env, slot.tally.length + 1)
-            rewards[row], valid[row] = reward, True
+            rewards[row] = reward
             if end or cut:
                 terminated[row], truncated[row] = end, cut
                 ended.append(row)
         self._check_finite(after)
-        episodes = [self._slots[row].tally.episode() for row in ended]
         step = Step(
-            self.observation, self.mask, rewards, terminated, truncated,
-            after, after_mask, valid, episodes,
+            self.observation, self.mask, np.array(rewards, np.float32), terminated, truncated,
+            after, after_mask, valid, [self._slots[row].tally.episode() for row in ended],
         )  # fmt: skip
         self.observation, self.mask = after, after_mask
         if ended:
@@ -182,18 +186,14 @@ class LocalEnvs(Envs):
         unmasked = mask is None and actions.discrete and self._options.mask == "auto"
         self._late_mask_keys = masks.INFO_KEYS if unmasked else ()
 
-    def _pick(self, actions: np.ndarray, row: int) -> Any:
-        return actions[row] if self._scalar_actions else actions[row, ...]
-
     def _reset(self, slot: _Slot, seed: int | None) -> None:
         try:
             slot.reset(seed)
         except Exception as error:
             self._blame(error, slot.tally.env, 0)
 
-    def _read(self, slot: _Slot, row: int, batch: Observation, mask: np.ndarray | None) -> None:
+    def _read_mask(self, slot: _Slot, row: int, mask: np.ndarray | None) -> None:
         spec = self.spec
-        spec.observations.write(batch, row, slot.observation)
         if mask is not None and spec.mask is not None:
             given = spec.mask.fetch(slot.observation, slot.info, slot.call)
             mask[row] = masks.read_mask(given, spec.actions)
@@ -207,7 +207,8 @@ class LocalEnvs(Envs):
     def _look(self, rows: Sequence[int] | None = None) -> None:
         """Read the observations to act on: those of `rows`, or all of them afresh."""
         if rows is None:
-            rows = [row for row, slot in enumerate(self._slots) if not slot.idle]
+            self._note_who_plays()
+            rows = np.flatnonzero(self._playing).tolist()
             self.observation = self.spec.observations.zeros(self.size)
             self.mask = self.spec.all_legal(self.size)
         else:
@@ -216,7 +217,8 @@ class LocalEnvs(Envs):
         for row in rows:
             slot = self._slots[row]
             try:
-                self._read(slot, row, self.observation, self.mask)
+                self.spec.observations.write(self.observation, row, slot.observation)
+                self._read_mask(slot, row, self.mask)
             except Exception as error:
                 self._blame(error, slot.tally.env, slot.tally.length)
         self._check_finite(self.observation)
@@ -225,10 +227,14 @@ class LocalEnvs(Envs):
         if not self._options.autoreset:
             for row in rows:
                 self._slots[row].idle = True
+            self._note_who_plays()
             return
         for row in rows:
             self._reset(self._slots[row], None)
         self._look(rows)
+
+    def _note_who_plays(self) -> None:
+        self._playing = np.array([not slot.idle for slot in self._slots])
 
     def _check_finite(self, batch: Observation) -> None:
         if fault := self.spec.observations.first_non_finite(batch):
@@ -244,7 +250,8 @@ class LocalEnvs(Envs):
         actions = state["actions"].copy()
         try:
             for row, plain_action in enumerate(actions.tolist()):
-                reward, terminated, truncated = slot.step(self._pick(actions, row), plain_action)
+                action = actions[row] if self._scalar_actions else actions[row, ...]
+                reward, terminated, truncated = slot.step(action, plain_action)
                 slot.tally.add(reward, slot.info)
                 if terminated or truncated:
                     return False

@@ -120,13 +120,27 @@ class Observations:
     def has_images(self) -> bool:
         return any(field.kind == "image" for field in self.fields)
 
+    @functools.cached_property
+    def _plain(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The shapes and types of the commonest observations, which need no converting."""
+        field = self.fields[0]
+        if field.path or field.kind != "numbers" or field.dtype != "float32":
+            return []
+        return [(field.shape, np.dtype(dtype)) for dtype in (np.float32, np.float64)]
+
     def zeros(self, *batch: int) -> Observation:
         return tuple([np.zeros(batch + field.stored_shape, field.dtype) for field in self.fields])
 
     def write(self, batch: Observation, row: int, observation: Any) -> None:
         """Copy one observation into a row of a batch."""
-        for field, array in zip(self.fields, batch, strict=False):
-            array[row] = field.convert(field.pick(observation) if field.path else observation)
+        if (
+            type(observation) is np.ndarray
+            and (observation.shape, observation.dtype) in self._plain
+        ):
+            batch[0][row] = observation
+            return
+        for field, array in zip(self.fields, batch, strict=True):
+            array[row] = field.convert(field.pick(observation))
 
     def stack(self, observations: Sequence[Any]) -> Observation:
         """Copy a sequence of single observations."""
@@ -144,8 +158,9 @@ class Observations:
 
     def first_non_finite(self, batch: Observation) -> tuple[int, str] | None:
         """The row and a description of the first NaN or infinity, if there is one."""
-        for field, array in zip(self.fields, batch, strict=False):
-            if field.dtype == "float32" and not np.isfinite(array).all():
+        for field, array in zip(self.fields, batch, strict=True):
+            # Counting takes a third of the time that all() takes on a small array.
+            if field.dtype == "float32" and np.count_nonzero(np.isfinite(array)) < array.size:
                 row, *index = np.argwhere(~np.isfinite(array))[0].tolist()
                 return row, f"{field.name}{index or ''} is {array[(row, *index)]}"
         return None

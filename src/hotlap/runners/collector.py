@@ -20,21 +20,17 @@ class Collector:
         self._carry = np.zeros((envs.size, size), np.float32) if size else None
 
     def collect(self, model: Any, length: int) -> tuple[Rollout, list[Episode]]:
-        """`length` steps of every environment, with one compiled call for each."""
-        envs, act, decode = (
-            self._envs,
-            bind(self._algo, "act", model),
-            self._envs.spec.actions.decode,
-        )
+        """`length` steps of every environment, with one call of the model for each."""
+        envs, decode = self._envs, self._envs.spec.actions.decode
+        noises = self._algo.noise(self._rng, envs.spec, length, envs.size)
+        act = bind(self._algo, "act", model, envs.observation, envs.mask, self._carry, noises[0])
         first_carry, steps, actions = self._carry, [], []
-        for noise in self._algo.noise(self._rng, envs.spec, length, envs.size):
+        for noise in noises:
             action, carry = act(envs.observation, envs.mask, self._carry, noise)
-            # A view of JAX's result would keep a whole device buffer alive for each step.
-            action = np.array(action)
             step = envs.step(decode(action))
             if carry is not None:
                 goes_on = step.valid & ~(step.terminated | step.truncated)
-                self._carry = np.asarray(carry) * goes_on[:, None]
+                self._carry = carry * goes_on[:, None]
             steps.append(step)
             actions.append(action)
         episodes = [episode for step in steps for episode in step.episodes]
@@ -44,7 +40,8 @@ class Collector:
         """Compile acting without taking a step. Returns the shapes of a rollout."""
         envs = self._envs
         noise = self._algo.noise(np.random.default_rng(0), envs.spec, envs.size)
-        action, _ = bind(self._algo, "act", model)(envs.observation, envs.mask, self._carry, noise)
+        inputs = envs.observation, envs.mask, self._carry, noise
+        action, _ = bind(self._algo, "act", model, *inputs)(*inputs)
         flag, reward = np.zeros(envs.size, bool), np.zeros(envs.size, np.float32)
         step = Rollout(
             envs.observation, envs.mask, reward, flag, flag, envs.observation, flag, action, None

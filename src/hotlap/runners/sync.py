@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hotlap.agents.devices import Place
 from hotlap.algos.base import Algorithm, OnPolicy
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs
@@ -10,9 +11,9 @@ from hotlap.runners.on_policy import OnPolicyTrainer
 from hotlap.runners.trainer import Trainer
 
 
-def make_trainer(algo: Algorithm, model: Any, envs: Envs, seed: int, device: Any) -> Trainer:
+def make_trainer(algo: Algorithm, model: Any, envs: Envs, seed: int, place: Place) -> Trainer:
     if isinstance(algo, OnPolicy):
-        return OnPolicyTrainer(algo, model, envs, seed, device)
+        return OnPolicyTrainer(algo, model, envs, seed, place)
     raise UsageError(f"The sync runner cannot train {type(algo).__name__}: subclass OnPolicy.")
 
 

@@ -15,6 +15,12 @@ class RunSettings(Settings):
     runner: Literal["sync"] = setting("sync", "When and where the work is done.", fixed=True)
     backend: Literal["gymnasium"] = setting("gymnasium", "What steps the environments.", fixed=True)
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where the networks run.")
+    threads: Literal["auto"] | int = setting(
+        "auto",
+        "CPU threads: one or two for a small network, else all cores.",
+        minimum=1,
+        maximum=1024,
+    )
     steps: int = setting(100_000, "Steps to train for, over all environments.", minimum=1)
     seed: int = setting(0, "The seed of all that is random.", minimum=0, fixed=True)
     envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)

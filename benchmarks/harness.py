@@ -1,0 +1,72 @@
+"""Running Hotlap and its peers, each time in a new process."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from importlib import metadata
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PEERS_FOLDER = HERE / ".peers"
+
+PEERS = {
+    "SB3": {"library": "stable_baselines3"},
+    "SB3, 1 thread": {"library": "stable_baselines3", "threads": 1},
+    "SBX": {"library": "sbx"},
+}
+
+
+def peers_python():
+    """The interpreter of the peers' virtual environment, which is made on first use."""
+    python = PEERS_FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    requirements, installed = HERE / "peers.txt", PEERS_FOLDER / "installed.txt"
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        print(f"Installing the peers in {PEERS_FOLDER}", file=sys.stderr)
+        venv.create(PEERS_FOLDER, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
+        installed.write_text(requirements.read_text())
+    return python
+
+
+def run_peer(name, job):
+    return _last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
+
+
+def run_hotlap(*arguments):
+    return _last_json([sys.executable, "-m", "hotlap", *arguments, "--json"])
+
+
+def train_hotlap(env, settings, *arguments, episodes=0):
+    """Train in a folder that is thrown away. With `episodes`, score the last checkpoint too."""
+    pairs = [f"--set={name}={value}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory() as out:
+        result = run_hotlap("train", env, *pairs, *arguments, "--out", out)
+        if episodes:
+            scores = run_hotlap("eval", out, "--checkpoint=last", f"--episodes={episodes}")
+            result["eval_mean"] = scores["mean"]
+    return result
+
+
+def describe_machine():
+    cpu = platform.processor() or platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        cpu = names[0].partition(":")[2].strip() if names else cpu
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "gymnasium"))
+    return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+
+
+def _last_json(command):
+    # Everyone starts from compiled bytecode, as they do after a normal installation.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(f"{subprocess.list2cmdline(map(str, command))} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1]) | {"command_seconds": seconds}

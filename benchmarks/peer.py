@@ -1,0 +1,55 @@
+"""Run one job on a peer library, inside the peers' own virtual environment.
+
+The job is one JSON argument, and the result is one JSON line on standard output.
+"""
+
+import importlib
+import json
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
+
+EVALUATION_SEED = 1_000_000
+
+
+def build(job):
+    if job.get("threads"):
+        importlib.import_module("torch").set_num_threads(job["threads"])
+    algorithm = getattr(importlib.import_module(job["library"]), job["algo"].upper())
+    envs = make_vec_env(job["env"], n_envs=job["envs"], seed=job["seed"])
+    return algorithm("MlpPolicy", envs, seed=job["seed"], device="cpu", **job["settings"])
+
+
+def score(model, env_id, episodes):
+    env = gym.make(env_id)
+    returns = np.zeros(episodes)
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=EVALUATION_SEED + episode)
+        done = False
+        while not done:
+            action, _ = model.predict(observation, deterministic=True)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            returns[episode] += reward
+            done = terminated or truncated
+    return float(returns.mean())
+
+
+def main():
+    job = json.loads(sys.argv[1])
+    model = build(job)
+    if job.get("warm_up"):
+        # Compilation and first allocations stay out of the peer's rate, as they do in ours.
+        model.learn(job["warm_up"])
+    first_step, start = model.num_timesteps, time.perf_counter()
+    model.learn(job["steps"], reset_num_timesteps=False)
+    rate = (model.num_timesteps - first_step) / (time.perf_counter() - start)
+    episodes = job.get("eval_episodes")
+    eval_mean = score(model, job["env"], episodes) if episodes else None
+    print(json.dumps({"steps_per_second": rate, "eval_mean": eval_mean}))
+
+
+if __name__ == "__main__":
+    main()

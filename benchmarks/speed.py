@@ -1,0 +1,64 @@
+"""Hotlap's speed as a ratio to the fastest peer, run in alternation on the same cores.
+
+python benchmarks/speed.py W1 W2 --rounds 5
+"""
+
+import argparse
+import statistics
+
+import harness
+from workloads import WORKLOADS
+
+
+def one_round(workload, seed):
+    """Steps a second for each library."""
+    settings = workload.settings | workload.ours | {"envs": workload.envs, "seed": seed}
+    settings |= {"steps": workload.steps, "eval_episodes": 0}
+    flags = "--algo", workload.algo, "--preset=none", "--device=cpu"
+    results = {"Hotlap": harness.train_hotlap(workload.env, settings, *flags)}
+    job = {name: getattr(workload, name) for name in ("env", "algo", "envs", "warm_up")}
+    job |= {"steps": workload.peer_steps, "seed": seed}
+    job["settings"] = workload.settings | workload.theirs
+    results |= {peer: harness.run_peer(peer, job) for peer in harness.PEERS}
+    if workload.whole_command:
+        return {name: workload.steps / r["command_seconds"] for name, r in results.items()}
+    return {name: r["steps_per_second"] for name, r in results.items()}
+
+
+def spread(values, form):
+    low, middle, high = (format(f(values), form) for f in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})"
+
+
+def report(name, workload, rounds):
+    print(f"\n{name}  {workload.about}")
+    for library in rounds[0]:
+        rates = [rates[library] for rates in rounds]
+        if workload.whole_command:
+            print(f"  {library:<16}{spread([workload.steps / r for r in rates], '.1f')} s")
+        else:
+            print(f"  {library:<16}{spread(rates, ',.0f')} steps/s")
+    ratios = [rates["Hotlap"] / max(rates[peer] for peer in harness.PEERS) for rates in rounds]
+    verdict = "met" if statistics.median(ratios) >= workload.target else "MISSED"
+    print(f"  {'ratio':<16}{spread(ratios, '.2f')}; target {workload.target:g}x {verdict}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"there is no {min(unknown)}: choose from {', '.join(WORKLOADS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    harness.peers_python()
+    print(harness.describe_machine())
+    print(f"Median (least to most) of {arguments.rounds} rounds; ratios to each round's best peer.")
+    for name in arguments.workloads or WORKLOADS:
+        workload = WORKLOADS[name]
+        report(name, workload, [one_round(workload, seed) for seed in range(arguments.rounds)])
+
+
+if __name__ == "__main__":
+    main()

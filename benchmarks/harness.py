@@ -1,5 +1,6 @@
 """Running Hotlap and its peers, each time in a new process."""
 
+import contextlib
 import json
 import os
 import platform
@@ -37,19 +38,13 @@ def run_peer(name, job):
     return _last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
 
 
-def run_hotlap(*arguments):
-    return _last_json([sys.executable, "-m", "hotlap", *arguments, "--json"])
-
-
-def train_hotlap(env, settings, *arguments, episodes=0):
-    """Train in a folder that is thrown away. With `episodes`, score the last checkpoint too."""
+@contextlib.contextmanager
+def train_hotlap(env, settings, *arguments):
+    """The result of `hotlap train`, whose folder lasts as long as the context."""
     pairs = [f"--set={name}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as out:
-        result = run_hotlap("train", env, *pairs, *arguments, "--out", out)
-        if episodes:
-            scores = run_hotlap("eval", out, "--checkpoint=last", f"--episodes={episodes}")
-            result["eval_mean"] = scores["mean"]
-    return result
+        command = sys.executable, "-m", "hotlap", "train", env, *pairs, *arguments
+        yield _last_json([*command, "--out", out, "--json"])
 
 
 def describe_machine():

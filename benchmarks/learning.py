@@ -10,7 +10,9 @@ import json
 import statistics
 
 import harness
+from scoring import score
 
+import hotlap
 from hotlap import presets
 
 DEFAULTS_STEPS = {
@@ -28,8 +30,11 @@ def episodes_for(env):
 
 
 def hotlap_score(env, seed, *flags):
-    result = harness.train_hotlap(env, {"seed": seed}, *flags, episodes=episodes_for(env))
-    return result["eval_mean"]
+    with harness.train_hotlap(env, {"seed": seed, "eval_episodes": 0}, *flags) as result:
+        policy = hotlap.load(result["out"], "last")
+    return score(
+        lambda seen, info: policy.act(seen, info.get("action_mask")), env, episodes_for(env)
+    )
 
 
 def peer_score(env, seed, steps):
@@ -45,7 +50,7 @@ def peer_score(env, seed, steps):
 
 
 def show(label, scores):
-    each = ", ".join(f"{score:,.1f}" for score in scores)
+    each = ", ".join(f"{value:,.1f}" for value in scores)
     print(f"  {label:<10}mean {statistics.mean(scores):>9,.1f}   seeds: {each}", flush=True)
 
 

@@ -8,11 +8,8 @@ import json
 import sys
 import time
 
-import gymnasium as gym
-import numpy as np
+from scoring import score
 from stable_baselines3.common.env_util import make_vec_env
-
-EVALUATION_SEED = 1_000_000
 
 
 def build(job):
@@ -21,20 +18,6 @@ def build(job):
     algorithm = getattr(importlib.import_module(job["library"]), job["algo"].upper())
     envs = make_vec_env(job["env"], n_envs=job["envs"], seed=job["seed"])
     return algorithm("MlpPolicy", envs, seed=job["seed"], device="cpu", **job["settings"])
-
-
-def score(model, env_id, episodes):
-    env = gym.make(env_id)
-    returns = np.zeros(episodes)
-    for episode in range(episodes):
-        observation, _ = env.reset(seed=EVALUATION_SEED + episode)
-        done = False
-        while not done:
-            action, _ = model.predict(observation, deterministic=True)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            returns[episode] += reward
-            done = terminated or truncated
-    return float(returns.mean())
 
 
 def main():
@@ -46,8 +29,11 @@ def main():
     first_step, start = model.num_timesteps, time.perf_counter()
     model.learn(job["steps"], reset_num_timesteps=False)
     rate = (model.num_timesteps - first_step) / (time.perf_counter() - start)
-    episodes = job.get("eval_episodes")
-    eval_mean = score(model, job["env"], episodes) if episodes else None
+    eval_mean = None
+    if episodes := job.get("eval_episodes"):
+        eval_mean = score(
+            lambda o, _: model.predict(o, deterministic=True)[0], job["env"], episodes
+        )
     print(json.dumps({"steps_per_second": rate, "eval_mean": eval_mean}))
 
 

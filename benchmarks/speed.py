@@ -15,7 +15,8 @@ def one_round(workload, seed):
     settings = workload.settings | workload.ours | {"envs": workload.envs, "seed": seed}
     settings |= {"steps": workload.steps, "eval_episodes": 0}
     flags = "--algo", workload.algo, "--preset=none", "--device=cpu"
-    results = {"Hotlap": harness.train_hotlap(workload.env, settings, *flags)}
+    with harness.train_hotlap(workload.env, settings, *flags) as result:
+        results = {"Hotlap": result}
     job = {name: getattr(workload, name) for name in ("env", "algo", "envs", "warm_up")}
     job |= {"steps": workload.peer_steps, "seed": seed}
     job["settings"] = workload.settings | workload.theirs

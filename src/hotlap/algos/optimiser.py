@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 
 class Adam(NamedTuple):
-    """The rate is an argument of each step, so that it can follow a schedule without recompiling."""
+    """The rate is an argument of each step, so a schedule needs no recompiling."""
 
     epsilon: float = 1e-8
     max_grad_norm: float | None = None

@@ -100,7 +100,8 @@ class Session:
         workers = f" in {run.workers} workers" if run.workers else ""
         lines = [
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
-            f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}, in {folder.path}",
+            f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}",
+            f"  run folder    {folder.path}",
             f"  observations  {spec.observations}",
             f"  actions       {spec.actions}",
         ]

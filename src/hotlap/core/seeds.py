@@ -7,8 +7,8 @@ import numpy as np
 Purpose = Literal["train", "select", "test", "restart"]
 Stream = Literal["weights", "explore", "shuffle", "evaluate", "baseline"]
 
-# Four ranges of this size fill the 31 bits that every simulator accepts as a seed.
-_RANGE = 2**29
+# Four ranges fit the 31 bits that every simulator accepts. A prime keeps round seeds apart.
+_RANGE = 2**29 - 3
 _STRIDE = 100_003
 
 

@@ -1,11 +1,13 @@
 """A user's own Gymnasium vector environment, in any autoreset mode."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from hotlap.core.errors import RunError, UsageError
@@ -38,6 +40,18 @@ class _InfoRow(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class _KeepsItsLastStep(gym.Wrapper):
+    """SyncVectorEnv resets before it hands over `final_obs`, and does not copy it first."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        observation, reward, terminated, truncated, info = result
+        if not (terminated or truncated):
+            return result
+        info = {k: v.copy() if isinstance(v, np.ndarray | list) else v for k, v in info.items()}
+        return copy.deepcopy(observation), reward, terminated, truncated, info
+
+
 class VectorEnvs(Envs):
     def __init__(self, source: Source, env: VectorEnv, options: Options) -> None:
         self.name, self.size, self.time_limit = source.label, env.num_envs, None
@@ -46,6 +60,10 @@ class VectorEnvs(Envs):
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._tallies = [Tally(row, options.metrics) for row in range(self.size)]
+        self._members: list[Any] = []
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            self._members = env.unwrapped.envs
+            self._members[:] = map(_KeepsItsLastStep, self._members)
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._native, info = self._env.reset(seed=seeds[0])
@@ -98,6 +116,8 @@ class VectorEnvs(Envs):
         return [False] * self.size
 
     def close(self) -> None:
+        self._members[:] = [wrapper.env for wrapper in self._members]
+        self._members = []
         if self._owned:
             self._env.close()
 

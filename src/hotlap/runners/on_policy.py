@@ -13,8 +13,8 @@ from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, Stat
 from hotlap.core import seeds
 from hotlap.envs.base import Envs
 from hotlap.runners.collector import Collector
-from hotlap.runners.trainer import Advance
 from hotlap.runners.learner import Learner, Part
+from hotlap.runners.trainer import Advance
 
 
 def update(

@@ -1,0 +1,61 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hotlap.algos import losses, returns
+
+
+def column(*values):
+    return jnp.array(values)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [
+        # The errors are 1 + 0.5*20 - 10 = 1, 2 + 0.5*40 - 20 = 2 and 3 + 0.5*60 - 30 = 3.
+        (False, False, [1 + 0.25 * (2 + 0.25 * 3), 2 + 0.25 * 3, 3]),
+        (False, True, [1 + 0.25 * 2, 2, 3]),
+        (True, False, [1 + 0.25 * -18, -18, 3]),
+        (True, True, [1 + 0.25 * -18, -18, 3]),
+    ],
+)
+def test_termination_stops_the_bootstrap_and_any_ending_cuts_the_trace(
+    terminated, truncated, expected
+):
+    advantage = returns.generalised_advantage(
+        column(1.0, 2.0, 3.0),
+        value=column(10.0, 20.0, 30.0),
+        next_value=column(20.0, 40.0, 60.0),
+        terminated=column(False, terminated, False),
+        truncated=column(False, truncated, False),
+        gamma=0.5,
+        gae_lambda=0.5,
+    )
+    assert advantage[:, 0].tolist() == expected
+
+
+def test_discounted_sums_start_again_with_each_episode():
+    carried, sums = returns.discounted_sums(
+        jnp.array([4.0]), column(1.0, 1.0, 1.0), ended=column(False, True, False), gamma=0.5
+    )
+    assert (carried.tolist(), sums[:, 0].tolist()) == ([1], [3, 2.5, 1])
+
+
+def test_clipping_takes_away_only_the_gain_of_moving_far():
+    ratio, advantage = jnp.array([1.1, 2, 0.5, 2, 0.5]), jnp.array([1.0, 1, 1, -1, -1])
+    loss = losses.clipped_surrogate(jnp.log(ratio), advantage=advantage, clip_range=0.2)
+    np.testing.assert_allclose(loss, [-1.1, -1.2, -0.5, 2, 0.8], rtol=1e-6)
+
+
+def test_the_kl_estimate_averages_to_the_true_kl():
+    old, new = np.array([0.2, 0.8]), np.array([0.6, 0.4])
+    estimate = losses.approximate_kl(jnp.log(new / old))
+    assert float(old @ estimate) == pytest.approx(old @ np.log(old / new), rel=1e-5)
+
+
+def test_samples_that_do_not_count_stay_out_of_every_average():
+    x, valid = jnp.array([1.0, 3, 1000]), jnp.array([True, True, False])
+    assert losses.mean(x, valid) == 2
+    assert losses.standardise(x, valid)[:2].tolist() == [-1, 1]
+    assert losses.standardise(x, jnp.array([False, True, False]))[1] == 3
+    assert losses.explained_variance(jnp.array([1.5, 2.5, 0]), target=x, valid=valid) == 0.75

@@ -1,0 +1,133 @@
+import os
+import signal
+import tomllib
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import hotlap
+from hotlap import UsageError
+from hotlap.runs.folder import RunFolder
+
+from helpers import contents, learning_rows, rows, same_weights, train, weights
+from toy_envs import Counter, Guess, make_counter
+
+
+class Trips(gym.Wrapper):
+    """Calls `trouble` at its 100th step."""
+
+    def __init__(self, env, trouble):
+        super().__init__(env)
+        self.trouble, self.steps = trouble, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 100:
+            self.trouble()
+        return super().step(action)
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def crash():
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind"), [(interrupt, hotlap.Interrupted), (crash, MemoryError)]
+)
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_a_resumed_run_equals_one_left_alone(name, trouble, kind, tmp_path):
+    options = {"steps": 640, "checkpoint_every": 128, "log_every": 48, "eval_every": 320}
+    whole = train(name, tmp_path / "whole", **options)
+    with pytest.raises(kind):
+        train(lambda: Trips(gym.make(name), trouble), tmp_path / "cut", **options)
+    assert RunFolder(tmp_path / "cut").checkpoints.steps()[-1] == (128 if trouble is crash else 224)
+    resumed = hotlap.resume(tmp_path / "cut", env=name, quiet=True)
+    assert same_weights(weights(whole), weights(resumed))
+    assert same_weights(weights(whole, "best"), weights(resumed, "best"))
+    assert learning_rows(whole) == learning_rows(resumed)
+    assert (whole.updates, whole.eval_mean) == (resumed.updates, resumed.eval_mean)
+
+
+def rates(run):
+    return [row["train/learning_rate"] for row in rows(run)]
+
+
+def test_extending_a_run_does_not_stretch_its_schedule(out):
+    train(Counter, out, learning_rate="linear(0.003, 0.001)")
+    assert hotlap.resume(out, steps=128, quiet=True).steps == 128
+    assert rates(out) == pytest.approx([0.003, 0.002, 0.001, 0.001])
+
+
+def test_a_rate_that_has_reached_zero_needs_another_which_is_recorded(out):
+    train(Counter, out, learning_rate="linear(0.002, 0)")
+    before = contents(out)
+    with pytest.raises(UsageError, match="--set learning_rate="):
+        hotlap.resume(out, steps=128)
+    assert contents(out) == before
+    hotlap.resume(out, steps=128, learning_rate="linear(0.004, 0)", quiet=True)
+    assert rates(out) == pytest.approx([0.002, 0.001, 0.004, 0.002])
+    changes = tomllib.loads((out / "config.toml").read_text())["record"]["changes"]
+    assert {"step": 64, "setting": "steps", "from": 64, "to": 128} in changes
+    assert {change["setting"] for change in changes} == {"steps", "learning_rate"}
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"hidden": [8]}, "hidden cannot change"),
+        ({"envs": 3}, "envs cannot change"),
+        ({"steps": 10}, "is the total"),
+        ({"gama": 0.5}, "Did you mean gamma"),
+        ({"env": "CartPole-v1"}, "observations of CartPole-v1"),
+        ({"algo": hotlap.PPO(gamma=0.5)}, "gamma differs"),
+    ],
+)
+def test_a_change_that_cannot_be_made_leaves_the_run_alone(options, says, guess_run):
+    before = contents(guess_run)
+    with pytest.raises(UsageError, match=says):
+        hotlap.resume(guess_run, **options)
+    assert contents(guess_run) == before
+
+
+def test_a_fork_goes_on_and_the_run_stays(guess_run, out):
+    before = contents(guess_run)
+    fork = hotlap.resume(guess_run, steps=guess_run.steps + 32, out=out, quiet=True)
+    assert contents(guess_run) == before
+    assert (fork.out, fork.updates) == (out, guess_run.updates + 2)
+    assert rows(fork)[:-1] == rows(guess_run)
+
+
+def test_resuming_a_finished_run_trains_no_further(out, capsys):
+    first = train(Guess, out, steps=50)
+    again = hotlap.resume(out, quiet=True)
+    assert (again.steps, again.updates, again.eval_mean) == (64, 4, first.eval_mean)
+    assert "--steps extends it" in capsys.readouterr().err
+
+
+def test_one_process_at_a_time_writes_a_run(guess_run):
+    with RunFolder(guess_run).locked(), pytest.raises(UsageError, match="Another process"):
+        hotlap.resume(guess_run)
+
+
+def test_a_factory_and_an_object_argument_have_to_be_given_again(out):
+    args = {"length": np.int64(3)}
+    train(make_counter, out, env_args=args)
+    with pytest.raises(UsageError, match="--env toy_envs:make_counter"):
+        hotlap.resume(out, steps=96)
+    with pytest.raises(UsageError, match="'length' was a int64"):
+        hotlap.resume(out, steps=96, env=make_counter)
+    assert hotlap.resume(out, steps=96, env=make_counter, env_args=args, quiet=True).steps == 96
+
+
+def test_the_user_is_told_when_episodes_start_anew(out, capsys):
+    def vector():
+        return gym.vector.SyncVectorEnv([Counter] * 2)
+
+    train(vector, out)
+    assert hotlap.resume(out, steps=128, env=vector, quiet=True).steps >= 128
+    assert "2 of the 2 episodes under way" in capsys.readouterr().err

@@ -1,0 +1,83 @@
+"""What several test files need."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import hotlap
+from hotlap.envs.base import Options
+from hotlap.envs.opening import open_envs
+from hotlap.envs.source import Source, resolve
+from hotlap.runs.folder import RunFolder
+
+TOYS = Path(__file__).with_name("toy_envs.py")
+TINY = {"envs": 2, "n_steps": 16, "n_epochs": 2, "steps": 64, "eval_episodes": 2}
+
+
+def train(env, out, algo=None, **options):
+    """A few updates. Tests that keep these sizes share their compiled code."""
+    return hotlap.train(env, algo, out=out, **{"preset": "none", "quiet": True} | TINY | options)
+
+
+def opened(env, size=1, workers=0, args=None, **options):
+    source = resolve(env)
+    envs = open_envs(
+        Source(source.name, source.maker, args or {}), size, Options(**options), workers
+    )
+    try:
+        envs.reset(list(range(envs.size)))
+    except BaseException:
+        envs.close()
+        raise
+    return envs
+
+
+def weights(run, checkpoint="last"):
+    return RunFolder(run).checkpoints.open(checkpoint).model()
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
+
+
+def rows(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def learning_rows(run):
+    clock = ("seconds", "steps_per_second")
+    return [{key: value for key, value in row.items() if key not in clock} for row in rows(run)]
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def command_line(*words):
+    return [sys.executable, "-m", "hotlap", *map(str, words)]
+
+
+def run_script(text, folder):
+    script = Path(folder, "script.py")
+    script.write_text(text)
+    return subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=folder)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,66 @@
+import dataclasses
+
+import jax.numpy as jnp
+import pytest
+
+from hotlap import PPO, testing
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("probe", testing.PROBES)
+def test_ppo_passes(probe, continuous):
+    testing.check("ppo", probe, continuous=continuous)
+
+
+def test_ppo_passes_in_workers_with_one_shared_network_and_no_normalisation():
+    algo = PPO(shared=True, norm_obs=False, norm_reward=False, n_steps=32)
+    testing.check(algo, testing.TimeLimit, workers=2)
+
+
+class TimeLimitTerminates(PPO):
+    def prepare(self, state, rollout):
+        ended = rollout.terminated | rollout.truncated
+        return super().prepare(state, rollout._replace(terminated=ended))
+
+
+class BootstrapsFromTheNextEpisode(PPO):
+    def prepare(self, state, rollout):
+        following = tuple(jnp.roll(x, -1, axis=0) for x in rollout.observation)
+        return super().prepare(state, rollout._replace(next_observation=following))
+
+
+class NeverTerminates(PPO):
+    def prepare(self, state, rollout):
+        return super().prepare(state, rollout._replace(terminated=rollout.terminated & False))
+
+
+class LateRewards(PPO):
+    def prepare(self, state, rollout):
+        return super().prepare(state, rollout._replace(reward=jnp.roll(rollout.reward, 1, axis=0)))
+
+
+class NoDiscount(PPO):
+    def prepare(self, state, rollout):
+        return PPO.prepare(dataclasses.replace(self, gamma=1.0), state, rollout)
+
+
+class Descends(PPO):
+    def policy_loss(self, log_prob, batch, rates):
+        return super().policy_loss(log_prob, batch._replace(advantage=-batch.advantage), rates)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "probe"),
+    [
+        (NeverTerminates, testing.ConstantReward),
+        (LateRewards, testing.ObservationReward),
+        (NoDiscount, testing.Discounting),
+        (Descends, testing.ActionReward),
+        (LateRewards, testing.ActionAndObservationReward),
+        (TimeLimitTerminates, testing.TimeLimit),
+        (BootstrapsFromTheNextEpisode, testing.TimeLimit),
+    ],
+)
+def test_each_probe_catches_its_mistake(mistake, probe):
+    with pytest.raises(AssertionError, match=probe.__name__):
+        testing.check(mistake, probe, threads=1)

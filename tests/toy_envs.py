@@ -1,0 +1,188 @@
+"""Small real environments, each with one trait that users' environments have."""
+
+import os
+import time
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gym.Env):
+    """The observation counts the steps, and is also the reward. It reuses one array."""
+
+    def __init__(self, length=3, truncate=False, pause=0.0):
+        self.observation_space = spaces.Box(0, 1e6, (1,))
+        self.action_space = spaces.Discrete(2)
+        self.length, self.truncate, self.pause = length, truncate, pause
+        self.count = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count[0] = 0
+        return self.count, {}
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        self.count += 1
+        count = int(self.count[0])
+        over = count == self.length
+        info = {"count": count, "pid": os.getpid()} | ({"second": 1} if count == 2 else {})
+        return self.count, float(count), over and not self.truncate, over and self.truncate, info
+
+
+class AnySpaces(gym.Env):
+    """Gives samples of any observation space, and refuses an action outside its action space."""
+
+    def __init__(self, observations=None, actions=None):
+        self.observation_space = spaces.Box(-1, 1, (2,)) if observations is None else observations
+        self.action_space = spaces.Discrete(2) if actions is None else actions
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), repr(action)
+        self.steps += 1
+        return self.observation_space.sample(), 1.0, self.steps == 4, False, {}
+
+
+class Guess(gym.Env):
+    """Pays for naming the sign of a number near `centre`, five times. `offset` adds to rewards."""
+
+    def __init__(self, centre=0.0, offset=0.0):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+        self.action_space = spaces.Discrete(2)
+        self.centre, self.offset = centre, offset
+
+    def _draw(self):
+        self.number = self.np_random.choice([-1, 1]) * self.np_random.uniform(0.3, 1)
+        return np.array([self.centre + self.number])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        right = int(action) == (self.number > 0)
+        self.steps += 1
+        return self._draw(), right + self.offset, self.steps == 5, False, {"wrong": not right}
+
+
+class Masked(gym.Env):
+    """Action `steps % 4` and the next are legal. The highest action pays most, legal or not."""
+
+    def __init__(self, place="action_mask", form="bool", empty_at=None, truncate=False):
+        self.place, self.form, self.empty_at, self.truncate = place, form, empty_at, truncate
+        self.action_space = spaces.Discrete(4)
+        self.observation_space = spaces.Box(0, 9, (1,))
+        if place.startswith("obs:"):
+            self.observation_space = spaces.Dict(
+                {"x": self.observation_space, place[4:]: spaces.Box(0, 1, (4,))}
+            )
+        if place == "method":
+            self.action_masks = self._mask
+
+    def legal(self):
+        if self.steps == self.empty_at:
+            return np.zeros(4, bool)
+        return np.isin(np.arange(4), [self.steps % 4, (self.steps + 1) % 4])
+
+    def _mask(self):
+        return self.legal().tolist() if self.form == "list" else self.legal().astype(self.form)
+
+    def _look(self):
+        x = np.array([self.steps], np.float32)
+        if self.place.startswith("obs:"):
+            return {"x": x, self.place[4:]: self._mask()}, {}
+        return x, {} if self.place == "method" else {self.place: self._mask()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._look()
+
+    def step(self, action):
+        assert self.legal()[action], f"illegal action {action} at step {self.steps}"
+        self.steps += 1
+        observation, info = self._look()
+        over = self.steps == 5
+        return observation, float(action), over and not self.truncate, over and self.truncate, info
+
+
+class Faulty(Counter):
+    """Goes wrong in one way, from its `at`-th step on."""
+
+    def __init__(self, fault, at=2):
+        super().__init__(length=10)
+        self.fault, self.at, self.total = fault, at, 0
+
+    def step(self, action):
+        result = list(super().step(action))
+        self.total += 1
+        if self.total < self.at:
+            return tuple(result)
+        match self.fault:
+            case "raise":
+                raise ZeroDivisionError("the user's own bug")
+            case "exit":
+                os._exit(7)
+            case "old":
+                del result[3]
+            case "nan reward":
+                result[1] = float("nan")
+            case "huge reward":
+                result[1] = 1e300
+            case "inf observation":
+                result[0] = np.array([np.inf], np.float32)
+            case "shape":
+                result[0] = np.zeros(3, np.float32)
+            case "late mask":
+                result[4] = {"action_mask": [1, 0]}
+        return tuple(result)
+
+
+class Noisy(Counter):
+    def step(self, action):
+        print("chatter from Python")
+        os.write(1, b"chatter from C\n")
+        return super().step(action)
+
+
+class Lonely(Counter):
+    """Allows one instance in a process, as some emulators do."""
+
+    alive: ClassVar[list] = []
+
+    def __init__(self):
+        if self.alive:
+            raise RuntimeError("only one emulator per process")
+        super().__init__()
+        self.alive.append(self)
+
+    def close(self):
+        self.alive.clear()
+
+
+class Unrepeatable(Counter):
+    """Its episodes do not follow from its seed."""
+
+    def __init__(self):
+        super().__init__(length=1000)
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + np.float32(np.random.default_rng().random()), *rest
+
+
+def make_counter(length=3):
+    return Counter(length)
+
+
+def name_the_sign(observation):
+    return int(observation[0] > 0)

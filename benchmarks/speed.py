@@ -15,8 +15,11 @@ def one_round(workload, seed):
     settings = workload.settings | workload.ours | {"envs": workload.envs, "seed": seed}
     settings |= {"steps": workload.steps, "eval_episodes": 0}
     flags = "--algo", workload.algo, "--preset=none", "--device=cpu"
-    with harness.train_hotlap(workload.env, settings, *flags) as result:
+    with harness.train_hotlap(workload.env, settings | (workload.variant or {}), *flags) as result:
         results = {"Hotlap": result}
+    if workload.variant:
+        with harness.train_hotlap(workload.env, settings, *flags) as plain:
+            return {"Hotlap": result["steps_per_second"], "without": plain["steps_per_second"]}
     job = {name: getattr(workload, name) for name in ("env", "algo", "envs", "warm_up")}
     job |= {"steps": workload.peer_steps, "seed": seed}
     job["settings"] = workload.settings | workload.theirs
@@ -39,9 +42,10 @@ def report(name, workload, rounds):
             print(f"  {library:<16}{spread([workload.steps / r for r in rates], '.1f')} s")
         else:
             print(f"  {library:<16}{spread(rates, ',.0f')} steps/s")
-    ratios = [rates["Hotlap"] / max(rates[peer] for peer in harness.PEERS) for rates in rounds]
+    rivals = rounds[0].keys() - {"Hotlap"}
+    ratios = [rates["Hotlap"] / max(rates[rival] for rival in rivals) for rates in rounds]
     verdict = "met" if statistics.median(ratios) >= workload.target else "MISSED"
-    print(f"  {'ratio':<16}{spread(ratios, '.2f')}; target {workload.target:g}x {verdict}")
+    print(f"  {'ratio':<16}{spread(ratios, '.2f')}; target {workload.target:.2g}x {verdict}")
 
 
 def main():

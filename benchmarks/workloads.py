@@ -18,6 +18,8 @@ class Workload(NamedTuple):
     warm_up: int
     target: float
     whole_command: bool = False
+    variant: dict | None = None
+    """Settings whose cost is measured against Hotlap without them, in place of the peers."""
 
 
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2}
@@ -39,6 +41,22 @@ _W1 = Workload(
     target=4,
 )
 
+_REPLAY = {"learning_rate": 3e-4, "learning_starts": 1024, "buffer_size": 1_000_000}
+
+_W4 = Workload(
+    "TD3 HalfCheetah: one layer of 300, batch 100, 32 updates every 32 steps",
+    "HalfCheetah-v5",
+    "td3",
+    envs=1,
+    settings=_REPLAY | {"batch_size": 100, "train_freq": 32, "gradient_steps": 32},
+    ours={"hidden": [300]},
+    theirs={"policy_kwargs": {"net_arch": [300]}},
+    steps=9600,
+    peer_steps=1600,
+    warm_up=1152,
+    target=2.5,
+)
+
 WORKLOADS = {
     "W1": _W1,
     "W2": Workload(
@@ -53,6 +71,35 @@ WORKLOADS = {
         peer_steps=6144,
         warm_up=2048,
         target=5,
+    ),
+    "W3": Workload(
+        "DQN CartPole: 1 env, 64x64, batch 64, an update every 4 steps",
+        "CartPole-v1",
+        "dqn",
+        envs=1,
+        settings=_REPLAY | {"batch_size": 64, "train_freq": 4, "target_update_interval": 500},
+        ours={"hidden": [64, 64], "double": False, "epsilon": 0.05},
+        theirs={"policy_kwargs": {"net_arch": [64, 64]}, "exploration_initial_eps": 0.05},
+        steps=30_000,
+        peer_steps=5000,
+        warm_up=1200,
+        target=5,
+    ),
+    "W4": _W4,
+    "W4-per": _W4._replace(
+        about="W4 with prioritized replay, against Hotlap's own uniform replay",
+        steps=11_200,
+        target=1 / 1.15,
+        variant={"replay": "per"},
+    ),
+    "W5": _W4._replace(
+        about="TD3 HalfCheetah: 256x256, batch 256, an update a step",
+        settings=_REPLAY | {"batch_size": 256, "train_freq": 1, "gradient_steps": 1},
+        ours={"hidden": [256, 256]},
+        theirs={"policy_kwargs": {"net_arch": [256, 256]}},
+        steps=2200,
+        peer_steps=500,
+        target=1.5,
     ),
     "W9": _W1._replace(
         about="W1 as a whole command, 100,000 steps, with no compilation cache",

@@ -7,12 +7,17 @@ first use, so that a worker process or `hotlap --help` never waits for JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hotlap import games as _games  # noqa: F401  (registers the built-in environments)
 from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
 
 if TYPE_CHECKING:
     from hotlap.agents.policy import Policy
     from hotlap.agents.scores import Scores
+    from hotlap.algos.dqn import DQN
     from hotlap.algos.ppo import PPO
+    from hotlap.algos.sac import SAC
+    from hotlap.algos.td3 import TD3
+    from hotlap.api.agent import Agent
     from hotlap.api.evaluating import evaluate
     from hotlap.api.loading import load
     from hotlap.api.resuming import resume
@@ -22,7 +27,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DQN",
     "PPO",
+    "SAC",
+    "TD3",
+    "Agent",
     "HotlapError",
     "Interrupted",
     "Policy",
@@ -37,7 +46,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DQN": "algos.dqn",
     "PPO": "algos.ppo",
+    "SAC": "algos.sac",
+    "TD3": "algos.td3",
+    "Agent": "api.agent",
     "Policy": "agents.policy",
     "Run": "api.session",
     "Scores": "agents.scores",

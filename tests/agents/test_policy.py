@@ -31,7 +31,7 @@ def test_numpy_acts_as_xla_does(actions, activation):
     algo, spec, model, rng = policy.algo, policy.spec, policy._model, np.random.default_rng(0)
     observation = spec.observations.stack([MIXED.sample() for _ in range(16)])
     mask = rng.random((16, sum(spec.actions.choices))) < 0.7 if spec.actions.discrete else None
-    inputs = observation, mask, None, algo.noise(rng, spec, 16)
+    inputs = observation, mask, None, algo.noise(rng, model, {}, 16)
     act, leaves = jax.jit(algo.act), jax.tree.leaves(model)
     program = HostProgram(act.trace(model, *inputs).jaxpr, len(leaves))
     (found,), (expected, _) = program.bind(leaves)(jax.tree.leaves(inputs)), act(model, *inputs)
@@ -39,7 +39,7 @@ def test_numpy_acts_as_xla_does(actions, activation):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("function", [jnp.sort, lambda x: x @ x, lambda x: jnp.sum(x[0])])
+@pytest.mark.parametrize("function", [jnp.sort, lambda x: x @ x, lambda x: jnp.cumsum(x[0])])
 def test_a_large_or_unusual_trace_is_left_to_xla(function):
     with pytest.raises(NotForHost):
         HostProgram(jax.jit(function).trace(np.zeros((100, 100), np.float32)).jaxpr, 0)

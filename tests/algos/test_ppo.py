@@ -9,6 +9,7 @@ import hotlap
 from hotlap import PPO
 from hotlap.core.settings import declared
 from hotlap.runners.collector import Collector
+from hotlap.runners.on_policy import collect_rollout
 from hotlap.testing import ActionAndObservationReward
 
 from helpers import opened, rows, same_weights, train, weights
@@ -86,7 +87,7 @@ def test_the_ratio_is_1_before_the_first_update_with_masks_and_episode_ends():
     algo = PPO(n_steps=12).fit(envs.spec, 2, set())
     model = jax.tree.map(lambda x: x + 0.3, algo.build(envs.spec, np.random.default_rng(0), None))
     model = jax.device_put(model)
-    rollout, episodes = Collector(algo, envs, 0).collect(model, 12)
+    rollout, episodes = collect_rollout(Collector(algo, model, envs, 0), 12, {})
     state, samples, _ = jax.jit(algo.prepare)(algo.init(model, 2), rollout)
     rates = {"ent_coef": 0.0, "clip_range": 1e-5}
     metrics = jax.jit(algo.gradients)(state, samples, rates).metrics

@@ -107,7 +107,7 @@ def test_a_runs_own_config_makes_the_same_run(tmp_path):
         ({"device": "tpu"}, "auto or cpu or gpu"),
         ({"workers": 3}, "3 workers cannot share 2"),
         ({"batch_size": 33}, "more than a rollout holds"),
-        ({"log_std_init": -1}, "for continuous actions"),
+        ({"log_std_init": -1}, "no effect on discrete actions"),
         ({"metrics": "count"}, "success:last"),
         ({"best_by": "count"}, "--metric count:last"),
         ({"best_by": "length", "eval_every": 0}, "no effect"),

@@ -10,33 +10,47 @@ import numpy as np
 from hotlap.agents.host import HostProgram, NotForHost
 from hotlap.algos.base import Algorithm
 
-Flat = Callable[[Sequence[Any]], list[np.ndarray]]
+_flatten = jax.tree_util.default_registry.flatten
 
 
-def bind(algo: Algorithm, method: str, model: Any, *example: Any) -> Callable[..., Any]:
+class Bound:
     """`algo.method` of `model`, for arguments shaped like `example`. It gives NumPy arrays.
 
     Taking a model apart costs more than a small network's arithmetic, so it is done once here.
     """
-    leaves, structure = jax.tree.flatten((model, *example))
-    weights = leaves[: len(leaves) - len(jax.tree.leaves(example))]
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    with_weights, result = _program(algo, method, structure, shapes, len(weights))
-    run, flatten = with_weights(weights), jax.tree_util.default_registry.flatten
-    return lambda *arguments: result.unflatten(run(flatten(arguments)[0]))
+
+    def __init__(self, algo: Algorithm, method: str, model: Any, *example: Any) -> None:
+        leaves, structure = jax.tree.flatten((model, *example))
+        weights = jax.tree.leaves(model)
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        self._program, self._result = _program(algo, method, structure, shapes, len(weights))
+        self._device = weights[0].device
+        self.use(weights)
+
+    def use(self, weights: Sequence[Any]) -> None:
+        """Go on with the leaves of a newer model."""
+        self._run: Callable[[Sequence[Any]], list[np.ndarray]]
+        if isinstance(self._program, HostProgram):
+            self._run = self._program.bind(weights)
+        else:
+            placed = jax.device_put(weights, self._device)
+            self._run = functools.partial(_run_compiled, self._program, placed)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._result.unflatten(self._run(_flatten(arguments)[0]))
 
 
 @functools.lru_cache(maxsize=128)
 def _program(
     algo: Algorithm, method: str, structure: Any, shapes: tuple[Any, ...], weights: int
-) -> tuple[Callable[[Sequence[Any]], Flat], Any]:
+) -> tuple[Any, Any]:
     jitted = jax.jit(lambda *leaves: getattr(algo, method)(*structure.unflatten(leaves)))
     traced = jitted.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     result = jax.tree.structure(traced.out_info)
     try:
-        return HostProgram(traced.jaxpr, weights).bind, result
+        return HostProgram(traced.jaxpr, weights), result
     except NotForHost:
-        return lambda weights: functools.partial(_run_compiled, jitted, weights), result
+        return jitted, result
 
 
 def _run_compiled(jitted: Any, weights: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:

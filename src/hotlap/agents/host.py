@@ -69,17 +69,26 @@ class HostProgram:
             if isinstance(function, np.ufunc):
                 # NumPy takes twice as long over small arrays when it has to broadcast one.
                 shape = equation.outvars[0].aval.shape
-                inputs = tuple(i if i in changing else self._spread(i, shape) for i in inputs)
+                inputs = tuple(
+                    slot
+                    if slot in changing or given.aval.shape == shape
+                    else self._spread(slot, shape)
+                    for slot, given in zip(inputs, equation.invars, strict=True)
+                )
             self._each_call.append((function, inputs, outputs[0]))
             changing.update(outputs)
             work += _work(equation)
         if work > _MOST_WORK:
             raise NotForHost
+        read = {index for _, inputs, _ in self._once + self._each_call for index in inputs}
+        self._weights_read = sorted(read.union(self._outputs).intersection(range(weights)))
 
     def bind(self, weights: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         """A function from the other inputs to the outputs."""
         first, last = len(weights), self._inputs
-        bound = [*map(np.asarray, weights), *self._slots[first:]]
+        bound = self._slots.copy()
+        for index in self._weights_read:
+            bound[index] = np.asarray(weights[index])
         _execute(self._once, bound)
 
         def call(arguments: Sequence[Any]) -> list[Any]:
@@ -168,6 +177,11 @@ def _translate(equation: Any) -> Callable[..., Any]:
             if shape == result.shape:
                 return operator.methodcaller("reshape", shape)
             return lambda x: np.full(result.shape, x.reshape(shape))
+        case "slice" if params["strides"] is None:
+            bounds = map(slice, params["start_indices"], params["limit_indices"])
+            return operator.itemgetter(tuple(bounds))
+        case "reduce_sum" if result.dtype == np.float32:
+            return functools.partial(np.add.reduce, axis=tuple(params["axes"]))
         case "convert_element_type":
             return operator.methodcaller("astype", result.dtype)
         case "concatenate":

@@ -1,12 +1,11 @@
 """A trained policy, in the environment's own terms."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from hotlap.agents.compiled import bind
+from hotlap.agents.compiled import Bound
 from hotlap.algos.base import Algorithm
 from hotlap.core.errors import UsageError
 from hotlap.envs.masks import read_mask
@@ -32,8 +31,8 @@ class Policy:
     ) -> None:
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._rng = np.random.default_rng(seed)
-        self._model = model
-        self._bound: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._model, self._rates = model, algo.final_rates()
+        self._bound: dict[tuple[Any, ...], Bound] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -44,8 +43,7 @@ class Policy:
         """The action for one observation: the best, or else one that is sampled."""
         rng = None if deterministic else self._rng
         actions, self._state = self._choose(*self._one(observation, mask), self._state, rng)
-        scalar = self.spec.actions.discrete and not self.spec.actions.shape
-        return actions[0] if scalar else actions[0, ...]
+        return self.spec.actions.first(actions)
 
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the units of the training reward."""
@@ -102,7 +100,7 @@ class Policy:
         rng: np.random.Generator | None,
     ) -> tuple[np.ndarray, np.ndarray]:
         size = len(state)
-        noise = None if rng is None else self.algo.noise(rng, self.spec, size)
+        noise = None if rng is None else self.algo.noise(rng, self._model, self._rates, size)
         inputs = observation, mask, self._carry(state), noise
         # Only powers of two are compiled, however the number of episodes changes.
         if extra := (1 << (size - 1).bit_length()) - size:
@@ -113,7 +111,7 @@ class Policy:
     def _call(self, method: str, observation: Observation, *rest: Any) -> Any:
         key = method, len(observation[0]), *[part is None for part in rest]
         if key not in self._bound:
-            self._bound[key] = bind(self.algo, method, self._model, observation, *rest)
+            self._bound[key] = Bound(self.algo, method, self._model, observation, *rest)
         return self._bound[key](observation, *rest)
 
     def _carry(self, state: np.ndarray) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -14,7 +14,6 @@ from jaxtyping import Array
 from hotlap.algos import losses, returns
 from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
 from hotlap.algos.optimiser import Adam
-from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -111,11 +110,8 @@ class ActorCritic(OnPolicy):
         return critic if plain and not self.shared else ()
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
-        if spec.actions.discrete and "log_std_init" in given & self.changed():
-            raise UsageError(
-                f"log_std_init is for continuous actions, but these are {spec.actions}. "
-                "Leave it out; ent_coef sets how much a discrete policy explores."
-            )
+        if spec.actions.discrete:
+            self.refuse_unused(given, "log_std_init", "on discrete actions")
         images = spec.observations.has_images
         only_images = all(field.kind == "image" for field in spec.observations.fields)
         return dataclasses.replace(
@@ -131,7 +127,7 @@ class ActorCritic(OnPolicy):
 
         first = torso()
         actor = Branch(first, PolicyHead(rng, first.size, spec.actions, self.log_std_init))
-        critic = Branch(None if self.shared else torso(), Linear(rng, first.size, 1, gain=1.0))
+        critic = Branch(None if self.shared else torso(), Linear.new(rng, first.size, 1, gain=1.0))
         return Model(
             Networks(actor, critic),
             Normaliser.of(spec.observations, self.norm_obs),
@@ -142,8 +138,10 @@ class ActorCritic(OnPolicy):
         optimiser = Networks(*map(self._adam.init, model.networks))
         return State(model, optimiser, jnp.zeros(envs, jnp.float32))
 
-    def noise(self, rng: np.random.Generator, spec: Spec, *batch: int) -> np.ndarray:
-        return draw_noise(rng, spec.actions, *batch)
+    def noise(
+        self, rng: np.random.Generator, model: Model, rates: Mapping[str, float], *batch: int
+    ) -> np.ndarray:
+        return draw_noise(rng, model.networks.actor.head.actions, *batch)
 
     def act(
         self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any

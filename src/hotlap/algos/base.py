@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from hotlap import presets
+from hotlap.core import schedules
+from hotlap.core.errors import UsageError
 from hotlap.core.settings import Settings
 from hotlap.envs.spec import Spec
 from hotlap.nets.encoders import Network
@@ -45,6 +47,9 @@ class Algorithm(Settings, abc.ABC):
     name: ClassVar[str]
     """The algorithm's table in a preset. A variant inherits it, and with it the presets."""
 
+    run_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Where this algorithm is better served by other defaults of the run's settings."""
+
     preset: str | None = dataclasses.field(default=None, compare=False, repr=False)
     """The preset that this came from, which also gives the run's steps and environments."""
 
@@ -72,6 +77,14 @@ class Algorithm(Settings, abc.ABC):
         """Settle what depends on the environment. Refuse a `given` setting with no effect."""
         return self
 
+    def refuse_unused(self, given: Set[str], name: str, when: str) -> None:
+        if name in given and name in self.changed():
+            raise UsageError(f"{name} has no effect {when}. Leave it out.")
+
+    def final_rates(self) -> dict[str, float]:
+        """Where each schedule ends, which is how much a trained policy explores."""
+        return {name: schedules.parse(rate).end for name, rate in self.rates().items()}
+
     @abc.abstractmethod
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Any:
         """A new model: a pytree of arrays."""
@@ -81,8 +94,10 @@ class Algorithm(Settings, abc.ABC):
         """The state in which a model starts to train."""
 
     @abc.abstractmethod
-    def noise(self, rng: np.random.Generator, spec: Spec, *batch: int) -> np.ndarray:
-        """The random numbers that `act` takes."""
+    def noise(
+        self, rng: np.random.Generator, model: Any, rates: Mapping[str, float], *batch: int
+    ) -> np.ndarray:
+        """The random numbers that `act` takes. Only the shapes of `model` may be read."""
 
     @abc.abstractmethod
     def act(
@@ -94,9 +109,9 @@ class Algorithm(Settings, abc.ABC):
     def value(self, model: Any, observation: Any, mask: Any, carry: Any) -> Array:
         """The expected discounted return, in the environment's reward units."""
 
-    @abc.abstractmethod
     def probabilities(self, model: Any, observation: Any, mask: Any, carry: Any) -> Array:
         """The probability of each discrete choice, laid out as a mask is."""
+        raise UsageError(f"{type(self).__name__} gives no probabilities of actions.")
 
     @abc.abstractmethod
     def gradients(self, state: State, batch: Any, rates: Rates) -> Gradients: ...

@@ -1,7 +1,10 @@
 """Algorithms and networks: as the user gives them, and as a file records them."""
 
 from hotlap.algos.base import Algorithm
+from hotlap.algos.dqn import DQN
 from hotlap.algos.ppo import PPO
+from hotlap.algos.sac import SAC
+from hotlap.algos.td3 import TD3
 from hotlap.core import usercode
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared
@@ -11,7 +14,7 @@ from hotlap.runs.config import Config
 AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
 
-ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO,)}
+ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, DQN, TD3, SAC)}
 
 
 def algorithm_class(given: AlgoLike | None, recorded: str | None = None) -> type[Algorithm]:

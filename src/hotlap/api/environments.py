@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+from hotlap.agents.replay_learner import fit_to_memory
+from hotlap.algos.off_policy import OffPolicy
 from hotlap.api.plan import Plan
 from hotlap.core import seeds, terminal
 from hotlap.core.errors import UsageError
@@ -44,6 +46,8 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
         terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
         run = dataclasses.replace(run, eval_every=0)
     algo = plan.algo.fit(envs.spec, envs.size, plan.given)
+    if isinstance(algo, OffPolicy):
+        algo = fit_to_memory(algo, envs.spec, plan.given)
     return dataclasses.replace(plan, algo=algo, run=run.settled()), envs
 
 

@@ -3,13 +3,13 @@
 import jax
 
 from hotlap.agents import devices
+from hotlap.agents.arrays import fill
 from hotlap.agents.policy import Policy
 from hotlap.api import code
 from hotlap.api.plan import split_settings
 from hotlap.core import seeds
 from hotlap.core.settings import declared
 from hotlap.runs import config as configs
-from hotlap.runs.checkpoints import fill
 from hotlap.runs.folder import PathLike, RunFolder
 from hotlap.runs.settings import RunSettings
 

@@ -80,7 +80,7 @@ def make_plan(
         cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
         chosen = set()
     given = {**file.settings, **settings}
-    algorithm, run = split_settings(cls, layer | given)
+    algorithm, run = split_settings(cls, {**cls.run_defaults, **layer, **given})
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
     return Plan(
         source=dataclasses.replace(

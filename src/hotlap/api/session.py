@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.agents import devices
+from hotlap.agents.arrays import fill
 from hotlap.api import environments
 from hotlap.api.plan import Plan
 from hotlap.core import seeds, terminal
@@ -18,7 +19,7 @@ from hotlap.core.schedules import Span
 from hotlap.runners import sync
 from hotlap.runners.evaluator import Evaluator
 from hotlap.runners.monitor import Monitor
-from hotlap.runs.checkpoints import Checkpoint, fill
+from hotlap.runs.checkpoints import Checkpoint
 from hotlap.runs.folder import RunFolder
 
 _PACKAGES = ("hotlap", "jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")

@@ -13,7 +13,7 @@ def command(
     env: Annotated[
         Text, typer.Argument(metavar="ENV", help="A Gymnasium id, FILE.py:Class or module:factory.")
     ] = None,
-    algo: Annotated[Text, text("--algo", "NAME", "ppo, or FILE.py:Class.")] = None,
+    algo: Annotated[Text, text("--algo", "NAME", "ppo, dqn, td3, sac or FILE.py:Class.")] = None,
     runner: Annotated[Text, text("--runner", "sync", "When and where the work is done.")] = None,
     steps: Annotated[Text, text("--steps", "N", "Steps over all environments: 100k, 1e6.")] = None,
     seed: Annotated[Text, text("--seed", "S", "The seed of all that is random.")] = None,

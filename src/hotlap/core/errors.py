@@ -16,6 +16,13 @@ class UsageError(HotlapError, ValueError):
 class RunError(HotlapError, RuntimeError):
     """The run failed (exit status 1)."""
 
+    @classmethod
+    def diverged(cls, what: str, step: int) -> "RunError":
+        return cls(
+            f"Training diverged at step {step:,}: {what}. Try a lower learning_rate, "
+            "and check that rewards and observations are of a sensible size."
+        )
+
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it had saved (exit status 128 plus the signal's number)."""

@@ -91,6 +91,18 @@ class Actions:
                 native = np.rint(native)
         return native.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
 
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """The reverse of `decode`."""
+        flat = actions.reshape(len(actions), -1)
+        if self.discrete:
+            return (flat - self._start).astype(np.int32)
+        scale, centre, _, _ = self._affine
+        return ((flat - centre) / np.where(scale > 0, scale, 1)).astype(np.float32)
+
+    def first(self, actions: np.ndarray) -> Any:
+        """The first of a decoded batch, of the type that its space's samples have."""
+        return actions[0] if self.discrete and not self.shape else actions[0, ...]
+
     def check(self, action: Any) -> np.ndarray:
         """One action that the user's code chose, as an array of the space's shape and type."""
         array = np.asarray(action)

@@ -84,6 +84,29 @@ class Gaussian(NamedTuple):
         return jnp.broadcast_to(each, self.mean.shape).sum(-1)
 
 
+class SquashedGaussian(NamedTuple):
+    """Independent normal variables, each put through tanh."""
+
+    mean: Float[Array, "batch dimension"]
+    log_std: Float[Array, "batch dimension"]
+
+    @classmethod
+    def of(cls, outputs: Float[Array, "batch 2*dimension"]) -> "SquashedGaussian":
+        size = outputs.shape[-1] // 2
+        return cls(outputs[:, :size], jnp.clip(outputs[:, size:], -20, 2))
+
+    def mode(self) -> Float[Array, "batch dimension"]:
+        return jnp.tanh(self.mean)
+
+    def sample(self, normal: Array) -> tuple[Array, Float[Array, "batch"]]:
+        """An action and its log-density, both with gradients."""
+        x = self.mean + jnp.exp(self.log_std) * normal
+        # This is log(1 - tanh(x)**2), in a form that stays finite for large x.
+        log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+        log_density = -(normal * normal / 2 + self.log_std + math.log(2 * math.pi) / 2)
+        return jnp.tanh(x), (log_density - log_slope).sum(-1)
+
+
 class PolicyHead(eqx.Module):
     """From features to a distribution over actions. At first it hardly depends on them."""
 
@@ -95,7 +118,7 @@ class PolicyHead(eqx.Module):
         self, rng: np.random.Generator, inputs: int, actions: Actions, log_std: float
     ) -> None:
         outputs = sum(actions.choices) if actions.discrete else actions.size
-        self.linear = Linear(rng, inputs, outputs, gain=0.01)
+        self.linear = Linear.new(rng, inputs, outputs, gain=0.01)
         self.log_std = None if actions.discrete else np.full(outputs, log_std, np.float32)
         self.actions = actions
 

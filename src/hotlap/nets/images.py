@@ -25,7 +25,7 @@ class Convolution(eqx.Module):
     def __init__(
         self, rng: np.random.Generator, channels: int, filters: int, side: int, stride: int
     ) -> None:
-        self.kernel = Linear(rng, side * side * channels, filters)
+        self.kernel = Linear.new(rng, side * side * channels, filters)
         self.side, self.stride = side, stride
 
     def __call__(self, x: Images) -> Images:
@@ -59,7 +59,7 @@ class NatureEncoder(eqx.Module):
             height, width = (height - side) // stride + 1, (width - side) // stride + 1
             channels = filters
         self.convolutions = tuple(convolutions)
-        self.dense = Linear(rng, height * width * channels, 512)
+        self.dense = Linear.new(rng, height * width * channels, 512)
 
     def __call__(self, x: Images) -> Float[Array, "batch 512"]:
         for convolution in self.convolutions:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
-_ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
 def orthogonal(rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> np.ndarray:
@@ -26,11 +26,11 @@ class Linear(eqx.Module):
     weight: Any
     bias: Any
 
-    def __init__(
-        self, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
-    ) -> None:
-        self.weight = orthogonal(rng, inputs, outputs, gain)
-        self.bias = np.zeros(outputs, np.float32)
+    @classmethod
+    def new(
+        cls, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
+    ) -> "Linear":
+        return cls(orthogonal(rng, inputs, outputs, gain), np.zeros(outputs, np.float32))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return x @ self.weight + self.bias
@@ -47,11 +47,11 @@ class Layers(eqx.Module):
         self, rng: np.random.Generator, inputs: int, widths: Sequence[int], activation: Activation
     ) -> None:
         sizes = [inputs, *widths]
-        self.layers = tuple(Linear(rng, *pair) for pair in itertools.pairwise(sizes))
+        self.layers = tuple(Linear.new(rng, *pair) for pair in itertools.pairwise(sizes))
         self.activation = activation
         self.size = sizes[-1]
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch size"]:
         for layer in self.layers:
-            x = _ACTIVATIONS[self.activation](layer(x))
+            x = ACTIVATIONS[self.activation](layer(x))
         return x

@@ -29,7 +29,9 @@ class History:
         self.episodes += len(episodes)
         self.seconds += seconds
         for name, value in advance.metrics.items():
-            self._sum(f"train/{name}", [value])
+            total = self.sums.setdefault(f"train/{name}", [0.0, 0])
+            total[0] += value
+            total[1] += 1
         if not episodes:
             return
         returns = [episode.score for episode in episodes]

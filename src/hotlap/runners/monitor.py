@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hotlap.agents.arrays import name_arrays
 from hotlap.agents.scores import Scores
 from hotlap.core import schedules, terminal
 from hotlap.core.errors import RunError
@@ -17,7 +18,7 @@ from hotlap.runners.evaluator import Evaluator
 from hotlap.runners.history import History
 from hotlap.runners.signals import StopRequest
 from hotlap.runners.trainer import Advance, Trainer
-from hotlap.runs.checkpoints import Checkpoint, name_arrays
+from hotlap.runs.checkpoints import Checkpoint
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.logs import Log
 from hotlap.runs.settings import RunSettings
@@ -40,9 +41,9 @@ class Monitor:
         self._display, self._stop = Display(settings.steps, quiet), StopRequest()
         self.history = History()
         self._best: dict[str, Any] | None = None
-        self._log_position = 0
+        self._log_position = self._next_duty = 0
         self._saved_at: int | None = None
-        self._steps_timed, self._seconds_timed = 0, 0.0
+        self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state()
@@ -82,7 +83,7 @@ class Monitor:
 
     @property
     def steps_per_second(self) -> float:
-        """Since this process took up the run, without compilation and evaluation."""
+        """Since this process took up the run, without compilation, warm-up and evaluation."""
         return self._steps_timed / self._seconds_timed if self._seconds_timed else 0.0
 
     def rates(self) -> dict[str, float]:
@@ -92,32 +93,42 @@ class Monitor:
         history, before = self.history, self.history.step
         for name, value in advance.metrics.items():
             if not math.isfinite(value):
-                raise self._diverged(f"{name} is {value}", before + advance.steps)
-        rates = {f"train/{name}": value for name, value in self.rates().items()}
+                raise RunError.diverged(f"{name} is {value}", before + advance.steps)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
         history.add(advance, self._metrics, seconds)
+        if self._warming_up and not advance.warming_up:
+            self._steps_timed, self._seconds_timed = 0, 0.0
+        self._warming_up = advance.warming_up
         self._steps_timed += advance.steps
         self._seconds_timed += seconds
-        done = history.step >= self._settings.steps
-
-        def due(every: int) -> bool:
-            return every > 0 and (done or history.step // every > before // every)
-
-        evaluate = due(self._settings.interval("eval"))
-        improved = False
-        if evaluate or due(self._settings.interval("log")):
-            row = history.take_row() | rates
-            row |= {"seconds": history.seconds, "steps_per_second": self.steps_per_second}
-            if evaluate:
-                means = self._evaluate()
-                row |= {f"eval/{name}": mean for name, mean in means.items()}
-                improved = self._consider(means)
-            self._log.write(history.step, row)
-        if improved or due(self._settings.interval("checkpoint")):
-            self._save()
+        if history.step >= self._next_duty:
+            self._do_duties(before)
         rate = self.steps_per_second
         self._display.show(history.step, rate, history.recent_returns, last=self.finished)
+
+    def _do_duties(self, before: int) -> None:
+        """Log, evaluate and save, if the last advance crossed a multiple of their intervals."""
+        history, settings = self.history, self._settings
+        done = history.step >= settings.steps
+        intervals = {duty: every for duty, every in settings.intervals().items() if every}
+        due = {
+            d for d, every in intervals.items() if done or history.step // every > before // every
+        }
+        coming = ((history.step // every + 1) * every for every in intervals.values())
+        self._next_duty = min(settings.steps, *coming)
+        if due & {"log", "eval"}:
+            rates = schedules.evaluate(self._rates, self._spans, before)
+            row = history.take_row() | {f"train/{name}": rate for name, rate in rates.items()}
+            row |= {"seconds": history.seconds, "steps_per_second": self.steps_per_second}
+            if "eval" in due:
+                means = self._evaluate()
+                row |= {f"eval/{name}": mean for name, mean in means.items()}
+                if self._consider(means):
+                    due.add("checkpoint")
+            self._log.write(history.step, row)
+        if "checkpoint" in due:
+            self._save()
 
     def conclude(self) -> Scores | None:
         """Score the final weights, and point out metrics that were asked for but never came."""
@@ -159,7 +170,7 @@ class Monitor:
         model = name_arrays(self._trainer.model)
         for name, array in model.items():
             if not np.isfinite(array).all():
-                raise self._diverged(f"the weights {name} are not finite", step)
+                raise RunError.diverged(f"the weights {name} are not finite", step)
         state = {
             "history": dataclasses.asdict(self.history),
             "log_position": self._log.position(),
@@ -169,9 +180,3 @@ class Monitor:
         checkpoints.write(step, model, state, self._best)
         self._saved_at = step
         checkpoints.prune(self._settings.keep_checkpoints, (self._best or {}).get("step"))
-
-    def _diverged(self, what: str, step: int) -> RunError:
-        return RunError(
-            f"Training diverged at step {step:,}: {what}. Try a lower learning_rate, "
-            "and check that rewards and observations are of a sensible size."
-        )

@@ -9,18 +9,18 @@ import numpy as np
 from jaxtyping import Array
 
 from hotlap.agents.devices import Place
-from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
+from hotlap.agents.learner import Learner, Part, Updated
+from hotlap.algos.base import Gradients, OnPolicy, Rates, Rollout, State
 from hotlap.core import seeds
-from hotlap.envs.base import Envs
+from hotlap.envs.base import Envs, Step
+from hotlap.envs.episodes import Episode
 from hotlap.runners.collector import Collector
-from hotlap.runners.learner import Learner, Part
 from hotlap.runners.trainer import Advance
 
 
 def update(
     algo: OnPolicy, part: Part, state: State, rates: Rates, rollout: Rollout, minibatches: Array
-) -> tuple[State, Any, Metrics]:
-    """The new state, the number of gradient steps taken, and the means of their metrics."""
+) -> Updated:
     state, samples, rollout_metrics = algo.prepare(state, rollout)
 
     @jax.jit  # So that one trace serves both the metrics' names and the loop.
@@ -48,7 +48,23 @@ def update(
         (first, np.False_, state, totals),
     )
     means = {name: total / count for name, total in totals.items()}
-    return algo.finish(state, rollout), count - stopped, means | rollout_metrics
+    return Updated(algo.finish(state, rollout), count - stopped, means | rollout_metrics)
+
+
+def collect_rollout(
+    collector: Collector, length: int, rates: Mapping[str, float]
+) -> tuple[Rollout, list[Episode]]:
+    def stack(column: tuple[Any, ...]) -> Any:
+        if isinstance(column[0], tuple):
+            return tuple(np.array(leaves) for leaves in zip(*column, strict=True))
+        return None if column[0] is None else np.array(column)
+
+    carry = collector.carry
+    steps, actions = zip(*collector.collect(length, rates), strict=True)
+    columns = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
+    stacked = {name: stack(columns[name]) for name in Rollout._fields if name in columns}
+    episodes = [episode for step in steps for episode in step.episodes]
+    return Rollout(**stacked, action=np.array(actions), carry=carry), episodes
 
 
 class OnPolicyTrainer:
@@ -56,22 +72,34 @@ class OnPolicyTrainer:
 
     def __init__(self, algo: OnPolicy, model: Any, envs: Envs, seed: int, place: Place) -> None:
         self._algo, self._size = algo, envs.size
-        self._collector = Collector(algo, envs, seed)
         self._rng = seeds.generator(seed, "shuffle")
         self._learner = Learner(algo, model, envs.size, place)
-        rollout = self._collector.warm_up(self.model, algo.rollout_length)
-        self._learner.compile(
-            update, rollout, algo.minibatches(np.random.default_rng(0), envs.size)
+        self._collector = Collector(algo, self.model, envs, seed)
+        spec, shape = envs.spec, (algo.rollout_length, envs.size)
+        observation, flags = spec.observations.zeros(*shape), np.zeros(shape, bool)
+        example = Rollout(
+            observation=observation,
+            mask=spec.all_legal(*shape),
+            reward=np.zeros(shape, np.float32),
+            terminated=flags,
+            truncated=flags,
+            next_observation=observation,
+            valid=flags,
+            action=spec.actions.zeros(*shape),
+            carry=self._collector.carry,
         )
+        minibatches = algo.minibatches(np.random.default_rng(0), envs.size)
+        self._learner.compile(update, algo.rates(), example, minibatches)
 
     @property
     def model(self) -> Any:
         return self._learner.model
 
     def advance(self, rates: Mapping[str, float]) -> Advance:
-        rollout, episodes = self._collector.collect(self.model, self._algo.rollout_length)
+        self._collector.use(self._learner.weights)
+        rollout, episodes = collect_rollout(self._collector, self._algo.rollout_length, rates)
         minibatches = self._algo.minibatches(self._rng, self._size)
-        updates, metrics = self._learner.learn(rates, rollout, minibatches)
+        updates, metrics, _ = self._learner.learn(rates, rollout, minibatches)
         return Advance(int(np.count_nonzero(rollout.valid)), updates, episodes, metrics)
 
     def save(self) -> dict[str, Any]:
@@ -84,4 +112,4 @@ class OnPolicyTrainer:
     def restore(self, saved: dict[str, Any], step: int) -> int:
         self._learner.restore(saved["learner"])
         self._rng.bit_generator.state = saved["random_state"]
-        return self._collector.restore(saved["collector"], step)
+        return int(self._collector.restore(saved["collector"], step).sum())

@@ -13,6 +13,7 @@ class Advance(NamedTuple):
     updates: int
     episodes: list[Episode]
     metrics: dict[str, float]
+    warming_up: bool = False
 
 
 class Trainer(Protocol):

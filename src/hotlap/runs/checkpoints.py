@@ -6,44 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 import safetensors
 import safetensors.numpy
 
+from hotlap.agents.arrays import Arrays
 from hotlap.core import values
 from hotlap.core.errors import RunError, UsageError
-from hotlap.runs import files
-
-Arrays = dict[str, np.ndarray]
-
-_ARRAY = "$array"
-
-
-def name_arrays(tree: Any) -> Arrays:
-    """The leaves of a pytree, each under its path."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {_name(path): np.asarray(leaf, order="C") for path, leaf in leaves}
-
-
-def fill(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """`template` with its leaves taken from `arrays`, which must match them one for one."""
-    wanted = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(template)}
-    for name in [*wanted, *arrays]:
-        saved, needed = (
-            f"{tree[name].dtype}{list(tree[name].shape)}" if name in tree else "absent"
-            for tree in (arrays, wanted)
-        )
-        if saved != needed:
-            raise UsageError(
-                f"The saved weights do not fit this network: {name} is {saved} in the checkpoint "
-                f"and {needed} here. Use the network and the settings that they were trained with."
-            )
-    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+from hotlap.runs import files, stored
 
 
 class Checkpoint:
@@ -66,7 +35,7 @@ class Checkpoint:
 
     def state(self) -> dict[str, Any]:
         try:
-            return _put_back(self._header["state"], self._arrays("state"))
+            return stored.put_back(self._header["state"], self._arrays("state"))
         except KeyError as error:
             raise self._damaged(error) from None
 
@@ -121,7 +90,7 @@ class Checkpoints:
         """`state` is made of dicts, lists, JSON's values and NumPy arrays."""
         arrays: Arrays = {}
         header = {"format": files.FORMAT, "step": step, "best": best}
-        header["state"] = _take_out(state, "", arrays)
+        header["state"] = stored.take_out(state, arrays)
         partial = self._path(step).with_suffix(files.PARTIAL)
         try:
             partial.mkdir(parents=True)
@@ -152,22 +121,3 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"{step:012d}"
-
-
-def _take_out(node: Any, path: str, arrays: Arrays) -> Any:
-    if isinstance(node, np.ndarray):
-        arrays[path] = np.asarray(node, order="C")
-        return {_ARRAY: path}
-    if isinstance(node, Mapping):
-        return {key: _take_out(part, f"{path}/{key}", arrays) for key, part in node.items()}
-    if isinstance(node, list | tuple):
-        return [_take_out(part, f"{path}/{index}", arrays) for index, part in enumerate(node)]
-    return node
-
-
-def _put_back(node: Any, arrays: Arrays) -> Any:
-    if isinstance(node, dict):
-        if _ARRAY in node:
-            return arrays[node[_ARRAY]]
-        return {key: _put_back(part, arrays) for key, part in node.items()}
-    return [_put_back(part, arrays) for part in node] if isinstance(node, list) else node

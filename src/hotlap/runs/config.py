@@ -87,7 +87,8 @@ def write_run(path: Path, config: Config, record: Record) -> None:
         "platform": dict(record.platform),
         "spaces": record.spec.to_dict(),
     }
-    files.replace_file(path, tomli_w.dumps(data).encode())
+    with files.replacing(path) as partial:
+        partial.write_bytes(tomli_w.dumps(data).encode())
 
 
 def stored_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Writing so that a crash or a full disk leaves the old state or the new, never half of one."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from hotlap.core.errors import UsageError
@@ -24,10 +26,13 @@ def write_durably(path: Path, data: bytes) -> None:
     sync(path)
 
 
-def replace_file(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        write_durably(partial, data)
+        yield partial
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -76,5 +76,5 @@ class RunSettings(Settings):
             chosen["eval_every"] = 0
         return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
 
-    def interval(self, name: Literal["eval", "checkpoint", "log"]) -> int:
-        return int(getattr(self, f"{name}_every"))
+    def intervals(self) -> dict[str, int]:
+        return {duty: getattr(self, f"{duty}_every") for duty in ("log", "eval", "checkpoint")}

@@ -1,0 +1,145 @@
+"""Deep Q-learning (Mnih et al., 2015), with its usual refinements as settings."""
+
+import dataclasses
+from collections.abc import Mapping, Set
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hotlap.algos import targets
+from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.off_policy import Batch, OffPolicy
+from hotlap.algos.optimiser import Adam
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import setting
+from hotlap.core.values import Rate
+from hotlap.envs.spec import Spec
+from hotlap.nets import values
+from hotlap.nets.encoders import Network
+from hotlap.nets.values import Perceptron
+
+_OVERWHELMING = np.float32(1e30)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy):
+    """DQN, for one discrete choice. Any setting may also be given as text."""
+
+    name = "dqn"
+
+    learning_rate: Rate = setting("linear(1e-3, 1e-4)", "Adam's step size.", positive=True)
+    batch_size: int = setting(64, "Transitions in a gradient step.", minimum=1)
+    train_freq: int = setting(4, "Steps between updates.", minimum=1)
+    tau: float = setting(1.0, "How far the target moves: 1 copies.", positive=True, maximum=1)
+    target_update_interval: int = setting(500, "Steps between the target's moves.", minimum=1)
+    max_grad_norm: float | None = setting(10.0, "The gradient's largest norm.", positive=True)
+    hidden: tuple[int, ...] = setting((128, 128), "Hidden layers' widths.", minimum=1, fixed=True)
+    epsilon: Rate = setting(
+        "linear(1, 0.05, fraction=0.1)",
+        "The chance of a random action; 0 by default with `noisy`.",
+        minimum=0,
+        maximum=1,
+    )
+    double: bool = setting(True, "The online network picks the target's action.")
+    dueling: bool = setting(False, "Learn a state's value and advantages.", fixed=True)
+    noisy: bool = setting(False, "Explore by learned noise in the dense layers.", fixed=True)
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        if not spec.actions.discrete or spec.actions.size > 1:
+            others = "ppo" if spec.actions.discrete else "sac, td3 or ppo"
+            raise UsageError(
+                f"DQN makes one discrete choice, but the actions here are {spec.actions}. "
+                f"Give a Discrete action space, or use --algo {others}."
+            )
+        fitted = super().fit(spec, envs, given)
+        by_noise = self.noisy and "epsilon" not in given | self.changed()
+        return dataclasses.replace(fitted, epsilon=0.0) if by_noise else fitted
+
+    def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Perceptron:
+        outputs = spec.actions.choices[0] + self.dueling
+        return self.perceptron(spec, rng, network, outputs, noisy=self.noisy)
+
+    def init(self, model: Perceptron, envs: int) -> State:
+        return State(model, self._adam.init(model), model)
+
+    def noise(
+        self, rng: np.random.Generator, model: Perceptron, rates: Mapping[str, float], *batch: int
+    ) -> np.ndarray:
+        """A bonus for each action, which is 0 or else drowns its value; then the layers' noise."""
+        draws = rng.random((*batch, 1 + self._choices(model)), np.float32)
+        bonus = (draws[..., :1] < rates["epsilon"]) * (draws[..., 1:] * _OVERWHELMING)
+        if not self.noisy:
+            return bonus
+        return np.concatenate([bonus, values.factorised_noise(rng, *batch, model.noise_size)], -1)
+
+    def act(
+        self, model: Perceptron, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any]:
+        if noise is None:
+            q = self._q(model, observation)
+        else:
+            choices = self._choices(model)
+            q = self._q(model, observation, noise[:, choices:]) + noise[:, :choices]
+        return targets.best_legal(q, mask)[:, None].astype(jnp.int32), carry
+
+    def q_values(self, model: Perceptron, observation: Any, action: Any) -> Array:
+        q = self._q(model, observation)
+        return q if action is None else targets.value_of(q, action[:, 0])
+
+    def value(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
+        q = self._q(model, observation)
+        return targets.value_of(q, targets.best_legal(q, mask))
+
+    def probabilities(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
+        """Those of the greedy policy."""
+        q = self._q(model, observation)
+        return jax.nn.one_hot(targets.best_legal(q, mask), q.shape[-1])
+
+    def elapsed(self, before: int, now: int) -> dict[str, float]:
+        moves = now // self.target_update_interval - before // self.target_update_interval
+        return {"target_share": 1 - (1 - self.tau) ** moves}
+
+    def prepare(self, state: State, rates: Rates) -> State:
+        return state._replace(extra=targets.follow(state.extra, state.model, rates["target_share"]))
+
+    def update_noise(self, rng: np.random.Generator, model: Any, steps: int) -> np.ndarray | None:
+        # One draw each for the online network, the target network and the choice of action.
+        return values.factorised_noise(rng, steps, 3, 1, model.noise_size) if self.noisy else None
+
+    def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
+        steps, noise = batch.transitions, (None,) * 3 if batch.noise is None else batch.noise
+        target_q = self._q(state.extra, steps.next_observation, noise[1])
+        online_q = self._q(state.model, steps.next_observation, noise[2])
+        target = targets.double_q_target(
+            steps.reward,
+            steps.discount,
+            choosing_q=online_q if self.double else target_q,
+            target_q=target_q,
+            legal=steps.next_mask,
+        )
+
+        def loss(model: Perceptron) -> tuple[Array, Array]:
+            q = targets.value_of(self._q(model, steps.observation, noise[0]), steps.action[:, 0])
+            return self.td_loss(target - q, batch.weight, huber=True), q
+
+        (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(state.model)
+        return Gradients(grads, {"value_loss": value, "q": q.mean()}, target - q)
+
+    def apply(self, state: State, grads: Perceptron, rates: Rates) -> State:
+        moved = self._adam.step(state.model, grads, state.optimiser, rates["learning_rate"])
+        return State(*moved, state.extra)
+
+    @property
+    def _adam(self) -> Adam:
+        return Adam(max_grad_norm=self.max_grad_norm)
+
+    def _choices(self, model: Perceptron) -> int:
+        return model.layers[-1].mean.bias.size - self.dueling
+
+    def _q(self, model: Perceptron, observation: Any, noise: Any = None) -> Array:
+        outputs = model(observation, noise=noise)
+        return values.dueling(outputs) if self.dueling else outputs

@@ -1,0 +1,112 @@
+"""What the algorithms that learn from replay share."""
+
+import abc
+import dataclasses
+from collections.abc import Set
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from hotlap.algos.base import Algorithm, Rates, State
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import setting
+from hotlap.core.values import Rate
+from hotlap.envs.spec import Spec
+from hotlap.nets.encoders import Network, Torso
+from hotlap.nets.layers import Activation
+from hotlap.nets.values import Perceptron
+from hotlap.replay.storage import Transitions
+
+
+class Batch(NamedTuple):
+    """Transitions, their importance weights if they have any, and this step's `update_noise`."""
+
+    transitions: Transitions
+    weight: Any
+    noise: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OffPolicy(Algorithm):
+    """Learns from replay. Each compiled call is `prepare`, then some gradient steps."""
+
+    run_defaults: ClassVar = {"envs": 1}
+
+    learning_rate: Rate = setting(3e-4, "Adam's step size.", positive=True)
+    gamma: float = setting(0.99, "The discount.", minimum=0, maximum=1, fixed=True)
+    n_steps: int = setting(1, "Steps of reward in a target.", minimum=1, fixed=True)
+    buffer_size: int = setting(1_000_000, "Transitions that replay holds.", minimum=1, fixed=True)
+    learning_starts: int = setting(1000, "Random steps before the first update.", minimum=0)
+    batch_size: int = setting(256, "Transitions in a gradient step.", minimum=1)
+    train_freq: int = setting(1, "Steps between updates.", minimum=1)
+    gradient_steps: int = setting(1, "Gradient steps for each `train_freq` steps.", minimum=1)
+    tau: float = setting(0.005, "How far a target network moves.", positive=True, maximum=1)
+    replay: Literal["uniform", "per", "lap"] = setting(
+        "uniform", "Sampling: uniform, prioritized (per) or loss-adjusted (lap).", fixed=True
+    )
+    priority_alpha: Literal["auto"] | float = setting(
+        "auto", "A priority's exponent: 0.6 for per, 0.4 for lap.", minimum=0, maximum=1, fixed=True
+    )
+    priority_beta: Rate = setting(
+        "linear(0.4, 1)", "The importance weights' exponent, for per.", minimum=0, maximum=1
+    )
+    max_grad_norm: float | None = setting(None, "The gradient's largest norm.", positive=True)
+    hidden: tuple[int, ...] = setting((256, 256), "Hidden layers' widths.", minimum=1, fixed=True)
+    activation_fn: Activation = setting("relu", "The hidden layers' activation.", fixed=True)
+
+    @abc.abstractmethod
+    def q_values(self, model: Any, observation: Any, action: Any) -> Array:
+        """The value of each given action. With None, of every discrete one, or of the policy's."""
+
+    def update_noise(self, rng: np.random.Generator, model: Any, steps: int) -> np.ndarray | None:
+        """The random numbers of some gradient steps, with a row for each."""
+        return None
+
+    def elapsed(self, before: int, now: int) -> dict[str, float]:
+        """Further rates for `prepare`, from the steps taken at the last call and at this one."""
+        return {}
+
+    def prepare(self, state: State, rates: Rates) -> State:
+        return state
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        if self.replay != "per":
+            self.refuse_unused(given, "priority_beta", "without replay=per")
+        if self.replay == "uniform":
+            self.refuse_unused(given, "priority_alpha", "with replay=uniform")
+        if self.buffer_size < envs:
+            raise UsageError(f"buffer_size must be at least the number of environments, {envs}.")
+        return self
+
+    def rates(self) -> dict[str, float | str]:
+        rates = super().rates()
+        return (
+            rates if self.replay == "per" else {k: rates[k] for k in rates if k != "priority_beta"}
+        )
+
+    def priorities(self, errors: np.ndarray) -> np.ndarray:
+        """Schaul et al. (2016) for per, and Fujimoto, Meger and Precup (2020) for lap."""
+        lap = self.replay == "lap"
+        alpha = (0.4 if lap else 0.6) if self.priority_alpha == "auto" else self.priority_alpha
+        return (np.maximum(np.abs(errors), 1) if lap else np.abs(errors) + 1e-6) ** np.float32(
+            alpha
+        )
+
+    def td_loss(self, errors: Float[Array, "*critic batch"], weight: Any, huber: bool) -> Array:
+        """Each sample is weighted before the mean. Loss-adjusted replay needs the Huber loss."""
+        each = optax.huber_loss(errors) if huber or self.replay == "lap" else errors**2
+        return (each if weight is None else weight * each).mean(-1).sum()
+
+    def perceptron(
+        self,
+        spec: Spec,
+        rng: np.random.Generator,
+        network: Network | None,
+        outputs: int,
+        extra: int = 0,
+        noisy: bool = False,
+    ) -> Perceptron:
+        encoder = Torso(rng, spec.observations, network, (), self.activation_fn)
+        return Perceptron(rng, encoder, [*self.hidden, outputs], self.activation_fn, extra, noisy)

@@ -1,0 +1,109 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
+
+import dataclasses
+from collections.abc import Set
+from typing import Any, Literal, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hotlap.algos import targets
+from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.off_policy import Batch
+from hotlap.algos.twin_critics import Critics, Model, TwinCritics, both
+from hotlap.core.settings import setting
+from hotlap.envs.spec import Spec
+from hotlap.nets.distributions import SquashedGaussian
+from hotlap.nets.values import Perceptron
+
+
+class _Extra(NamedTuple):
+    target: Critics
+    log_temperature: Array
+
+
+class _Learned(NamedTuple):
+    """Something for each part that has a gradient."""
+
+    actor: Any
+    critics: Any
+    log_temperature: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SAC(TwinCritics):
+    """SAC, for bounded continuous actions. Any setting may also be given as text."""
+
+    name = "sac"
+
+    ent_coef: Literal["auto"] | float = setting(
+        "auto", "The temperature: learned, from 1, or a constant.", minimum=0
+    )
+    target_entropy: Literal["auto"] | float = setting(
+        "auto", "What a learned temperature aims at, in nats: -1 for each dimension."
+    )
+
+    @property
+    def _outputs_per_dimension(self) -> int:
+        return 2
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        if self.ent_coef != "auto":
+            self.refuse_unused(given, "target_entropy", "with a constant ent_coef")
+        return super().fit(spec, envs, given)
+
+    def init(self, model: Model, envs: int) -> State:
+        log_temperature = jnp.float32(0)
+        optimiser = _Learned(*map(self._adam.init, (*model, log_temperature)))
+        return State(model, optimiser, _Extra(model.critics, log_temperature))
+
+    def act(
+        self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any]:
+        policy = SquashedGaussian.of(model.actor(observation))
+        return policy.mode() if noise is None else policy.sample(noise)[0], carry
+
+    def update_noise(self, rng: np.random.Generator, model: Model, steps: int) -> np.ndarray:
+        # One draw for the target's action, and one for the actor's.
+        return rng.standard_normal((steps, 2, self.batch_size, self._dimensions(model)), np.float32)
+
+    def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
+        steps, (actor, critics) = batch.transitions, state.model
+        learned_temperature = jnp.exp(state.extra.log_temperature)
+        temperature = learned_temperature if self.ent_coef == "auto" else self.ent_coef
+
+        def soft_value(
+            actor: Perceptron, critics: Critics, observation: Any, noise: Array
+        ) -> tuple[Array, Array]:
+            action, log_prob = SquashedGaussian.of(actor(observation)).sample(noise)
+            return both(critics, observation, action).min(0) - temperature * log_prob, log_prob
+
+        def loss(actor: Perceptron) -> tuple[Array, Array]:
+            value, log_prob = soft_value(actor, critics, steps.observation, batch.noise[1])
+            return -value.mean(), -log_prob.mean()
+
+        next_value, _ = soft_value(
+            actor, state.extra.target, steps.next_observation, batch.noise[0]
+        )
+        critic_grads, metrics, errors = self.critic_gradients(critics, batch, next_value)
+        actor_grads, entropy = eqx.filter_grad(loss, has_aux=True)(actor)
+        wanted = self.target_entropy
+        excess = entropy - (-self._dimensions(state.model) if wanted == "auto" else wanted)
+        metrics |= {"entropy": entropy, "ent_coef": jnp.float32(temperature)}
+        return Gradients(_Learned(actor_grads, critic_grads, excess), metrics, errors)
+
+    def apply(self, state: State, grads: _Learned, rates: Rates) -> State:
+        critics, critic_moments = self.step_critics(state, grads.critics, rates)
+        actor, actor_moments = self.step_actor(state, grads.actor, rates)
+        log_temperature, moments = state.extra.log_temperature, state.optimiser.log_temperature
+        if self.ent_coef == "auto":
+            log_temperature, moments = self._adam.step(
+                log_temperature, grads.log_temperature, moments, rates["learning_rate"]
+            )
+        return State(
+            Model(actor, critics),
+            _Learned(actor_moments, critic_moments, moments),
+            _Extra(targets.follow(state.extra.target, critics, self.tau), log_temperature),
+        )

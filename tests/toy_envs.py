@@ -1,5 +1,6 @@
 """Small real environments, each with one trait that users' environments have."""
 
+import ctypes
 import os
 import time
 from typing import ClassVar
@@ -151,6 +152,7 @@ class Noisy(Counter):
     def step(self, action):
         print("chatter from Python")
         os.write(1, b"chatter from C\n")
+        ctypes.CDLL("ucrtbase" if os.name == "nt" else None).puts(b"chatter in C's buffer")
         return super().step(action)
 
 

@@ -131,3 +131,30 @@ def test_the_user_is_told_when_episodes_start_anew(out, capsys):
     train(vector, out)
     assert hotlap.resume(out, steps=128, env=vector, quiet=True).steps >= 128
     assert "2 of the 2 episodes under way" in capsys.readouterr().err
+
+
+def test_an_extended_run_works_out_its_intervals_anew(out):
+    train(Counter, out)
+    hotlap.resume(out, steps=640, quiet=True)
+    assert [row["step"] for row in rows(out) if "eval/return" in row][2:] == [*range(128, 641, 64)]
+
+
+def test_a_best_from_other_terms_is_scored_again(out):
+    train(Counter, out)
+    hotlap.resume(out, steps=128, env_args={"length": 2}, quiet=True)
+    best = RunFolder(out).checkpoints.open("last").best
+    assert (best["step"], best["score"]) == (128, 3)
+
+
+def test_a_best_that_is_still_better_on_other_terms_stays(guess_run, out):
+    changes = {"env_args": {"offset": -10}, "learning_rate": 10.0, "max_grad_norm": None}
+    hotlap.resume(guess_run, steps=guess_run.steps + 96, out=out, quiet=True, **changes)
+    best = RunFolder(out).checkpoints.open("last").best
+    assert best["score"] == -45
+    assert hotlap.evaluate(out).mean == -45
+
+
+def test_a_run_that_is_no_longer_evaluated_has_no_best(out):
+    train(Counter, out)
+    hotlap.resume(out, steps=128, eval_episodes=0, quiet=True)
+    assert RunFolder(out).checkpoints.open().step == 128

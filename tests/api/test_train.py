@@ -1,4 +1,5 @@
 import dataclasses
+import random
 import tomllib
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
 
 from helpers import contents, learning_rows, rows, same_weights, train, weights
-from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely
+from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely, make_counter
 
 
 def config_of(run):
@@ -88,6 +89,51 @@ def test_an_object_is_used_as_given(out):
     assert (config_of(out)["preset"], config_of(out)["gae_lambda"]) == ("none", PPO().gae_lambda)
 
 
+@pytest.mark.parametrize("algo", [PPO(gamma=0.75), PPO.from_preset("cartpole", gamma=0.75)])
+def test_what_an_object_changes_overrides_the_file(algo, tmp_path, out):
+    (tmp_path / "file.toml").write_text("gamma = 0.5\nent_coef = 0.25")
+    train(Counter, out, algo, config=tmp_path / "file.toml")
+    assert (config_of(out)["gamma"], config_of(out)["ent_coef"]) == (0.75, 0.25)
+
+
+def test_what_hotlap_worked_out_for_a_run_is_worked_out_anew_unless_it_was_edited(tmp_path):
+    file = train(Counter, tmp_path / "a", steps=200).out / "config.toml"
+    file.write_text(file.read_text().replace("checkpoint_every = 20", "checkpoint_every = 7"))
+    again = hotlap.train(config=file, out=tmp_path / "b", steps=100, n_steps=8, quiet=True)
+    names = "eval_every", "log_every", "checkpoint_every", "batch_size"
+    assert [config_of(again)[name] for name in names] == [10, 1, 7, 16]
+
+
+def test_an_environment_that_draws_from_the_global_generators_is_seeded_too(tmp_path):
+    class Careless(Guess):
+        def _draw(self):
+            self.number = np.random.uniform(-1, 1) * random.random()  # noqa: NPY002
+            return np.array([self.number])
+
+    before = random.getstate()
+    first = train(Careless, tmp_path / "a")
+    assert random.getstate() == before
+    random.random()
+    assert same_weights(weights(first), weights(train(Careless, tmp_path / "b")))
+
+
+def test_a_time_limit_beyond_a_factorys_own_is_refused():
+    with pytest.raises(UsageError, match="already cuts its episodes at 200"):
+        train(lambda: gym.make("Pendulum-v1"), None, max_episode_steps=300)
+
+
+def test_recorded_arguments_that_another_environment_does_not_take_are_left_out(out, capsys):
+    train(Counter, out, env_args={"length": 2, "truncate": True})
+    assert hotlap.evaluate(out, make_counter).mean == 3
+    assert "does not take truncate" in capsys.readouterr().err
+
+
+def test_init_from_refuses_a_first_spread_that_it_would_overwrite(tmp_path):
+    parent = train("Pendulum-v1", tmp_path / "a", eval_episodes=0)
+    with pytest.raises(UsageError, match="log_std_init has no effect on weights"):
+        train("Pendulum-v1", None, init_from=parent, log_std_init=-2)
+
+
 def test_a_runs_own_config_makes_the_same_run(tmp_path):
     first = train(Guess, tmp_path / "a", env_args={"centre": 3}, seed=5, metrics="wrong:max")
     second = hotlap.train(config=first.out / "config.toml", out=tmp_path / "b", quiet=True)
@@ -108,6 +154,9 @@ def test_a_runs_own_config_makes_the_same_run(tmp_path):
         ({"workers": 3}, "3 workers cannot share 2"),
         ({"batch_size": 33}, "more than a rollout holds"),
         ({"log_std_init": -1}, "no effect on discrete actions"),
+        ({"algo": PPO.from_preset("cartpole", batch_size=33)}, "more than a rollout holds"),
+        ({"hidden": [], "activation_fn": "relu"}, "no effect without hidden layers"),
+        ({"learning_rate": "linear(1e-3, 0, fraction=0.1)"}, "must be above 0"),
         ({"metrics": "count"}, "success:last"),
         ({"best_by": "count"}, "--metric count:last"),
         ({"best_by": "length", "eval_every": 0}, "no effect"),

@@ -43,7 +43,8 @@ def test_presets_are_listed_with_their_settings(hotlap):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_json_is_one_object_whatever_the_environment_prints(workers, out):
+def test_json_is_one_object_whatever_the_environment_prints(workers, out, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     words = "train", f"{TOYS}:Noisy", *TINY, "--steps=64", f"--workers={workers}", f"--out={out}"
     done = subprocess.run(command_line(*words, "--json"), capture_output=True, text=True)
     result = json.loads(done.stdout)

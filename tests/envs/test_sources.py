@@ -79,6 +79,20 @@ def test_a_module_may_register_the_id(tmp_path, monkeypatch):
         del gym.registry["Mine-v0"]
 
 
+@pytest.mark.parametrize("entry", ["Own", "f'{__name__}:Own'"])
+def test_a_file_may_register_the_id_of_its_own_class(entry, tmp_path):
+    file = tmp_path / "own.py"
+    file.write_text(
+        "import gymnasium, toy_envs\nclass Own(toy_envs.Counter): pass\n"
+        f"gymnasium.register('Own-v0', {entry})"
+    )
+    try:
+        with opened(f"{file}:Own-v0", workers=1) as envs:
+            assert envs.spec.actions.choices == (2,)
+    finally:
+        del gym.registry["Own-v0"]
+
+
 def test_workers_serve_a_script_with_no_main_guard_and_import_no_jax(tmp_path):
     script = """
 import sys, gymnasium as gym, numpy as np, hotlap
@@ -93,11 +107,11 @@ class Mine(gym.Env):
 
 gym.register("ByClass-v0", Mine)
 gym.register("ByName-v0", "__main__:Mine")
-for env in (Mine, "ByClass-v0", "ByName-v0"):
+for env in (Mine, "ByClass-v0", "ByName-v0", lambda: gym.make("ByName-v0")):
     print(hotlap.train(env, steps=8, envs=1, workers=1, n_steps=8, eval_episodes=1).eval_mean)
 """
     done = run_script(script, tmp_path)
-    assert done.stdout.splitlines() == ["top of the script", "0.0", "0.0", "0.0"], done.stderr
+    assert done.stdout.splitlines() == ["top of the script", *4 * ["0.0"]], done.stderr
 
 
 def test_a_recorded_class_is_imported_aloud_and_a_recorded_function_is_not_called(capsys):

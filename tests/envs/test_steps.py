@@ -104,6 +104,12 @@ def test_an_empty_mask_is_harmless_only_in_a_terminal_state(back_end):
         play(two_of(Masked, back_end, {"empty_at": 3}), 5)
 
 
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_a_mask_that_only_steps_give_is_not_ignored(back_end):
+    with pytest.raises(RunError, match=r"at step 2 .* Return the mask from reset"):
+        play(two_of(Faulty, back_end, {"fault": "late mask"}), 3)
+
+
 def test_the_mask_setting_names_a_key_or_turns_masks_off():
     assert str(opened(Masked, args={"place": "ok"}, mask="ok").spec.mask) == "info['ok']"
     assert opened(Masked, mask="none").mask is None
@@ -129,7 +135,6 @@ def test_a_bad_number_is_named_with_its_environment_and_step(back_end, fault, sa
     ("fault", "kind", "says"),
     [
         ("shape", RunError, r"step 2 .* observation has shape \(3,\), but \(1,\)"),
-        ("late mask", RunError, "Return the mask from reset"),
         ("old", UsageError, "returned 4 values.*Gymnasium API"),
         ("raise", ZeroDivisionError, r"(?s)own bug.*environment 0 of Faulty, at step 2"),
     ],

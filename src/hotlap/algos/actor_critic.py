@@ -114,11 +114,11 @@ class ActorCritic(OnPolicy):
             self.refuse_unused(given, "log_std_init", "on discrete actions")
         images = spec.observations.has_images
         only_images = all(field.kind == "image" for field in spec.observations.fields)
-        return dataclasses.replace(
-            self,
-            hidden=(() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden,
-            shared=images if self.shared == "auto" else self.shared,
-        )
+        hidden = (() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden
+        if not hidden:
+            self.refuse_unused(given, "activation_fn", "without hidden layers")
+        shared = images if self.shared == "auto" else self.shared
+        return dataclasses.replace(self, hidden=hidden, shared=shared)
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         def torso() -> Torso:

@@ -76,6 +76,8 @@ class OffPolicy(Algorithm):
             self.refuse_unused(given, "priority_beta", "without replay=per")
         if self.replay == "uniform":
             self.refuse_unused(given, "priority_alpha", "with replay=uniform")
+        if not self.hidden:
+            self.refuse_unused(given, "activation_fn", "without hidden layers")
         if self.buffer_size < envs:
             raise UsageError(f"buffer_size must be at least the number of environments, {envs}.")
         return self

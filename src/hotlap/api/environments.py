@@ -48,7 +48,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
     algo = plan.algo.fit(envs.spec, envs.size, plan.given)
     if isinstance(algo, OffPolicy):
         algo = fit_to_memory(algo, envs.spec, plan.given)
-    return dataclasses.replace(plan, algo=algo, run=run.settled()), envs
+    return plan.fitted(algo, run.settled()), envs
 
 
 def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:

@@ -63,6 +63,7 @@ def evaluate(
     elif checkpoint is not None or algo is not None or network is not None:
         raise UsageError("checkpoint, algo and network are for opening a run folder.")
     source = plan.source_of(env, file, folder.path if folder else None)
+    file = plan.for_source(file, source)
     arguments = plan.arguments({**file.env_args, **file.eval_env_args}, env_args, "--env-arg")
     subject: Any = load(folder.path, checkpoint, algo=algo, network=network) if folder else policy
     if sample and not isinstance(subject, Policy):

@@ -1,6 +1,8 @@
 """From defaults, a preset, a file and arguments, in that order, to one plan for a run."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
@@ -8,21 +10,25 @@ from typing import Any
 from hotlap import presets
 from hotlap.algos.base import Algorithm
 from hotlap.api import code
-from hotlap.core import usercode
+from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared
 from hotlap.envs import source as sources
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
-from hotlap.runs.config import Config, Unrecorded
+from hotlap.runs.config import Config, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
 _EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", "best_by")
+_TERMS = ("eval_episodes", "eval_sample", "eval_max_steps", "max_episode_steps", "best_by")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`given` names the settings that the user chose: these are obeyed or refused."""
+    """`given` names the settings that the user chose: these are obeyed or refused.
+
+    `automatic` holds what was asked for, of the settings that Hotlap then worked out.
+    """
 
     source: Source
     eval_env_args: Mapping[str, Any]
@@ -31,6 +37,7 @@ class Plan:
     run: RunSettings
     preset: str
     given: Set[str]
+    automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         idle = self.given & self.run.changed() & set(_EVALUATION)
@@ -46,13 +53,31 @@ class Plan:
     def eval_source(self) -> Source:
         return dataclasses.replace(self.source, args={**self.source.args, **self.eval_env_args})
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.run.as_dict() | self.algo.as_dict()
+
+    @property
+    def evaluation_terms(self) -> str:
+        """Two scores can be compared if they were earned on the same terms."""
+        source, settings = self.eval_source, self.settings
+        terms = source.name, stored_arguments(source.args), [settings[name] for name in _TERMS]
+        return hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()[:16]
+
+    def fitted(self, algo: Algorithm, run: RunSettings) -> "Plan":
+        """With the values that Hotlap worked out, which a later run may work out anew."""
+        about, now = declared(RunSettings) | declared(type(algo)), run.as_dict() | algo.as_dict()
+        asked = {k: v for k, v in self.settings.items() if v != now[k] and not about[k].fixed}
+        return dataclasses.replace(self, algo=algo, run=run, automatic=asked)
+
     def as_config(self) -> Config:
         return Config(
             env=self.source.name,
             algo=code.algorithm_name(type(self.algo)),
             network=usercode.name_of(self.network) if self.network else None,
             preset=self.preset,
-            settings=self.run.as_dict() | self.algo.as_dict(),
+            settings=self.settings,
+            automatic=self.automatic,
             env_args=self.source.args,
             eval_env_args=self.eval_env_args,
         )
@@ -75,12 +100,12 @@ def make_plan(
     preset = preset or file.preset
     if isinstance(algo, Algorithm):
         cls, (preset, layer) = type(algo), _object_layer(algo, preset)
-        chosen = algo.changed() if algo.preset is None else set()
+        settings = {**_chosen_in(algo), **settings}
     else:
         cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
-        chosen = set()
-    given = {**file.settings, **settings}
-    algorithm, run = split_settings(cls, {**cls.run_defaults, **layer, **given})
+    given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
+    algorithm, run = split_settings(cls, {**cls.run_defaults, **layer, **file.automatic, **given})
+    file = for_source(file, source)
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
     return Plan(
         source=dataclasses.replace(
@@ -93,7 +118,7 @@ def make_plan(
         network=code.network_of(network, file.network),
         run=run,
         preset=preset,
-        given=chosen | given.keys() | ({"eval_env_args"} if eval_args else set()),
+        given=given.keys() | ({"eval_env_args"} if eval_args else set()),
     )
 
 
@@ -103,6 +128,19 @@ def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
     if file.env is None:
         raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
     return sources.resolve_recorded(file.env, folder)
+
+
+def for_source(file: Config, source: Source) -> Config:
+    """Without the arguments that were recorded for another environment, and do not fit this."""
+    recorded = {*file.env_args, *file.eval_env_args} if file.env not in (None, source.name) else ()
+    dropped = {key for key in recorded if not source.takes(key)}
+    if dropped:
+        terminal.say(f"{source.label} does not take {', '.join(sorted(dropped))}: left out.")
+    return dataclasses.replace(
+        file,
+        env_args={k: v for k, v in file.env_args.items() if k not in dropped},
+        eval_env_args={k: v for k, v in file.eval_env_args.items() if k not in dropped},
+    )
 
 
 def arguments(
@@ -155,3 +193,12 @@ def _object_layer(algo: Algorithm, name: str | None) -> tuple[str, dict[str, Any
         )
     layer = presets.named(algo.preset).settings(algo.name) if algo.preset else {}
     return algo.preset or "none", layer | algo.as_dict()
+
+
+def _chosen_in(algo: Algorithm) -> dict[str, Any]:
+    """The settings of an object that are the user's own, and not a default or a preset's."""
+    own = algo.as_dict()
+    if algo.preset is None:
+        return {name: own[name] for name in algo.changed()}
+    tuned = type(algo).from_preset(algo.preset).as_dict()
+    return {name: value for name, value in own.items() if value != tuned[name]}

@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from hotlap.algos.base import Algorithm
 from hotlap.api import code
 from hotlap.api.plan import Plan, make_plan, split_settings
 from hotlap.api.session import Run, Session
@@ -53,7 +52,8 @@ def resume(
         file, record = configs.read_run(folder.config)
         checkpoint = folder.checkpoints.open("last")
         cls = code.recorded_class(algo, file)
-        before = _as_dict(*split_settings(cls, file.settings))
+        old_algo, old_run = split_settings(cls, file.settings)
+        before = old_run.as_dict() | old_algo.as_dict()
         plan = make_plan(
             file,
             folder.path,
@@ -94,13 +94,9 @@ def resume(
         return session.run(target, started)
 
 
-def _as_dict(algo: Algorithm, run: RunSettings) -> dict[str, Any]:
-    return run.as_dict() | algo.as_dict()
-
-
 def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:
     about = declared(RunSettings) | declared(type(plan.algo))
-    for name, value in _as_dict(plan.algo, plan.run).items():
+    for name, value in plan.settings.items():
         if about[name].fixed and value != before[name]:
             raise UsageError(
                 f"{name} cannot change from {before[name]} on resume: the saved state depends on "
@@ -139,5 +135,5 @@ def _changes(old: configs.Config, new: configs.Config, step: int) -> list[dict[s
     return [
         {"step": step, "setting": name, "from": was.get(name), "to": value}
         for name, value in flat(new).items()
-        if value != was.get(name)
+        if value != was.get(name) and name not in new.automatic
     ]

@@ -66,7 +66,13 @@ class Session:
             evaluator = Evaluator(plan.algo, self.spec, envs, run)
         self._trainer = sync.make_trainer(plan.algo, model, self._envs, run.seed, place)
         self._monitor = Monitor(
-            self._trainer, evaluator, run, plan.algo.rates(), spans, self._quiet
+            self._trainer,
+            evaluator,
+            run,
+            plan.algo.rates(),
+            spans,
+            plan.evaluation_terms,
+            self._quiet,
         )
         return self._monitor
 

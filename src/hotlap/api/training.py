@@ -105,9 +105,12 @@ def require_same_meaning(parent: RunFolder, session: Session) -> None:
     """Refuse weights that have the right shapes, but would compute something else here."""
     config, record = configs.read_run(parent.config)
     record.spec.require(session.spec, str(parent.path), session.plan.source.label)
-    theirs = config.settings.get("activation_fn")
-    if theirs != session.plan.algo.as_dict().get("activation_fn"):
+    plan = session.plan
+    ours, theirs = plan.algo.as_dict(), config.settings
+    if theirs.get("activation_fn") != ours.get("activation_fn"):
         raise UsageError(
             f"The weights of {parent.path} need their own activation. "
-            f"Add --set activation_fn={theirs}."
+            f"Add --set activation_fn={theirs.get('activation_fn')}."
         )
+    if theirs.get("log_std_init") != ours.get("log_std_init"):
+        plan.algo.refuse_unused(plan.given, "log_std_init", "on weights from --init-from")

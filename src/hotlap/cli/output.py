@@ -1,6 +1,8 @@
 """Standard output, and the last line of a run."""
 
+import atexit
 import contextlib
+import ctypes
 import dataclasses
 import json
 import math
@@ -25,15 +27,28 @@ def stdout_reserved(reserved: bool) -> Iterator[None]:
         yield
         return
     sys.stdout.flush()
+    atexit.register(_hand_over_stdout)
     original = os.dup(1)
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        sys.stdout.flush()
+        _flush()
         os.dup2(original, 1)
         os.close(original)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
+
+
+def _hand_over_stdout() -> None:
+    """A library may still print as the process ends, which is after the JSON."""
+    with contextlib.suppress(OSError, ValueError):
+        _flush()
+        os.dup2(2, 1)
 
 
 def print_json(data: Mapping[str, Any]) -> None:

@@ -1,5 +1,8 @@
 """Every random number in a run comes from its one seed."""
 
+import contextlib
+import random
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 import numpy as np
@@ -26,3 +29,16 @@ def generator(seed: int, stream: Stream) -> np.random.Generator:
     """A generator independent of the other streams, of other seeds and of the environments."""
     key = (get_args(Stream).index(stream),)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+@contextlib.contextmanager
+def global_generators(seed: int) -> Iterator[None]:
+    """Seed `random` and `np.random`, which many environments draw from, and then put them back."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -69,7 +69,7 @@ class Declared(NamedTuple):
         if self.is_rate and value is not None:
             schedule = schedules.parse(value)
             yield schedule.start, schedule.end > 0
-            yield schedule.end, True
+            yield schedule.end, schedule.fraction == 1
         else:
             items = value if isinstance(value, tuple) else (value,)
             yield from ((item, False) for item in items if isinstance(item, int | float))

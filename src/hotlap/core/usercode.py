@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from hotlap.core.errors import UsageError, suggest
 
 _FILE_PREFIX = "hotlap_user_"
@@ -68,6 +70,11 @@ def name_of(code: Any) -> str:
     return f"{place}:{code.__qualname__}"
 
 
+def is_importable(module: str) -> bool:
+    """Whether another process would find the same module under this name."""
+    return module != "__main__" and not module.startswith(_FILE_PREFIX)
+
+
 def locations(place: str) -> Iterator[Path]:
     """The files and folders that importing `place` would read, found without running any."""
     if place.endswith(".py"):
@@ -111,4 +118,5 @@ def _import_file(path: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
+    cloudpickle.register_pickle_by_value(module)
     return module

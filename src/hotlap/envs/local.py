@@ -8,12 +8,13 @@ import gymnasium as gym
 import numpy as np
 
 from hotlap.core.errors import UsageError
+from hotlap.core.seeds import global_generators
 from hotlap.envs import masks
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import LARGEST, Episode, Tally, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
-from hotlap.envs.source import OLD_API, Source
+from hotlap.envs.source import OLD_API, Source, time_limit
 from hotlap.envs.spec import Spec
 
 _LONGEST_REPLAY = 30_000
@@ -78,7 +79,8 @@ class LocalEnvs(Envs):
         self, source: Source, size: int, options: Options, first: gym.Env, offset: int = 0
     ) -> None:
         self.name, self.size, self._options = source.label, size, options
-        self.time_limit = _time_limit(first)
+        self.time_limit = time_limit(first)
+        self._seeded = contextlib.ExitStack()
         self._slots = [_Slot(first, Tally(offset, options.metrics))]
         try:
             for index in range(offset + 1, offset + size):
@@ -95,6 +97,7 @@ class LocalEnvs(Envs):
             raise
 
     def reset(self, seeds: Sequence[int]) -> None:
+        self._seed_globals(seeds)
         for slot in self._slots:
             slot.idle = True
         for slot, seed in zip(self._slots, seeds, strict=False):
@@ -159,6 +162,7 @@ class LocalEnvs(Envs):
         ]
 
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
+        self._seed_globals(seeds)
         exact = []
         for slot, state, seed in zip(self._slots, saved, seeds, strict=True):
             exact.append(state is not None and self._replay(slot, state))
@@ -168,9 +172,14 @@ class LocalEnvs(Envs):
         return exact
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
+        with self._seeded as stack:
             while self._slots:
                 stack.callback(self._slots.pop().env.close)
+
+    def _seed_globals(self, seeds: Sequence[int]) -> None:
+        # An evaluation's resets would make training draw the same numbers again and again.
+        if self._options.autoreset:
+            self._seeded.enter_context(global_generators(seeds[0]))
 
     def _find_spec(self) -> None:
         slot = self._slots[0]
@@ -183,8 +192,7 @@ class LocalEnvs(Envs):
         )
         self.spec = Spec(Observations.of(slot.env.observation_space), actions, mask)
         self._scalar_actions = isinstance(slot.env.action_space, gym.spaces.Discrete)
-        unmasked = mask is None and actions.discrete and self._options.mask == "auto"
-        self._late_mask_keys = masks.INFO_KEYS if unmasked else ()
+        self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
 
     def _reset(self, slot: _Slot, seed: int | None) -> None:
         try:
@@ -197,12 +205,7 @@ class LocalEnvs(Envs):
         if mask is not None and spec.mask is not None:
             given = spec.mask.fetch(slot.observation, slot.info, slot.call)
             mask[row] = masks.read_mask(given, spec.actions)
-        for key in self._late_mask_keys:
-            if key in slot.info:
-                raise BadData(
-                    f"info holds {key!r}, which the first reset() did not give. "
-                    "Return the mask from reset() too, or set mask=none"
-                )
+        masks.refuse_late(self._late_mask_keys, slot.info)
 
     def _look(self, rows: Sequence[int] | None = None) -> None:
         """Read the observations to act on: those of `rows`, or all of them afresh."""
@@ -261,12 +264,3 @@ class LocalEnvs(Envs):
         reached = self.spec.observations.stack([slot.observation])
         pairs = zip(reached, state["observation"], strict=True)
         return slot.tally.score == state["score"] and all(np.array_equal(a[0], b) for a, b in pairs)
-
-
-def _time_limit(env: gym.Env) -> int | None:
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    return min(limits, default=None)

@@ -1,7 +1,7 @@
 """Action masks in any convention, as one flat boolean vector with an entry for each choice."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from hotlap.core.errors import UsageError, suggest
 from hotlap.envs.actions import Actions
 from hotlap.envs.observations import BadData
 
-INFO_KEYS = ("action_mask", "legal_action_mask")
+_INFO_KEYS = ("action_mask", "legal_action_mask")
 _METHODS = ("action_masks",)
 _OBSERVATION_KEYS = ("action_mask", "mask")
 
@@ -48,7 +48,7 @@ def find_mask(
         raise UsageError(f"mask={setting} needs discrete actions, but these are {actions}.")
     auto = setting == "auto"
     observed = observation if isinstance(observation, Mapping) else {}
-    for key in INFO_KEYS if auto else (setting,):
+    for key in _INFO_KEYS if auto else (setting,):
         if key in info:
             return MaskSource("info", key)
     for key in _METHODS if auto else (setting,):
@@ -66,6 +66,20 @@ def find_mask(
     )
 
 
+def late_keys(setting: str, actions: Actions, found: MaskSource | None) -> tuple[str, ...]:
+    """The keys of info under which a mask, arriving after the first reset, would go unheeded."""
+    return _INFO_KEYS if found is None and actions.discrete and setting == "auto" else ()
+
+
+def refuse_late(keys: Sequence[str], info: Mapping[str, Any]) -> None:
+    for key in keys:
+        if key in info:
+            raise BadData(
+                f"info holds {key!r}, which the first reset() did not give. "
+                "Return the mask from reset() too, or set mask=none"
+            )
+
+
 def read_mask(mask: Any, actions: Actions) -> np.ndarray:
     """A new flat mask, in which every component of the action has a legal choice."""
     flat = _flatten(mask, actions)
@@ -74,7 +88,7 @@ def read_mask(mask: Any, actions: Actions) -> np.ndarray:
         stop += choices
         if not flat[stop - choices : stop].any():
             part = f" in component {component}" if actions.size > 1 else ""
-            raise BadData(f"the action mask allows no action{part}, though the episode goes on")
+            raise BadData(f"the action mask allows no action{part}, but the state is not terminal")
     return flat
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
+from hotlap.envs import registry
 
 EnvLike = str | Callable[..., gym.Env | VectorEnv] | VectorEnv
 
@@ -22,8 +22,6 @@ OLD_API = (
     "reset(seed=None, options=None), and (observation, reward, terminated, truncated, info) "
     "from step(). The shimmy package can wrap an old Gym environment for you."
 )
-
-_EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco",) * 2}
 
 _built_here: set[str] = set()
 
@@ -40,6 +38,7 @@ class Source:
     maker: registration.EnvSpec | EnvLike
     args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     max_episode_steps: int | None = None
+    registrations: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -50,6 +49,15 @@ class Source:
     def is_instance(self) -> bool:
         """Whether this is the user's own vector environment, of which there is only one."""
         return isinstance(self.maker, VectorEnv)
+
+    def takes(self, argument: str) -> bool:
+        parameters = self._parameters()
+        return parameters is None or argument in parameters
+
+    def portable(self) -> "Source":
+        """For another process, where a factory may ask for an id that this one registered."""
+        is_id = isinstance(self.maker, registration.EnvSpec)
+        return self if is_id else dataclasses.replace(self, registrations=registry.export())
 
     def build(self) -> gym.Env | VectorEnv:
         identity = f"{self.name} {self.args}"
@@ -68,11 +76,11 @@ class Source:
         return env
 
     def _construct(self) -> gym.Env | VectorEnv:
-        maker = usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
-        limit = self.max_episode_steps
+        maker, limit = self._loaded(), self.max_episode_steps
+        registry.adopt(self.registrations)
+        self._check_args()
         env: object
         if isinstance(maker, registration.EnvSpec):
-            self._check_args(_creator(maker))
             spec = dataclasses.replace(maker, kwargs={**maker.kwargs, **self._own_args()})
             # The step record's own checks do the work of Gymnasium's checker.
             return gym.make(spec, max_episode_steps=limit, disable_env_checker=True)
@@ -81,7 +89,6 @@ class Source:
                 raise UsageError("A vector environment is already built: it takes no env_args.")
             env = maker
         elif callable(maker):
-            self._check_args(maker)
             env = maker(**self._own_args())
         else:
             raise UsageError(f"{self.name} is neither a class nor a function that builds one.")
@@ -94,6 +101,11 @@ class Source:
                 "max_episode_steps cannot cut the episodes of a vector environment. "
                 "Wrap each environment in it with gymnasium.wrappers.TimeLimit."
             )
+        if (own := time_limit(env)) and own < limit:
+            raise UsageError(
+                f"max_episode_steps={limit} has no effect, because {self.label} already cuts its "
+                f"episodes at {own} steps. Raise that limit where the environment is built."
+            )
         return gym.wrappers.TimeLimit(env, limit)
 
     def _own_args(self) -> dict[str, Any]:
@@ -103,16 +115,34 @@ class Source:
             for key, value in self.args.items()
         }
 
-    def _check_args(self, maker: Callable[..., Any]) -> None:
+    def _check_args(self) -> None:
+        if (parameters := self._parameters()) is not None:
+            for key in self.args.keys() - parameters:
+                hint = suggest(key, parameters) if parameters else "It takes none."
+                raise UsageError(f"{self.label} has no argument {key!r}. {hint}")
+
+    def _parameters(self) -> list[str] | None:
+        """The arguments that the environment takes, or None if it may take any."""
+        maker = self._loaded()
         try:
-            parameters = inspect.signature(maker).parameters
-        except ValueError:
-            return
-        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            return
-        for key in self.args.keys() - parameters.keys():
-            hint = suggest(key, parameters) if parameters else "It takes none."
-            raise UsageError(f"{self.label} has no argument {key!r}. {hint}")
+            is_id = isinstance(maker, registration.EnvSpec)
+            parameters = inspect.signature(registry.creator(maker) if is_id else maker).parameters
+        except (TypeError, ValueError):
+            return None
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        return None if takes_any else list(parameters)
+
+    def _loaded(self) -> Any:
+        return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
+
+
+def time_limit(env: gym.Env) -> int | None:
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
 
 
 def resolve(env: EnvLike) -> Source:
@@ -158,7 +188,7 @@ def _from_text(text: str) -> Source:
     if ":" not in text:
         if text.endswith(".py"):
             raise UsageError(f"Name the class or the factory in the file too: {text}:MyEnv.")
-        spec = _registered(text)
+        spec = registry.find(text)
         return Source(spec.id, spec)
     place, target = usercode.split(text)
     module = usercode.import_place(place)
@@ -167,38 +197,5 @@ def _from_text(text: str) -> Source:
     if is_code and (hasattr(module, target.split(".")[0]) or target not in gym.registry):
         usercode.load(text)
         return Source(name, name)
-    spec = _registered(target)
+    spec = registry.find(target)
     return Source(f"{usercode.split(name)[0]}:{spec.id}", spec)
-
-
-def _registered(text: str) -> registration.EnvSpec:
-    """The id that `text` means, whatever its case. With no version it means the newest."""
-    wanted = text.casefold()
-    specs = list(gym.registry.values())
-    matches = [spec for spec in specs if spec.id.casefold() == wanted] or [
-        spec for spec in specs if spec.id.rpartition("-v")[0].casefold() == wanted
-    ]
-    if not matches:
-        other = "Give a Gymnasium id, FILE.py:Class, or module:Id-v0 if a module registers it."
-        raise UsageError(f"There is no environment {text!r}. {suggest(text, gym.registry, other)}")
-    spec = gym.registry.get(text) or max(matches, key=lambda spec: spec.version or 0)
-    if isinstance(spec.entry_point, str):
-        _require_extra(spec)
-        if spec.entry_point.startswith("__main__:"):
-            # A worker has another __main__, so the class itself has to travel.
-            return dataclasses.replace(spec, entry_point=_creator(spec))
-    return spec
-
-
-def _creator(spec: registration.EnvSpec) -> Any:
-    entry = spec.entry_point
-    return registration.load_env_creator(entry) if isinstance(entry, str) else entry
-
-
-def _require_extra(spec: registration.EnvSpec) -> None:
-    for prefix, (module, extra) in _EXTRAS.items():
-        if str(spec.entry_point).startswith(prefix) and importlib.util.find_spec(module) is None:
-            raise UsageError(
-                f"{spec.id} needs Hotlap's {extra} extra. In Hotlap's folder, run: "
-                f'pip install ".[{extra}]"'
-            )

@@ -78,6 +78,7 @@ class VectorEnvs(Envs):
                 self._options.mask, actions, first, _InfoRow(info, 0), self._has_method
             )
             self.spec = Spec(Observations.of(self._env.single_observation_space), actions, mask)
+            self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
         self.observation = self._copy_observations()
         self.mask = self._read_masks(self.spec.all_legal(self.size), info, ~self._resetting)
 
@@ -139,8 +140,9 @@ class VectorEnvs(Envs):
             tally = self._tallies[row]
             try:
                 checked[row] = reward = finite_number(rewards[row], "the reward")
-                own = info.get("final_info", {}) if has_reset[row] else info
-                tally.add(reward, _InfoRow(own, row))
+                own = _InfoRow(info.get("final_info", {}) if has_reset[row] else info, row)
+                masks.refuse_late(self._late_mask_keys, own)
+                tally.add(reward, own)
             except BadData as error:
                 self._blame(error, row, tally.length + 1)
         return checked

@@ -47,6 +47,7 @@ class WorkerEnvs(Envs):
         edges = [size * worker // workers for worker in range(workers + 1)]
         self._rows = [slice(*pair) for pair in itertools.pairwise(edges)]
         self._remotes: list[Remote] = []
+        source = source.portable()
         try:
             for rows in self._rows:
                 share = functools.partial(_Share, source, rows, options)

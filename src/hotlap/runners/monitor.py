@@ -5,17 +5,18 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+import jax
 import numpy as np
 
-from hotlap.agents.arrays import name_arrays
+from hotlap.agents.arrays import fill, name_arrays
 from hotlap.agents.scores import Scores
 from hotlap.core import schedules, terminal
 from hotlap.core.errors import RunError
 from hotlap.runners.display import Display
 from hotlap.runners.evaluator import Evaluator
 from hotlap.runners.history import History
+from hotlap.runners.selection import Selection
 from hotlap.runners.signals import StopRequest
 from hotlap.runners.trainer import Advance, Trainer
 from hotlap.runs.checkpoints import Checkpoint
@@ -34,13 +35,14 @@ class Monitor:
         settings: RunSettings,
         rates: Mapping[str, float | str],
         spans: Mapping[str, schedules.Span],
+        terms: str,
         quiet: bool,
     ) -> None:
         self._trainer, self._evaluator, self._settings = trainer, evaluator, settings
         self._rates, self._spans, self._metrics = rates, spans, settings.episode_metrics
         self._display, self._stop = Display(settings.steps, quiet), StopRequest()
         self.history = History()
-        self._best: dict[str, Any] | None = None
+        self._selection = Selection(settings.best_by, terms)
         self._log_position = self._next_duty = 0
         self._saved_at: int | None = None
         self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
@@ -48,7 +50,7 @@ class Monitor:
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state()
         self.history, self._log_position = History(**saved["history"]), saved["log_position"]
-        self._best, self._saved_at = checkpoint.best, checkpoint.step
+        self._selection.best, self._saved_at = checkpoint.best, checkpoint.step
         if restarted := self._trainer.restore(saved["trainer"], checkpoint.step):
             terminal.say(
                 f"{restarted} of the {self._settings.envs} episodes under way could not be played "
@@ -62,6 +64,7 @@ class Monitor:
         self._log = Log(folder.path, self.history.step, self._log_position)
         with contextlib.closing(self._log), self._stop, self._display:
             self._save()
+            self._review_best()
             self._clock = time.perf_counter()
             try:
                 yield
@@ -124,7 +127,7 @@ class Monitor:
             if "eval" in due:
                 means = self._evaluate()
                 row |= {f"eval/{name}": mean for name, mean in means.items()}
-                if self._consider(means):
+                if self._selection.consider(history.step, means):
                     due.add("checkpoint")
             self._log.write(history.step, row)
         if "checkpoint" in due:
@@ -148,20 +151,23 @@ class Monitor:
         self._display.note(f"Evaluation at step {self.history.step:,}: {told}{cut}")
         return means | {"cut": len(scores.cut)} if scores.cut else means
 
-    def _consider(self, means: Mapping[str, float]) -> bool:
-        """Make this step the best if it is. A tie goes to the weights that have trained longer."""
-        by = self._settings.best_by
-        name, sign = by.removeprefix("-"), -1 if by.startswith("-") else 1
-        if name not in means:
+    def _review_best(self) -> None:
+        """A best from before a resume has to hold its place on today's terms."""
+        selection, step = self._selection, self._selection.step
+        if step is None or self.finished:
+            return
+        if not self._settings.eval_every:
             terminal.say(
-                f"No evaluation episode reported {name!r}, so best_by has nothing to go on."
+                f"Nothing is evaluated from here on, so step {step:,} is no longer the best."
             )
-            return False
-        best = self._best
-        if best and best["by"] == by and sign * means[name] < sign * best["score"]:
-            return False
-        self._best = {"step": self.history.step, "by": by, "score": means[name]}
-        return True
+            selection.best = None
+        elif selection.outdated:
+            assert self._evaluator is not None
+            model = self._trainer.model
+            weights = fill(model, self._folder.checkpoints.open(step).model())
+            placed = jax.device_put(weights, jax.tree.leaves(model)[0].device)
+            selection.best = None
+            selection.consider(step, self._evaluator.for_selection(placed).means())
 
     def _save(self) -> None:
         step = self.history.step
@@ -177,6 +183,6 @@ class Monitor:
             "trainer": self._trainer.save(),
         }
         checkpoints = self._folder.checkpoints
-        checkpoints.write(step, model, state, self._best)
+        checkpoints.write(step, model, state, self._selection.best)
         self._saved_at = step
-        checkpoints.prune(self._settings.keep_checkpoints, (self._best or {}).get("step"))
+        checkpoints.prune(self._settings.keep_checkpoints, self._selection.step)

@@ -28,20 +28,25 @@ class Unrecorded:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """What a settings file holds. `env`, `algo` and `network` are names, never code."""
+    """What a settings file holds. `env`, `algo` and `network` are names, never code.
+
+    `automatic` holds what was asked for, of the settings that Hotlap worked out for a run and
+    that nobody has edited since.
+    """
 
     env: str | None = None
     algo: str | None = None
     network: str | None = None
     preset: str | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record:
-    """The `[record]` table of a run's own file. `--config` passes over it."""
+    """The `[record]` table of a run's own file. `--config` has no use for these."""
 
     spec: Spec
     spans: Mapping[str, Span]
@@ -83,6 +88,10 @@ def write_run(path: Path, config: Config, record: Record) -> None:
         "format": files.FORMAT,
         **({"init_from": record.init_from} if record.init_from else {}),
         "changes": [{k: _or_none(v) for k, v in change.items()} for change in record.changes],
+        "automatic": {
+            name: {"asked": _or_none(asked), "got": data[name]}
+            for name, asked in config.automatic.items()
+        },
         "schedules": dict(record.spans),
         "platform": dict(record.platform),
         "spaces": record.spec.to_dict(),
@@ -120,7 +129,20 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     for name, value in rest.items():
         if isinstance(value, dict):
             raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
-    return Config(**names, **tables, settings=rest)
+    return Config(**names, **tables, settings=rest, automatic=_automatic(data))
+
+
+def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:
+    match data:
+        case {"record": {"automatic": dict(table)}}:
+            return {
+                name: entry["asked"]
+                for name, entry in table.items()
+                if isinstance(entry, dict)
+                and "asked" in entry
+                and entry.get("got") == data.get(name)
+            }
+    return {}
 
 
 def _or_none(value: Any) -> Any:

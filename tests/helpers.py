@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,21 @@ from hotlap.runs.folder import RunFolder
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 TINY = {"envs": 2, "n_steps": 16, "n_epochs": 2, "steps": 64, "eval_episodes": 2}
+SMALL_REPLAY = {"hidden": [8], "batch_size": 8, "learning_starts": 16, "train_freq": 4}
+SMALL_REPLAY |= {"steps": 64, "eval_episodes": 2}
 
 
 def train(env, out, algo=None, **options):
     """A few updates. Tests that keep these sizes share their compiled code."""
     return hotlap.train(env, algo, out=out, **{"preset": "none", "quiet": True} | TINY | options)
+
+
+def train_from_replay(env, out, algo, **options):
+    return hotlap.train(env, algo, out=out, preset="none", quiet=True, **SMALL_REPLAY | options)
+
+
+def config_of(run):
+    return tomllib.loads(Path(run, "config.toml").read_text())
 
 
 def opened(env, size=1, workers=0, args=None, **options):

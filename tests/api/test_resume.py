@@ -10,7 +10,7 @@ import hotlap
 from hotlap import UsageError
 from hotlap.runs.folder import RunFolder
 
-from helpers import contents, learning_rows, rows, same_weights, train, weights
+from helpers import contents, learning_rows, rows, same_weights, train, train_from_replay, weights
 from toy_envs import Counter, Guess, make_counter
 
 
@@ -51,6 +51,24 @@ def test_a_resumed_run_equals_one_left_alone(name, trouble, kind, tmp_path):
     assert same_weights(weights(whole, "best"), weights(resumed, "best"))
     assert learning_rows(whole) == learning_rows(resumed)
     assert (whole.updates, whole.eval_mean) == (resumed.updates, resumed.eval_mean)
+
+
+@pytest.mark.parametrize(
+    ("name", "algo", "own"),
+    [
+        ("Taxi-v4", "dqn", {"n_steps": 3, "envs": 3, "target_update_interval": 50}),
+        ("Pendulum-v1", "td3", {"buffer_size": 50}),
+        ("Pendulum-v1", "sac", {}),
+    ],
+)
+def test_exploration_targets_and_priorities_go_on_from_where_they_were(name, algo, own, tmp_path):
+    options = {"steps": 400, "replay": "per", "eval_episodes": 0, **own}
+    whole = train_from_replay(name, tmp_path / "whole", algo, **options)
+    with pytest.raises(MemoryError):
+        train_from_replay(lambda: Trips(gym.make(name), crash), tmp_path / "cut", algo, **options)
+    resumed = hotlap.resume(tmp_path / "cut", env=name, quiet=True)
+    assert same_weights(weights(whole), weights(resumed))
+    assert learning_rows(whole) == learning_rows(resumed)
 
 
 def rates(run):

@@ -1,6 +1,5 @@
 import dataclasses
 import random
-import tomllib
 from pathlib import Path
 
 import equinox as eqx
@@ -16,12 +15,8 @@ from hotlap import PPO, RunError, UsageError, presets
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
 
-from helpers import contents, learning_rows, rows, same_weights, train, weights
+from helpers import config_of, contents, learning_rows, rows, same_weights, train, weights
 from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely, make_counter
-
-
-def config_of(run):
-    return tomllib.loads(Path(run, "config.toml").read_text())
 
 
 def test_cartpole_is_solved_with_no_settings():

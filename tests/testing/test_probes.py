@@ -3,7 +3,7 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from hotlap import PPO, testing
+from hotlap import DQN, PPO, SAC, TD3, testing
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -15,6 +15,20 @@ def test_ppo_passes(probe, continuous):
 def test_ppo_passes_in_workers_with_one_shared_network_and_no_normalisation():
     algo = PPO(shared=True, norm_obs=False, norm_reward=False, n_steps=32)
     testing.check(algo, testing.TimeLimit, workers=2)
+
+
+QUICK = {"hidden": [32, 32], "batch_size": 32, "learning_starts": 200, "tau": 0.1}
+QUICK |= {"learning_rate": "linear(5e-3, 1e-5)", "train_freq": 8, "gradient_steps": 8}
+
+
+@pytest.mark.parametrize("probe", testing.PROBES)
+@pytest.mark.parametrize(
+    "algo",
+    [DQN(target_update_interval=4, **QUICK), TD3(**QUICK), SAC(target_entropy=-3, **QUICK)],
+    ids=lambda algo: algo.name,
+)
+def test_the_algorithms_with_replay_pass(algo, probe):
+    testing.check(algo, probe, continuous=algo.name != "dqn", steps=3000)
 
 
 class TimeLimitTerminates(PPO):

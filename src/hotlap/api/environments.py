@@ -47,6 +47,11 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
         run = dataclasses.replace(run, eval_every=0)
     algo = plan.algo.fit(envs.spec, envs.size, plan.given)
     if isinstance(algo, OffPolicy):
+        if algo.learning_starts >= run.steps:
+            raise UsageError(
+                f"The run's {run.steps:,} steps are all random warm-up, so nothing would be "
+                f"learned. Raise --steps, or lower learning_starts from {algo.learning_starts:,}."
+            )
         algo = fit_to_memory(algo, envs.spec, plan.given)
     return plan.fitted(algo, run.settled()), envs
 

@@ -1,0 +1,100 @@
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import hotlap
+from hotlap import DQN
+from hotlap.algos import targets
+from hotlap.algos.off_policy import Batch
+from hotlap.nets import values
+from hotlap.replay.storage import Transitions
+
+from helpers import config_of, opened, rows, train_from_replay
+from toy_envs import Counter, Masked
+
+
+def with_q(algo, q):
+    """A model for Masked whose action values are `q` in every state."""
+    model = algo.build(opened(Masked).spec, np.random.default_rng(0), None)
+    bias = np.float32([np.mean(q), *q] if algo.dueling else q)
+    model = jax.tree.map(np.zeros_like, model)
+    return eqx.tree_at(lambda model: model.layers[-1].mean.bias, model, bias)
+
+
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("dueling", [False, True])
+def test_the_target_ignores_an_illegal_action_whose_value_is_100(double, dueling):
+    algo = DQN(double=double, dueling=dueling, hidden=[2])
+    state = algo.init(with_q(algo, [0, 3, 1, 100]), 1)._replace(extra=with_q(algo, [0, 4, 6, 100]))
+    seen, legal = (np.zeros((2, 1), np.float32),), np.array([[0, 1, 1, 0], [1, 1, 1, 1]], bool)
+    steps = Transitions(seen, np.zeros((2, 1), int), np.ones(2), np.full(2, 0.5), seen, legal)
+    errors = algo.gradients(state, Batch(steps, None, None), {}).errors
+    assert errors.tolist() == [1 + 0.5 * (4 if double else 6), 1 + 0.5 * 100]
+
+
+def test_dueling_values_have_the_states_value_as_their_mean():
+    assert values.dueling(np.float32([[10, 1, 2, 6]])).tolist() == [[8, 9, 13]]
+
+
+def test_a_random_action_has_the_chance_epsilon_and_is_uniform_over_the_legal_ones():
+    algo, size = DQN(hidden=[2]), 30_000
+    model = with_q(algo, [-5, 3, 1, 100])
+    noise = algo.noise(np.random.default_rng(0), model, {"epsilon": 0.3}, size)
+    mask = np.tile([True, True, True, False], (size, 1))
+    action, _ = algo.act(model, (np.zeros((size, 1)),), mask, None, noise)
+    shares = np.bincount(action[:, 0], minlength=4) / size
+    np.testing.assert_allclose(shares, [0.1, 0.8, 0.1, 0], rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"n_steps": 3, "dueling": True, "noisy": True, "replay": "per", "envs": 2}]
+)
+def test_dqn_learns_the_values_of_legal_actions_and_never_takes_another(options, out):
+    common = {"steps": 6000, "target_update_interval": 100, "gamma": 0.5, "batch_size": 32}
+    rate = "linear(1e-2, 1e-4)"
+    run = train_from_replay(Masked, out, "dqn", learning_rate=rate, hidden=[32], **common | options)
+    assert run.eval_mean == 1 + 2 + 3 + 3 + 1
+    policy = hotlap.load(out, "last")
+    assert policy.value([3], [1, 0, 0, 1]) == pytest.approx(3 + 0.5 * 1, rel=0.1)
+    with pytest.raises(hotlap.UsageError, match="needs one to act"):
+        policy.act([0])
+
+
+@pytest.mark.parametrize(
+    ("tau", "before", "now", "share"), [(1, 3, 9, 0), (1, 9, 10, 1), (0.5, 9, 21, 0.75)]
+)
+def test_the_target_moves_once_for_each_interval_of_steps(tau, before, now, share):
+    algo = DQN(tau=tau, target_update_interval=10, hidden=[2])
+    state = algo.init(with_q(algo, [8] * 4), 1)._replace(extra=with_q(algo, [0] * 4))
+    moved = algo.prepare(state, algo.elapsed(before, now))
+    assert moved.extra.layers[-1].mean.bias.tolist() == [8 * share] * 4
+
+
+def test_epsilon_may_fall_exponentially(out):
+    train_from_replay(Counter, out, "dqn", epsilon="exponential(1, 0.01, fraction=0.5)")
+    by_step = {row["step"]: row["train/epsilon"] for row in rows(out)}
+    assert (by_step[20], by_step[64]) == pytest.approx((0.1, 0.01))
+
+
+def test_noisy_layers_explore_in_place_of_epsilon_and_are_quiet_in_evaluation(out):
+    train_from_replay(Counter, out, "dqn", noisy=True, steps=20)
+    policy = hotlap.load(out)
+    assert config_of(out)["epsilon"] == 0
+    assert len({int(policy.act([1])) for _ in range(200)}) == 1
+    assert len({int(policy.act([1], deterministic=False)) for _ in range(200)}) == 2
+
+
+def test_factorised_noise_is_the_outer_product_of_its_two_vectors():
+    rng = np.random.default_rng(0)
+    layer, x = values.Dense(rng, 3, 2, noisy=True), rng.standard_normal((1, 3))
+    noise = values.factorised_noise(rng, 1, 5)
+    weight = layer.mean.weight + layer.spread.weight * np.outer(noise[0, :3], noise[0, 3:])
+    bias = layer.mean.bias + layer.spread.bias * noise[0, 3:]
+    np.testing.assert_allclose(layer(x, noise), x @ weight + bias, rtol=1e-5)
+
+
+def test_a_terminal_state_adds_nothing_whatever_its_values():
+    q = np.float32([[7, 9]])
+    target = targets.double_q_target(np.ones(1), np.zeros(1), choosing_q=q, target_q=q, legal=None)
+    assert target.tolist() == [1]

@@ -1,0 +1,132 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import hotlap
+from hotlap import DQN, SAC, TD3, Agent, UsageError
+from hotlap.testing import ActionReward
+
+from helpers import SMALL_REPLAY
+from toy_envs import Masked
+
+SMALL = {name: SMALL_REPLAY[name] for name in ("hidden", "batch_size", "learning_starts")}
+ONE = Box(0, 9, (1,))
+
+
+def drive(agent, env, steps, seed=0):
+    """The user's own loop. Returns the actions."""
+    actions, (observation, info) = [], env.reset(seed=seed)
+    for _ in range(steps):
+        actions.append(agent.act(observation, mask=info.get("action_mask")))
+        after, reward, terminated, truncated, info = env.step(actions[-1])
+        ends = {"terminated": terminated, "truncated": truncated}
+        mask = info.get("action_mask")
+        agent.observe(observation, actions[-1], reward, after, next_mask=mask, **ends)
+        agent.learn()
+        observation, info = env.reset() if terminated or truncated else (after, info)
+    return np.array(actions)
+
+
+def agent_for(env, algo, **options):
+    return Agent(algo, env.observation_space, env.action_space, **options)
+
+
+def test_an_agent_learns_the_values_of_legal_actions():
+    own = {"gamma": 0.5, "learning_rate": "linear(1e-2, 1e-4)", "target_update_interval": 100}
+    agent = agent_for(Masked(), DQN(hidden=[32], learning_starts=100, **own), steps=6000)
+    drive(agent, Masked(), 6000)
+    assert agent.steps == 6000
+    assert agent.q_values([3])[[0, 3]] == pytest.approx([0.5, 3.5], abs=0.3)
+    assert agent.q_values([3], 3) == pytest.approx(agent.q_values([3])[3])
+    assert agent.act([3], [1, 1, 0, 0], deterministic=True) in (0, 1)
+
+
+@pytest.mark.parametrize("cls", [TD3, SAC])
+def test_an_agent_works_in_the_environments_own_units(cls):
+    env = gym.wrappers.RescaleAction(ActionReward(continuous=True), np.float32(10), np.float32(20))
+    agent = agent_for(env, cls(hidden=[32], batch_size=32, learning_starts=200, learning_rate=1e-2))
+    actions = drive(agent, env, 800)
+    assert all(map(env.action_space.contains, actions))
+    assert agent.act([0], deterministic=True) > 19
+    assert agent.q_values([0], [17.5]) == pytest.approx(0.5, abs=0.15)
+    assert agent.q_values([0]) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "algo"),
+    [
+        ("Taxi-v4", DQN(replay="per", n_steps=3, noisy=True, epsilon="linear(1, 0)", **SMALL)),
+        ("Pendulum-v1", TD3(replay="lap", buffer_size=30, **SMALL)),
+        ("Pendulum-v1", SAC(**SMALL)),
+    ],
+)
+def test_a_loaded_agent_goes_on_exactly_as_the_saved_one_does(name, algo, tmp_path):
+    env, path = gym.make(name), tmp_path / "new folder" / "agent"
+    agent = agent_for(env, algo, steps=200)
+    drive(agent, env, 20)
+    agent.save(path)
+    drive(agent, env, 31)
+    agent.save(path)
+    loaded = Agent.load(path)
+    assert np.array_equal(drive(agent, env, 60, seed=1), drive(loaded, env, 60, seed=1))
+    seen = env.observation_space.sample()
+    assert np.array_equal(agent.q_values(seen), loaded.q_values(seen))
+
+
+def test_what_was_handed_over_is_learned_though_the_arrays_change_afterwards():
+    agent = Agent(DQN(learning_rate=1e-2, n_steps=2, train_freq=1, **SMALL), ONE, Discrete(2))
+    seen, action = np.zeros(1, np.float32), np.zeros((), int)
+    for _ in range(600):
+        seen[0], action[...] = 1, 1
+        agent.observe(seen, action, 2.0, seen, terminated=True)
+        seen[0], action[...] = 5, 0
+        agent.learn()
+    assert agent.q_values([1], 1) == pytest.approx(2, abs=0.05)
+
+
+def test_no_return_spans_two_steps_that_do_not_follow_one_another():
+    agent = Agent(DQN(learning_rate=1e-2, n_steps=2, train_freq=1, **SMALL), ONE, Discrete(2))
+    for _ in range(400):
+        agent.observe([0], 0, 1.0, [1], terminated=False)
+        agent.observe([1], 0, 0.0, [2], terminated=True)
+        agent.observe([0], 0, 1.0, [1], terminated=False)  # The user gives this episode up.
+        agent.observe([3], 1, 5.0, [4], terminated=True)
+        agent.learn()
+    assert agent.q_values([0], 0) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        (lambda agent: agent.act([0]), "needs mask="),
+        (lambda agent: agent.act([0], [0, 0]), "allows no action"),
+        (lambda agent: agent.act([0, 0], [1, 1]), r"has shape \(2,\)"),
+        (lambda agent: agent.observe([0], 0, 1, [0], terminated=False), "needs next_mask="),
+        (lambda agent: agent.observe([0], 2, 1, [0], terminated=True), "outside the action space"),
+        (lambda agent: agent.observe([0], 0, np.nan, [0], terminated=True), "reward is nan"),
+        (lambda agent: agent.observe([0], 0, 1, [np.inf], terminated=True), "is inf"),
+        (lambda _: Agent(hotlap.PPO(), ONE, Discrete(2)), "Use DQN, TD3 or SAC"),
+        (lambda _: Agent("td3", ONE, Discrete(2)), "needs continuous actions"),
+        (lambda _: Agent.load("nowhere"), "not a whole saved agent"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_kept_of_it(call, says):
+    agent = Agent(DQN(**SMALL), ONE, Discrete(2))
+    agent.act([0], mask=[1, 0])
+    with pytest.raises(UsageError, match=says):
+        call(agent)
+    assert agent.steps == 0
+
+
+def test_saving_overwrites_nothing_but_an_earlier_save_and_a_cut_file_is_refused(tmp_path):
+    agent, notes = Agent(DQN(**SMALL), ONE, Discrete(2)), tmp_path / "notes.txt"
+    notes.write_text("mine")
+    with pytest.raises(UsageError, match="not a saved agent"):
+        agent.save(notes)
+    assert notes.read_text() == "mine"
+    agent.save(tmp_path)
+    file = tmp_path / "agent.safetensors"
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(UsageError, match="not a whole saved agent"):
+        Agent.load(tmp_path)

@@ -1,0 +1,92 @@
+import functools
+import tracemalloc
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from hotlap.replay.buffer import Replay
+from hotlap.replay.storage import Layout, Storage
+from hotlap.replay.windows import Windows
+
+from helpers import opened
+from toy_envs import AnySpaces, Counter, Masked
+
+
+def stored(envs, steps, length=1, capacity=1000):
+    """What replay holds after some steps, with a discount of 0.5, and the steps themselves."""
+    layout, windows, rng = Layout(envs.spec), Windows(length, 0.5), np.random.default_rng(0)
+    storage, taken = Storage(layout, capacity), []
+    for _ in range(steps):
+        action = envs.spec.actions.random(rng, envs.size, envs.mask)
+        taken.append(envs.step(envs.spec.actions.decode(action)))
+        for transitions in windows.push(taken[-1], action):
+            storage.add(transitions)
+    return layout.unpack(storage.take(np.arange(len(storage)))), taken
+
+
+def distinct(kept):
+    columns = kept.observation[0][:, 0], kept.reward, kept.discount, kept.next_observation[0][:, 0]
+    return set(zip(*(column.tolist() for column in columns), strict=True))
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize(
+    ("length", "expected"),
+    [
+        (1, [(0, 1, 0.5, 1), (1, 2, 0.5, 2), (2, 3, 0.5, 3)]),
+        (2, [(0, 2, 0.25, 2), (1, 3.5, 0.25, 3), (2, 3, 0.5, 3)]),
+        (5, [(0, 2.75, 0.125, 3), (1, 3.5, 0.25, 3), (2, 3, 0.5, 3)]),
+    ],
+)
+def test_a_return_ends_with_its_episode_and_only_termination_stops_the_bootstrap(
+    length, expected, truncate, mode
+):
+    env = functools.partial(Counter, truncate=truncate)
+    envs = opened(SyncVectorEnv([env] * 2, autoreset_mode=mode) if mode else env, 2)
+    kept, steps = stored(envs, 12, length)
+    assert distinct(kept) == {
+        (before, reward, discount * (truncate or after < 3), after)
+        for before, reward, discount, after in expected
+    }
+    assert len(kept.reward) == sum(step.valid.sum() for step in steps)
+
+
+def test_environments_whose_episodes_end_at_different_steps_are_kept_apart():
+    kept, _ = stored(opened(SyncVectorEnv([lambda: Counter(1), lambda: Counter(4)])), 20, 3)
+    long = {(0, 2.75, 0.125, 3), (1, 4.5, 0, 4), (2, 5, 0, 4), (3, 4, 0, 4)}
+    assert distinct(kept) == {(0, 1, 0, 1)} | long
+
+
+def test_the_next_mask_is_that_of_the_state_after_n_steps():
+    kept, _ = stored(opened(Masked, args={"truncate": True}), 10, 2)
+    for after, mask in zip(kept.next_observation[0][:, 0], kept.next_mask, strict=True):
+        assert set(np.flatnonzero(mask)) == {after % 4, (after + 1) % 4}
+    assert len(kept.reward) == 10
+
+
+def test_the_ring_keeps_the_newest_of_every_kind_of_leaf_exactly():
+    space = Dict(
+        a=Box(-1, 1, (2, 2)), b=Box(-128, 127, (3,), np.int8), c=Discrete(9), d=MultiBinary(2)
+    )
+    kept, steps = stored(opened(AnySpaces, 3, args={"observations": space}), 4, capacity=7)
+    numbers = [7, 8, 9, 10, 11, 5, 6]
+    for name in ("observation", "next_observation"):
+        given = zip(*(getattr(step, name) for step in steps), strict=True)
+        for leaf, parts in zip(getattr(kept, name), given, strict=True):
+            np.testing.assert_array_equal(leaf, np.concatenate(parts)[numbers], strict=True)
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_the_memory_worked_out_beforehand_is_what_replay_takes(prioritized):
+    layout = Layout(opened("HalfCheetah-v5").spec)
+    tracemalloc.start()
+    try:
+        replay = Replay(layout, 100_000, prioritized)
+        taken = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert layout.bytes_each == 4 * (17 + 6 + 1 + 1 + 17)
+    assert taken == pytest.approx(replay.bytes_for(layout, 100_000, prioritized), rel=0.01)

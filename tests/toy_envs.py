@@ -116,6 +116,38 @@ class Masked(gym.Env):
         return observation, float(action), over and not self.truncate, over and self.truncate, info
 
 
+class Forced(Guess):
+    """Only one action is ever legal, so what is learned does not depend on the actor's luck."""
+
+    def action_masks(self):
+        return [self.steps % 2, 1 - self.steps % 2]
+
+
+class Doors(gym.Env):
+    """Needs a memory and masks. A cue shows a side; three steps later, that side's door pays.
+
+    There are two pairs of doors, and only the mask says which pair is open.
+    """
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(4)
+
+    def _look(self):
+        self.pair = self.np_random.integers(2)
+        cue = 0 if self.steps else 2 * self.side - 1
+        return np.float32([cue, self.steps == 3]), {"action_mask": np.arange(4) // 2 == self.pair}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.side = 0, self.np_random.integers(2)
+        return self._look()
+
+    def step(self, action):
+        paid = self.steps == 3 and action == 2 * self.pair + self.side
+        self.steps += 1
+        observation, info = self._look()
+        return observation, float(paid), self.steps == 4, False, info
+
+
 class Faulty(Counter):
     """Goes wrong in one way, from its `at`-th step on."""
 

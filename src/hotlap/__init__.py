@@ -13,6 +13,7 @@ from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
 if TYPE_CHECKING:
     from hotlap.agents.policy import Policy
     from hotlap.agents.scores import Scores
+    from hotlap.algos.a3c import A3C
     from hotlap.algos.dqn import DQN
     from hotlap.algos.ppo import PPO
     from hotlap.algos.sac import SAC
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "A3C",
     "DQN",
     "PPO",
     "SAC",
@@ -46,6 +48,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "A3C": "algos.a3c",
     "DQN": "algos.dqn",
     "PPO": "algos.ppo",
     "SAC": "algos.sac",

@@ -7,7 +7,7 @@ import hotlap
 from hotlap import DQN
 from hotlap.algos import targets
 from hotlap.algos.off_policy import Batch
-from hotlap.nets import values
+from hotlap.nets import layers, values
 from hotlap.replay.storage import Transitions
 
 from helpers import config_of, opened, rows, train_from_replay
@@ -87,8 +87,8 @@ def test_noisy_layers_explore_in_place_of_epsilon_and_are_quiet_in_evaluation(ou
 
 def test_factorised_noise_is_the_outer_product_of_its_two_vectors():
     rng = np.random.default_rng(0)
-    layer, x = values.Dense(rng, 3, 2, noisy=True), rng.standard_normal((1, 3))
-    noise = values.factorised_noise(rng, 1, 5)
+    layer, x = layers.Dense.new(rng, 3, 2, noisy=True), rng.standard_normal((1, 3))
+    noise = layers.factorised_noise(rng, 1, 5)
     weight = layer.mean.weight + layer.spread.weight * np.outer(noise[0, :3], noise[0, 3:])
     bias = layer.mean.bias + layer.spread.bias * noise[0, 3:]
     np.testing.assert_allclose(layer(x, noise), x @ weight + bias, rtol=1e-5)

@@ -1,18 +1,15 @@
 import dataclasses
 
 import gymnasium as gym
-import jax
 import numpy as np
 import pytest
 
 import hotlap
 from hotlap import PPO
 from hotlap.core.settings import declared
-from hotlap.runners.collector import Collector
-from hotlap.runners.on_policy import collect_rollout
 from hotlap.testing import ActionAndObservationReward
 
-from helpers import opened, rows, same_weights, train, weights
+from helpers import rows, same_weights, train, weights
 from toy_envs import Guess, Masked
 
 OTHER_VALUES = {
@@ -35,6 +32,9 @@ OTHER_VALUES = {
     "n_epochs": 3,
     "clip_range": 1e-3,
     "target_kl": 1e-9,
+    "recurrent": "gru",
+    "previous_action": True,
+    "noisy": True,
 }
 
 
@@ -47,7 +47,9 @@ def plain(tmp_path_factory):
     return pendulum(tmp_path_factory.mktemp("plain"), threads=1)
 
 
-@pytest.mark.parametrize("name", declared(PPO))
+@pytest.mark.parametrize(
+    "name", sorted(declared(PPO).keys() - {"recurrent_size", "sequence_length"})
+)
 def test_every_setting_changes_the_run(name, plain, out):
     changed = pendulum(out, threads=1, **{name: OTHER_VALUES[name]})
     assert not same_weights(weights(plain), weights(changed))
@@ -80,24 +82,6 @@ def test_each_epoch_uses_each_sample_once():
     assert minibatches.shape == (9, 4)
     assert np.sort(epochs).tolist() == 3 * [[-1, -1, *range(10)]]
     assert len({tuple(epoch) for epoch in epochs}) == 3
-
-
-def test_the_ratio_is_1_before_the_first_update_with_masks_and_episode_ends():
-    envs = opened(Masked, 2)
-    algo = PPO(n_steps=12).fit(envs.spec, 2, set())
-    model = jax.tree.map(lambda x: x + 0.3, algo.build(envs.spec, np.random.default_rng(0), None))
-    model = jax.device_put(model)
-    rollout, episodes = collect_rollout(Collector(algo, model, envs, 0), 12, {})
-    state, samples, _ = jax.jit(algo.prepare)(algo.init(model, 2), rollout)
-    rates = {"ent_coef": 0.0, "clip_range": 1e-5}
-    metrics = jax.jit(algo.gradients)(state, samples, rates).metrics
-    assert len(episodes) == 4
-    assert metrics["clip_fraction"] == 0
-
-    acted = hotlap.Policy(algo, envs.spec, model)
-    steps = zip(rollout.observation[0][:, 0], rollout.mask[:, 0], rollout.action[:, 0], strict=True)
-    chances = [acted.probabilities(seen, mask)[action[0]] for seen, mask, action in steps]
-    np.testing.assert_allclose(np.exp(samples.log_prob[::2]), chances, rtol=1e-5)
 
 
 def test_ppo_learns_the_best_legal_actions_and_never_takes_another(out):

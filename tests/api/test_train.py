@@ -145,6 +145,13 @@ def test_a_runs_own_config_makes_the_same_run(tmp_path):
         ({"preset": "cartpol"}, "Did you mean cartpole"),
         ({"algo": PPO(), "preset": "cartpole"}, "from_preset"),
         ({"runner": "fast"}, "runner must be sync"),
+        ({"runner": "hogwild"}, "cannot train PPO. Use --runner sync or ray"),
+        ({"address": "127.0.0.1:1", "runner": "sync"}, "is for the ray runner"),
+        ({"runner": "ray", "envs": 3, "workers": 2}, "cannot share 3 environments equally"),
+        ({"gradients_per_update": 2}, "is for A3C on the ray runner"),
+        ({"recurrent_size": 8}, "no effect without recurrent"),
+        ({"sequence_length": 8}, "no effect without a memory"),
+        ({"recurrent": "gru", "sequence_length": 17}, "must fit in n_steps"),
         ({"device": "tpu"}, "auto or cpu or gpu"),
         ({"workers": 3}, "3 workers cannot share 2"),
         ({"batch_size": 33}, "more than a rollout holds"),
@@ -295,12 +302,14 @@ class CountsSteps(PPO):
 
     period: int = 2
 
-    @property
-    def carry_size(self):
+    def carry_size(self, model):
         return 1
 
     def act(self, model, observation, mask, carry, noise):
         return (carry % self.period).astype(jnp.int32), carry + 1
+
+    def prepare(self, state, rollout):
+        return super().prepare(state, rollout._replace(carry=None))
 
 
 def test_a_users_algorithm_has_settings_and_a_memory_that_each_episode_clears(out):

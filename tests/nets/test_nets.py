@@ -26,7 +26,7 @@ def test_running_moments_match_all_the_valid_samples_far_from_zero():
     valid[3] = False
     moments = Moments.of_nothing((2,))
     for batch in zip(x, valid, strict=True):
-        moments = jax.jit(Moments.add)(moments, *batch)
+        moments = jax.jit(lambda old, *new: old.merge(Moments.of(*new)))(moments, *batch)
     np.testing.assert_allclose(moments.mean, x[valid].mean(0, float), atol=5e-4)
     np.testing.assert_allclose(moments.variance, x[valid].var(0, float), rtol=0.01)
 

@@ -3,7 +3,7 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from hotlap import DQN, PPO, SAC, TD3, testing
+from hotlap import A3C, DQN, PPO, SAC, TD3, testing
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -15,6 +15,28 @@ def test_ppo_passes(probe, continuous):
 def test_ppo_passes_in_workers_with_one_shared_network_and_no_normalisation():
     algo = PPO(shared=True, norm_obs=False, norm_reward=False, n_steps=32)
     testing.check(algo, testing.TimeLimit, workers=2)
+
+
+@pytest.mark.parametrize("probe", testing.PROBES)
+@pytest.mark.parametrize(
+    ("runner", "continuous"), [("sync", False), ("sync", True), ("hogwild", False)]
+)
+def test_a3c_passes(probe, runner, continuous):
+    testing.check(
+        A3C(learning_rate="linear(1e-2, 1e-4)"), probe, continuous=continuous, runner=runner
+    )
+
+
+@pytest.mark.parametrize(
+    "algo",
+    [
+        A3C(whole_episodes=True, n_steps=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)"),
+        PPO(recurrent="gru", recurrent_size=8, previous_action=True, noisy=True, n_steps=32),
+    ],
+    ids=lambda algo: algo.name,
+)
+def test_a_time_limit_does_not_stop_the_bootstrap_of_whole_episodes_or_of_a_memory(algo):
+    testing.check(algo, testing.TimeLimit, runner="sync")
 
 
 QUICK = {"hidden": [32, 32], "batch_size": 32, "learning_starts": 200, "tau": 0.1}

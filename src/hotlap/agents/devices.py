@@ -35,11 +35,11 @@ def choose(name: str, threads: int | Literal["auto"], model: Any, parts: int = 1
         return Place(device, 1)
     if threads == "auto":
         small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
-        threads = min(parts, _cores()) if small else _cores()
+        threads = min(parts, cores()) if small else cores()
     return Place(_cpu(threads), threads)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -32,6 +32,7 @@ class Policy:
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._rng = np.random.default_rng(seed)
         self._model, self._rates = model, algo.final_rates()
+        self._carry_size = algo.carry_size(model)
         self._bound: dict[tuple[Any, ...], Bound] = {}
         self.reset()
 
@@ -62,7 +63,7 @@ class Policy:
 
     def initial_state(self, n: int) -> np.ndarray:
         """The memory of `n` new episodes, a row for each."""
-        return np.zeros((n, self.algo.carry_size), np.float32)
+        return np.zeros((n, self._carry_size), np.float32)
 
     def act_batch(
         self,
@@ -79,9 +80,10 @@ class Policy:
         batch = self._batch(observations)
         size = len(batch[0])
         state = np.zeros((size, 0)) if state is None else np.asarray(state)
-        if state.shape != (size, self.algo.carry_size):
+        if state.shape != (size, self._carry_size):
             raise UsageError(
-                f"The state has shape {state.shape}, but there are {size} observations. "
+                f"The state has shape {state.shape}, but there are {size} observations, "
+                f"and each episode's memory has {self._carry_size} numbers. "
                 f"Start from policy.initial_state({size}), and keep a row for each episode."
             )
         if reset is not None:
@@ -115,7 +117,7 @@ class Policy:
         return self._bound[key](observation, *rest)
 
     def _carry(self, state: np.ndarray) -> np.ndarray | None:
-        return state if self.algo.carry_size else None
+        return state if self._carry_size else None
 
     def _one(
         self, observation: Any, mask: Any, need_mask: bool = True

@@ -3,68 +3,27 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Set
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from hotlap.algos import losses, returns
+from hotlap.algos.actor_critic_model import Judged, Model, Statistics
 from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
 from hotlap.algos.optimiser import Adam
+from hotlap.algos.samples import Samples, in_order_of_time, into_sequences, join_axes
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
-from hotlap.nets.distributions import Categorical, Gaussian, PolicyHead, draw_noise
-from hotlap.nets.encoders import Network, Torso
-from hotlap.nets.layers import Activation, Linear
+from hotlap.nets.actor_critic import Branch, Networks, Torso
+from hotlap.nets.cells import CELLS
+from hotlap.nets.distributions import Categorical, PolicyHead, draw_noise
+from hotlap.nets.encoders import Encoder, Network
+from hotlap.nets.layers import Activation, Layers, Linear, factorised_noise
 from hotlap.nets.statistics import Moments, Normaliser
-
-
-class Branch(NamedTuple):
-    """The actor or the critic. A critic with no torso reads the actor's."""
-
-    torso: Any
-    head: Any
-
-
-class Networks(NamedTuple):
-    actor: Branch
-    critic: Branch
-
-    def policy(self, observation: Any, mask: Any) -> Categorical | Gaussian:
-        return self.actor.head(self.actor.torso(observation), mask)
-
-    def both(self, observation: Any, mask: Any) -> tuple[Categorical | Gaussian, Array]:
-        features = self.actor.torso(observation)
-        own = features if self.critic.torso is None else self.critic.torso(observation)
-        return self.actor.head(features, mask), self.critic.head(own)[:, 0]
-
-
-class Model(NamedTuple):
-    networks: Networks
-    normaliser: Normaliser
-    returns: Moments | None
-
-    @property
-    def reward_scale(self) -> Any:
-        # Unlike the usual standard deviation this is not 0 for a constant reward, so rewards
-        # need no clipping, and values can be turned back into the environment's units.
-        return 1.0 if self.returns is None else self.returns.root_mean_square
-
-
-class Samples(NamedTuple):
-    """Steps to learn from. Observations are normalised, and so are values' units."""
-
-    observation: Any
-    mask: Any
-    action: Array
-    log_prob: Array
-    advantage: Array
-    value_target: Array
-    valid: Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,6 +51,12 @@ class ActorCritic(OnPolicy):
     log_std_init: float = setting(
         -0.5, "The first log standard deviation of continuous actions in [-1, 1].", fixed=True
     )
+    recurrent: Literal["none", "lstm", "gru"] = setting(
+        "none", "The memory, between the encoder and the hidden layers.", fixed=True
+    )
+    recurrent_size: int = setting(64, "The memory's width.", minimum=1, fixed=True)
+    previous_action: bool = setting(False, "Make the previous action an input.", fixed=True)
+    noisy: bool = setting(False, "Explore by learned noise in the policy's head.", fixed=True)
 
     @abc.abstractmethod
     def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
@@ -100,6 +65,21 @@ class ActorCritic(OnPolicy):
     @property
     def rollout_length(self) -> int:
         return self.n_steps
+
+    @property
+    def has_memory(self) -> bool:
+        return self.recurrent != "none" or self.previous_action
+
+    @property
+    def sample_length(self) -> int:
+        """The consecutive steps in a sample: those that a gradient goes back through."""
+        return self.n_steps if self.has_memory else 1
+
+    def sample_count(self, envs: int) -> int:
+        return envs * -(-self.n_steps // self.sample_length)
+
+    def carry_size(self, model: Model) -> int:
+        return model.networks.carry_size
 
     @property
     def independent_part(self) -> tuple[str, ...]:
@@ -112,6 +92,8 @@ class ActorCritic(OnPolicy):
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         if spec.actions.discrete:
             self.refuse_unused(given, "log_std_init", "on discrete actions")
+        if self.recurrent == "none":
+            self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
         images = spec.observations.has_images
         only_images = all(field.kind == "image" for field in spec.observations.fields)
         hidden = (() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden
@@ -123,11 +105,17 @@ class ActorCritic(OnPolicy):
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         def torso() -> Torso:
             assert isinstance(self.hidden, tuple), "fit() comes first"
-            return Torso(rng, spec.observations, network, self.hidden, self.activation_fn)
+            encoder, cell = Encoder(rng, spec.observations, network), None
+            size = encoder.size + self.previous_action * spec.actions.width
+            if self.recurrent != "none":
+                cell = CELLS[self.recurrent](rng, size, self.recurrent_size)
+                size = cell.size
+            return Torso(encoder, cell, Layers(rng, size, self.hidden, self.activation_fn))
 
         first = torso()
-        actor = Branch(first, PolicyHead(rng, first.size, spec.actions, self.log_std_init))
-        critic = Branch(None if self.shared else torso(), Linear.new(rng, first.size, 1, gain=1.0))
+        size = first.hidden.size
+        actor = Branch(first, PolicyHead(rng, size, spec.actions, self.log_std_init, self.noisy))
+        critic = Branch(None if self.shared else torso(), Linear.new(rng, size, 1, gain=1.0))
         return Model(
             Networks(actor, critic),
             Normaliser.of(spec.observations, self.norm_obs),
@@ -136,71 +124,85 @@ class ActorCritic(OnPolicy):
 
     def init(self, model: Model, envs: int) -> State:
         optimiser = Networks(*map(self._adam.init, model.networks))
-        return State(model, optimiser, jnp.zeros(envs, jnp.float32))
+        return State(model, optimiser, local=jnp.zeros(envs, jnp.float32))
 
     def noise(
         self, rng: np.random.Generator, model: Model, rates: Mapping[str, float], *batch: int
     ) -> np.ndarray:
         return draw_noise(rng, model.networks.actor.head.actions, *batch)
 
+    def held_noise(self, rng: np.random.Generator, model: Model, envs: int) -> np.ndarray | None:
+        size = model.networks.actor.head.linear.noise_size
+        return factorised_noise(rng, envs, size) if size else None
+
     def act(
         self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
     ) -> tuple[Array, Any]:
-        policy = model.networks.policy(model.normaliser(observation), mask)
-        return policy.mode() if noise is None else policy.sample(noise), carry
+        noise, held = noise if isinstance(noise, tuple) else (noise, None)
+        outputs = model(observation, mask, carry, held)
+        action = outputs.policy.mode() if noise is None else outputs.policy.sample(noise)
+        return action, model.networks.next_carry(outputs, action)
 
     def value(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
-        return model.networks.both(model.normaliser(observation), mask)[1] * model.reward_scale
+        return model(observation, mask, carry).value * model.reward_scale
 
     def probabilities(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
-        policy = model.networks.policy(model.normaliser(observation), mask)
+        policy = model(observation, mask, carry).policy
         assert isinstance(policy, Categorical)
         return policy.probabilities(model.networks.actor.head.actions.choices)
 
-    def prepare(self, state: State, rollout: Rollout) -> tuple[State, Samples, Metrics]:
-        state = self._first_statistics(self._measure_returns(state, rollout), rollout)
-        model = state.model
-        observation = model.normaliser(rollout.observation)
+    def measure(self, state: State, rollout: Rollout) -> tuple[State, Statistics]:
+        ended, valid = rollout.terminated | rollout.truncated, rollout.valid.ravel()
+        carried, sums = returns.discounted_sums(
+            state.local, rollout.reward, ended=ended, gamma=self.gamma
+        )
+        return state._replace(local=carried), Statistics(
+            state.model.normaliser.measure(join_axes(rollout.observation), valid),
+            Moments.of(sums.ravel(), valid) if self.norm_reward else None,
+        )
 
-        def judge(now: Any, mask: Any, action: Array, after: Any) -> tuple[Array, Array, Array]:
-            policy, value = model.networks.both(now, mask)
-            return policy.log_prob(action), value, model.networks.both(after, None)[1]
+    def begin(self, state: State, statistics: Statistics) -> State:
+        return state._replace(model=state.model.before_update(statistics))
 
-        # Acting computed none of this: one pass over the rollout costs far less than a step each.
-        after = model.normaliser(rollout.next_observation)
-        steps = observation, rollout.mask, rollout.action, after
-        if any(field.kind == "image" for field in model.networks.actor.torso.fields):
-            log_prob, value, next_value = jax.lax.map(lambda step: judge(*step), steps)
-        else:
-            judged = judge(*_merge(steps))
-            log_prob, value, next_value = (x.reshape(rollout.reward.shape) for x in judged)
-
-        advantage = returns.generalised_advantage(
-            rollout.reward / model.reward_scale,
-            value=value,
-            next_value=next_value,
+    def value_targets(self, state: State, rollout: Rollout, judged: Judged) -> Array:
+        """The lambda-return of each step."""
+        return judged.value + returns.generalised_advantage(
+            rollout.reward / state.model.reward_scale,
+            value=judged.value,
+            next_value=judged.next_value,
             terminated=rollout.terminated,
             truncated=rollout.truncated,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
         )
-        samples = _merge(
-            Samples(
-                observation, rollout.mask, rollout.action,
-                log_prob, advantage, advantage + value, rollout.valid,
-            )
-        )  # fmt: skip
-        explained = losses.explained_variance(
-            value.ravel(), target=samples.value_target, valid=samples.valid
+
+    def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
+        judged = state.model.judge(rollout)
+        target = self.value_targets(state, rollout, judged)
+        steps = Samples(
+            observation=state.model.normaliser(rollout.observation),
+            mask=rollout.mask,
+            action=rollout.action,
+            held_noise=rollout.held_noise,
+            log_prob=judged.log_prob,
+            advantage=target - judged.value,
+            value_target=target,
+            valid=rollout.valid,
+            goes_on=rollout.goes_on if self.has_memory else None,
+            carry=judged.carry,
         )
-        return state, samples, {"explained_variance": explained}
+        samples = into_sequences(steps, self.sample_length) if self.has_memory else join_axes(steps)
+        explained = losses.explained_variance(judged.value, target=target, valid=rollout.valid)
+        return samples, {"explained_variance": explained}
 
     def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
+        batch, trail = in_order_of_time(batch)
         if self.normalize_advantage:
             batch = batch._replace(advantage=losses.standardise(batch.advantage, batch.valid))
 
         def loss(networks: Networks) -> tuple[Array, tuple[Metrics, Array]]:
-            policy, value = networks.both(batch.observation, batch.mask)
+            inputs = batch.observation, batch.mask, batch.carry, batch.held_noise
+            policy, value, _ = networks(*inputs, trail)
             policy_loss, extra = self.policy_loss(policy.log_prob(batch.action), batch, rates)
             error, entropy = batch.value_target - value, policy.entropy()
             total = policy_loss + self.vf_coef * error**2 - rates["ent_coef"] * entropy
@@ -220,45 +222,11 @@ class ActorCritic(OnPolicy):
         actor, actor_optimiser = step("actor", rate)
         critic, critic_optimiser = step("critic", rates.get("critic_learning_rate", rate))
         model = state.model._replace(networks=Networks(actor, critic))
-        return State(model, Networks(actor_optimiser, critic_optimiser), state.extra)
+        return state._replace(model=model, optimiser=Networks(actor_optimiser, critic_optimiser))
 
-    def finish(self, state: State, rollout: Rollout) -> State:
-        """Observation statistics move between rollouts only, so a rollout has one policy."""
-        normaliser = state.model.normaliser.add(*_merge((rollout.observation, rollout.valid)))
-        return state._replace(model=state.model._replace(normaliser=normaliser))
+    def finish(self, state: State, statistics: Statistics) -> State:
+        return state._replace(model=state.model.after_update(statistics))
 
     @property
     def _adam(self) -> Adam:
         return Adam(epsilon=1e-5, max_grad_norm=self.max_grad_norm)
-
-    def _measure_returns(self, state: State, rollout: Rollout) -> State:
-        if state.model.returns is None:
-            return state
-        ended = rollout.terminated | rollout.truncated
-        carried, sums = returns.discounted_sums(
-            state.extra, rollout.reward, ended=ended, gamma=self.gamma
-        )
-        moments = state.model.returns.add(sums.ravel(), rollout.valid.ravel())
-        return state._replace(model=state.model._replace(returns=moments), extra=carried)
-
-    def _first_statistics(self, state: State, rollout: Rollout) -> State:
-        """Keep the first update from seeing raw observations, which may be of any size.
-
-        The new policy's actions hardly depended on them, so the rollout is still its own.
-        """
-        seen = self.finish(state, rollout).model.normaliser
-
-        def choose(old: Moments, new: Moments) -> Moments:
-            first = old.samples == 0
-            mean, variance = (jnp.where(first, new[i], old[i]) for i in range(2))
-            return Moments(mean, variance, old.samples)
-
-        normaliser = jax.tree.map(
-            choose, state.model.normaliser, seen, is_leaf=lambda node: isinstance(node, Moments)
-        )
-        return state._replace(model=state.model._replace(normaliser=normaliser))
-
-
-def _merge(tree: Any) -> Any:
-    """Join the axes of time and environment."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

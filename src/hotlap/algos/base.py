@@ -22,11 +22,15 @@ Metrics = dict[str, Array]
 
 
 class State(NamedTuple):
-    """All that an algorithm has learned: `model` to act with, and the rest to go on training."""
+    """All that an algorithm has learned: `model` to act with, and the rest to go on training.
+
+    `local` has a row for each environment, and stays with the worker that steps them.
+    """
 
     model: Any
     optimiser: Any
     extra: Any = None
+    local: Any = None
 
 
 class Gradients(NamedTuple):
@@ -61,8 +65,7 @@ class Algorithm(Settings, abc.ABC):
         tuned = {key: value for key, value in preset.settings(cls.name).items() if key in own}
         return cls(preset=preset.name, **(tuned | changes))
 
-    @property
-    def carry_size(self) -> int:
+    def carry_size(self, model: Any) -> int:
         return 0
 
     @property
@@ -99,6 +102,10 @@ class Algorithm(Settings, abc.ABC):
     ) -> np.ndarray:
         """The random numbers that `act` takes. Only the shapes of `model` may be read."""
 
+    def held_noise(self, rng: np.random.Generator, model: Any, envs: int) -> np.ndarray | None:
+        """Random numbers that last a whole rollout. With these, `act` takes (noise, held noise)."""
+        return None
+
     @abc.abstractmethod
     def act(
         self, model: Any, observation: Any, mask: Any, carry: Any, noise: Any
@@ -131,28 +138,47 @@ class Rollout(NamedTuple):
     next_observation: Any
     valid: Any
     action: Any
+    held_noise: Any
     carry: Any
+
+    @property
+    def goes_on(self) -> Any:
+        """Whether each step's episode continues in the next."""
+        return self.valid & ~(self.terminated | self.truncated)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnPolicy(Algorithm):
-    """Learns from each rollout once: `prepare`, gradient steps on minibatches, then `finish`."""
+    """Learns from each rollout once: `measure`, `begin`, `prepare`, gradient steps, `finish`."""
 
     @property
     @abc.abstractmethod
     def rollout_length(self) -> int: ...
 
+    @property
+    def waits_for_episodes(self) -> bool:
+        """Whether each column of a rollout is one episode, padded with steps that do not count."""
+        return False
+
     @abc.abstractmethod
     def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
         """For each gradient step, a row of indices into the samples. -1 pads a short row."""
 
+    def measure(self, state: State, rollout: Rollout) -> tuple[State, Any]:
+        """The state with its `local` moved on, and a pytree of the rollout's own `Moments`."""
+        return state, None
+
+    def begin(self, state: State, statistics: Any) -> State:
+        """Take in the statistics, of this rollout or of several workers', before the update."""
+        return state
+
     @abc.abstractmethod
-    def prepare(self, state: State, rollout: Rollout) -> tuple[State, Any, Metrics]:
+    def prepare(self, state: State, rollout: Rollout) -> tuple[Any, Metrics]:
         """The samples: a NamedTuple of arrays, in which `valid` says which of them count."""
 
     def should_stop(self, metrics: Metrics) -> Array | None:
         """Whether to drop this gradient step and the rollout's others. None means never."""
         return None
 
-    def finish(self, state: State, rollout: Rollout) -> State:
+    def finish(self, state: State, statistics: Any) -> State:
         return state

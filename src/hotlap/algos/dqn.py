@@ -20,6 +20,7 @@ from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
 from hotlap.nets import values
 from hotlap.nets.encoders import Network
+from hotlap.nets.layers import factorised_noise
 from hotlap.nets.values import Perceptron
 
 _OVERWHELMING = np.float32(1e30)
@@ -74,7 +75,7 @@ class DQN(OffPolicy):
         bonus = (draws[..., :1] < rates["epsilon"]) * (draws[..., 1:] * _OVERWHELMING)
         if not self.noisy:
             return bonus
-        return np.concatenate([bonus, values.factorised_noise(rng, *batch, model.noise_size)], -1)
+        return np.concatenate([bonus, factorised_noise(rng, *batch, model.noise_size)], -1)
 
     def act(
         self, model: Perceptron, observation: Any, mask: Any, carry: Any, noise: Any
@@ -108,7 +109,7 @@ class DQN(OffPolicy):
 
     def update_noise(self, rng: np.random.Generator, model: Any, steps: int) -> np.ndarray | None:
         # One draw each for the online network, the target network and the choice of action.
-        return values.factorised_noise(rng, steps, 3, 1, model.noise_size) if self.noisy else None
+        return factorised_noise(rng, steps, 3, 1, model.noise_size) if self.noisy else None
 
     def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
         steps, noise = batch.transitions, (None,) * 3 if batch.noise is None else batch.noise

@@ -14,7 +14,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
-from hotlap.nets.encoders import Network, Torso
+from hotlap.nets.encoders import Encoder, Network
 from hotlap.nets.layers import Activation
 from hotlap.nets.values import Perceptron
 from hotlap.replay.storage import Transitions
@@ -110,5 +110,5 @@ class OffPolicy(Algorithm):
         extra: int = 0,
         noisy: bool = False,
     ) -> Perceptron:
-        encoder = Torso(rng, spec.observations, network, (), self.activation_fn)
+        encoder = Encoder(rng, spec.observations, network)
         return Perceptron(rng, encoder, [*self.hidden, outputs], self.activation_fn, extra, noisy)

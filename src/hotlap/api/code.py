@@ -1,5 +1,6 @@
 """Algorithms and networks: as the user gives them, and as a file records them."""
 
+from hotlap.algos.a3c import A3C
 from hotlap.algos.base import Algorithm
 from hotlap.algos.dqn import DQN
 from hotlap.algos.ppo import PPO
@@ -14,7 +15,7 @@ from hotlap.runs.config import Config
 AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
 
-ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, DQN, TD3, SAC)}
+ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, TD3, SAC)}
 
 
 def algorithm_class(given: AlgoLike | None, recorded: str | None = None) -> type[Algorithm]:

@@ -16,51 +16,56 @@ from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
+from hotlap.runners import choice
+from hotlap.runs.settings import RunSettings
 
 EPISODES_AT_ONCE = 10
 
 
-def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Envs]:
-    """Build and reset the environments, and fit the plan to what they turn out to be."""
-    run, size = plan.run, plan.run.envs
-    if run.workers > size:
-        if "envs" in plan.given:
-            raise UsageError(
-                f"{run.workers} workers cannot share {size} environments. "
-                "Raise --envs, which counts over all workers, or lower --workers."
-            )
-        size = run.workers
-    options = Options(run.mask, run.episode_metrics)
-    envs = stack.enter_context(open_envs(plan.source, size, options, run.workers))
-    if isinstance(envs, VectorEnvs) and run.workers:
-        raise UsageError(NO_WORKERS_FOR_VECTORS)
-    if envs.size != size and "envs" in plan.given:
-        raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
-    envs.reset(seeds.env_seeds(run.seed, "train", envs.size))
+def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Spec, Envs | None]:
+    """Build and reset the environments, and fit the plan to what they turn out to be.
 
-    run = dataclasses.replace(run, envs=envs.size, workers=envs.workers)
+    Where workers build their own, one is built here only to be looked at.
+    """
+    run = choice.fit(plan.run, plan.algo, plan.given)
+    options = Options(run.mask, run.episode_metrics)
+    with contextlib.ExitStack() as opened:
+        size = 1 if run.is_distributed else run.envs
+        envs = opened.enter_context(open_envs(plan.source, size, options, run.env_workers))
+        if isinstance(envs, VectorEnvs) and run.workers:
+            raise UsageError(NO_WORKERS_FOR_VECTORS)
+        if envs.size != size and "envs" in plan.given:
+            raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
+        envs.reset(seeds.env_seeds(run.seed, "train", envs.size))
+        if not run.is_distributed:
+            run = dataclasses.replace(run, envs=envs.size, workers=envs.workers)
+            stack.enter_context(opened.pop_all())
+    return _fit(plan, run, envs.spec), envs.spec, None if run.is_distributed else envs
+
+
+def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
     if plan.source.is_instance and run.eval_episodes and run.eval_every != 0:
         remedy = "To be evaluated during training, give a function that builds it."
         if run.eval_every != "auto" or "best_by" in plan.given & run.changed():
             raise UsageError(f"The one vector environment is busy with training. {remedy}")
         terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
         run = dataclasses.replace(run, eval_every=0)
-    algo = plan.algo.fit(envs.spec, envs.size, plan.given)
+    algo = plan.algo.fit(spec, run.envs, plan.given)
     if isinstance(algo, OffPolicy):
         if algo.learning_starts >= run.steps:
             raise UsageError(
                 f"The run's {run.steps:,} steps are all random warm-up, so nothing would be "
                 f"learned. Raise --steps, or lower learning_starts from {algo.learning_starts:,}."
             )
-        algo = fit_to_memory(algo, envs.spec, plan.given)
-    return plan.fitted(algo, run.settled()), envs
+        algo = fit_to_memory(algo, spec, plan.given)
+    return plan.fitted(algo, run.settled())
 
 
 def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:
     """Environments placed as the training ones are: never more of them to a process."""
     run = plan.run
     size = min(run.eval_episodes, run.envs)
-    envs = open_like(spec, plan.eval_source, size, run.episode_metrics, run.workers)
+    envs = open_like(spec, plan.eval_source, size, run.episode_metrics, run.env_workers)
     stack.enter_context(envs)
     if not plan.source.is_instance:
         envs.reset(seeds.env_seeds(run.seed, "select", envs.size))

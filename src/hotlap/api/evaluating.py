@@ -71,6 +71,8 @@ def evaluate(
 
     inherited = ("envs", "workers", "max_episode_steps", "eval_max_steps")
     chosen = {name: file.settings[name] for name in inherited if name in file.settings}
+    if file.settings.get("runner") != "sync":
+        chosen.pop("workers", None)
     chosen["metrics"] = subject.metrics if isinstance(subject, Policy) else ()
     given: dict[str, Any] = {
         "episodes": episodes,

@@ -25,6 +25,7 @@ def resume(
     steps: int | float | str | None = None,
     set: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
+    address: str | None = None,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
     eval_env_args: Mapping[str, Any] | None = None,
@@ -74,11 +75,11 @@ def resume(
         }
         spans = _spans(plan, before["steps"], kept, checkpoint.step)
 
-        session = Session(plan, stack, quiet)
+        session = Session(plan, address, stack, quiet)
         record.spec.require(session.spec, str(folder.path), plan.source.label)
         if (record.spec.mask is None) != (session.spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
-        session.prepare(spans, checkpoint).restore(checkpoint)
+        session.prepare(spans, checkpoint, checkpoint.step).restore(checkpoint)
 
         config = session.plan.as_config()
         made = _changes(dataclasses.replace(file, settings=before), config, checkpoint.step)

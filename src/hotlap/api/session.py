@@ -9,15 +9,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hotlap.agents import devices
 from hotlap.agents.arrays import fill
 from hotlap.api import environments
 from hotlap.api.plan import Plan
 from hotlap.core import seeds, terminal
-from hotlap.core.errors import Interrupted
+from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
-from hotlap.runners import sync
+from hotlap.runners import choice
 from hotlap.runners.evaluator import Evaluator
+from hotlap.runners.job import Job
 from hotlap.runners.monitor import Monitor
 from hotlap.runs.checkpoints import Checkpoint
 from hotlap.runs.folder import RunFolder
@@ -36,7 +36,7 @@ class Run:
     seconds: float
     """From the call to its return."""
     steps_per_second: float
-    """Without start-up, compilation and evaluation."""
+    """Without start-up, compilation, random warm-up and evaluation."""
     eval_mean: float | None
     """The mean return of the final weights."""
 
@@ -47,26 +47,40 @@ class Run:
 class Session:
     """The environments and the compiled trainer of one call to `train` or `resume`."""
 
-    def __init__(self, plan: Plan, stack: contextlib.ExitStack, quiet: bool) -> None:
-        self._stack, self._quiet = stack, quiet
-        self.plan, self._envs = environments.open_for_training(plan, stack)
-        self.spec = self._envs.spec
+    def __init__(
+        self, plan: Plan, address: str | None, stack: contextlib.ExitStack, quiet: bool
+    ) -> None:
+        if address and plan.run.runner != "ray":
+            raise UsageError(
+                f"--address is for the ray runner, and this run's is {plan.run.runner}."
+            )
+        self._address, self._stack, self._quiet = address, stack, quiet
+        self.plan, self.spec, self._envs = environments.open_for_training(plan, stack)
 
-    def prepare(self, spans: Mapping[str, Span], weights: Checkpoint | None) -> Monitor:
+    def prepare(self, spans: Mapping[str, Span], weights: Checkpoint | None, step: int) -> Monitor:
         plan, run = self.plan, self.plan.run
         model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)
         if weights:
             model = fill(model, weights.model())
-        parts = 2 if plan.algo.independent_part else 1
-        self._place = place = devices.choose(run.device, run.threads, model, parts)
+        self._place = place = choice.place_for(run, plan.algo, model)
         self.plan = dataclasses.replace(plan, run=dataclasses.replace(run, threads=place.threads))
         evaluator = None
         if run.eval_episodes:
             envs = environments.open_for_evaluation(plan, self.spec, self._stack)
             evaluator = Evaluator(plan.algo, self.spec, envs, run)
-        self._trainer = sync.make_trainer(plan.algo, model, self._envs, run.seed, place)
+        job = Job(
+            algo=plan.algo,
+            network=plan.network,
+            source=plan.source,
+            spec=self.spec,
+            run=self.plan.run,
+            spans=spans,
+            first_step=step,
+        )
+        trainer = choice.make_trainer(job, model, place, self._envs, self._address)
+        self._stack.callback(trainer.close)
         self._monitor = Monitor(
-            self._trainer,
+            trainer,
             evaluator,
             run,
             plan.algo.rates(),
@@ -89,7 +103,7 @@ class Session:
         if not self._quiet:
             terminal.say(self._introduction(folder))
         with monitor.watching(folder):
-            sync.run(self._trainer, monitor)
+            monitor.run()
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)
         scores = monitor.conclude()
@@ -104,7 +118,7 @@ class Session:
 
     def _introduction(self, folder: RunFolder) -> str:
         plan, run, spec = self.plan, self.plan.run, self.spec
-        workers = f" in {run.workers} workers" if run.workers else ""
+        workers = f" in {run.workers} {run.runner} workers" if run.workers else ""
         lines = [
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
             f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}",

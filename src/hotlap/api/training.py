@@ -24,6 +24,7 @@ def train(
     seed: int | str | None = None,
     envs: int | str | None = None,
     workers: int | str | None = None,
+    address: str | None = None,
     preset: str | None = None,
     config: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
@@ -43,11 +44,13 @@ def train(
     `env` is a Gymnasium id, a class, a factory or a vector environment. `algo` as a name takes
     the environment's preset; as an object it is used as given. Any setting of the algorithm or
     the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
-    `config` file, and that to the arguments.
+    `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
 
     Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
     """
     started = time.perf_counter()
+    if address and "runner" not in (set or {}):
+        runner = runner or "ray"
     flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
     flags |= {"backend": backend, "device": device}
     file = configs.read(Path(config).expanduser()) if config else configs.Config()
@@ -69,12 +72,12 @@ def train(
     weights = parent.checkpoints.open() if parent else None
 
     with contextlib.ExitStack() as stack:
-        session = Session(plan, stack, quiet)
+        session = Session(plan, address, stack, quiet)
         plan = session.plan
         if parent:
             require_same_meaning(parent, session)
         spans = dict.fromkeys(plan.algo.rates(), (0, plan.run.steps))
-        session.prepare(spans, weights)
+        session.prepare(spans, weights, 0)
         record = configs.Record(
             spec=session.spec,
             spans=spans,

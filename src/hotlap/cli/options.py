@@ -29,6 +29,7 @@ Metric = Annotated[
 Env = Annotated[Text, text("--env", "ENV", "The environment, in place of the recorded one.")]
 OwnAlgo = Annotated[Text, text("--algo", "FILE.py:Class", "Your algorithm, if the run has one.")]
 Network = Annotated[Text, text("--network", "FILE.py:Class", "Your own Equinox network.")]
+Address = Annotated[Text, text("--address", "HOST:PORT", "A Ray cluster to train on.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 

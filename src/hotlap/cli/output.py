@@ -69,13 +69,14 @@ def own_code(env: str | None, algo: str | None, network: str | None) -> list[str
     return [word for pair in named.items() if pair[1] and ":" in pair[1] for word in map(str, pair)]
 
 
-def report(work: Callable[[], "Run"], again: list[str], as_json: bool) -> None:
+def report(work: Callable[[], "Run"], again: list[str], address: str | None, as_json: bool) -> None:
     """Do the training, then say where the run is and what to type next."""
     try:
         with stdout_reserved(as_json):
             run = work()
     except Interrupted as stop:
-        following = terminal.command("hotlap", "resume", stop.out, *again)
+        cluster = ["--address", address] if address else []
+        following = terminal.command("hotlap", "resume", stop.out, *again, *cluster)
         terminal.say(f"Stopped, and saved in {stop.out}. Next: {following}")
         raise typer.Exit(128 + stop.signal) from None
     score = "" if run.eval_mean is None else f", mean return {terminal.number(run.eval_mean)}"

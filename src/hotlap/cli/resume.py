@@ -12,6 +12,7 @@ def command(
     steps: Annotated[Text, text("--steps", "TOTAL", "A new length for the run.")] = None,
     set_: options.Set = None,
     out: Annotated[Text, text("--out", "FORK", "Go on in a copy, and leave the run.")] = None,
+    address: options.Address = None,
     env: options.Env = None,
     env_arg: options.EnvArg = None,
     eval_env_arg: options.EvalEnvArg = None,
@@ -27,6 +28,7 @@ def command(
             steps=steps,
             set=options.settings(set_),
             out=out,
+            address=address,
             env=env,
             env_args=options.arguments("--env-arg", env_arg),
             eval_env_args=options.arguments("--eval-env-arg", eval_env_arg),
@@ -35,5 +37,6 @@ def command(
             quiet=quiet,
         ),
         output.own_code(env, algo, network),
+        address,
         as_json,
     )

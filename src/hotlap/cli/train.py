@@ -13,12 +13,15 @@ def command(
     env: Annotated[
         Text, typer.Argument(metavar="ENV", help="A Gymnasium id, FILE.py:Class or module:factory.")
     ] = None,
-    algo: Annotated[Text, text("--algo", "NAME", "ppo, dqn, td3, sac or FILE.py:Class.")] = None,
-    runner: Annotated[Text, text("--runner", "sync", "When and where the work is done.")] = None,
+    algo: Annotated[
+        Text, text("--algo", "NAME", "ppo, a3c, dqn, td3, sac or FILE.py:Class.")
+    ] = None,
+    runner: Annotated[Text, text("--runner", "NAME", "sync, hogwild or ray.")] = None,
     steps: Annotated[Text, text("--steps", "N", "Steps over all environments: 100k, 1e6.")] = None,
     seed: Annotated[Text, text("--seed", "S", "The seed of all that is random.")] = None,
     envs: Annotated[Text, text("--envs", "N", "Environments, over all workers.")] = None,
     workers: Annotated[Text, text("--workers", "N", "Processes that step them.")] = None,
+    address: options.Address = None,
     preset: Annotated[Text, text("--preset", "NAME|none", "By default, the ENV's own.")] = None,
     config: Annotated[Text, text("--config", "FILE.toml", "Settings from a file.")] = None,
     set_: options.Set = None,
@@ -43,6 +46,7 @@ def command(
             seed=seed,
             envs=envs,
             workers=workers,
+            address=address,
             preset=preset,
             config=config,
             set=options.settings(set_),
@@ -57,5 +61,6 @@ def command(
             quiet=quiet,
         ),
         output.own_code(env, algo, network),
+        address,
         as_json,
     )

@@ -25,9 +25,9 @@ def env_seeds(seed: int, purpose: Purpose, count: int, skip: int = 0) -> list[in
     return [base + (seed * _STRIDE + index) % _RANGE for index in range(skip, skip + count)]
 
 
-def generator(seed: int, stream: Stream) -> np.random.Generator:
-    """A generator independent of the other streams, of other seeds and of the environments."""
-    key = (get_args(Stream).index(stream),)
+def generator(seed: int, stream: Stream, *branch: int) -> np.random.Generator:
+    """A generator independent of other streams, branches and seeds, and of the environments."""
+    key = (get_args(Stream).index(stream), *branch)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 

@@ -60,6 +60,11 @@ class Actions:
     def size(self) -> int:
         return len(self.low)
 
+    @property
+    def width(self) -> int:
+        """The entries of an action whose choices are one-hot."""
+        return sum(self.choices) if self.discrete else self.size
+
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
         """How many choices each component of a discrete action has."""

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import cloudpickle
@@ -27,22 +27,19 @@ _SECONDS_TO_CLOSE = 5
 class Remote:
     """Builds `factory()` in a new process. Every `send` is answered by one `receive`.
 
-    The first `receive` answers the building itself.
+    The first `receive` answers the building itself. The process inherits `descriptors`.
     """
 
-    def __init__(self, factory: Callable[[], Any], name: str) -> None:
-        try:
-            recipe = cloudpickle.dumps(factory)
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to another process ({error}). Create such objects "
-                "inside the environment's constructor, or use --workers 0."
-            ) from None
+    def __init__(
+        self, factory: Callable[[], Any], name: str, descriptors: Sequence[int] = ()
+    ) -> None:
+        recipe = recipe_for(factory, name)
         self._name = name
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({os.getpid()})"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            pass_fds=descriptors,
             env=os.environ
             | {
                 "PYTHONPATH": os.pathsep.join(path or os.curdir for path in map(str, sys.path)),
@@ -95,6 +92,24 @@ class Remote:
         return RunError(f"The worker process of {self._name} {how}.")
 
 
+def close_all(remotes: list[Remote]) -> None:
+    """They all begin to close before any is waited for. The list is left empty."""
+    for remote in remotes:
+        remote.ask_to_close()
+    while remotes:
+        remotes.pop().close()
+
+
+def recipe_for(factory: Callable[[], Any], name: str) -> bytes:
+    try:
+        return cloudpickle.dumps(factory)
+    except Exception as error:
+        raise UsageError(
+            f"{name} cannot be sent to another process ({error}). Create such objects inside "
+            "the environment's constructor, or use --runner sync --workers 0."
+        ) from None
+
+
 def serve(parent: int) -> None:
     """The worker's side: answer calls until the parent closes the pipe or dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -108,16 +123,16 @@ def serve(parent: int) -> None:
 
     with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as stack:
         recipe = pickle.load(requests)
-        built, target = _attempt(lambda: pickle.loads(recipe)())
+        built, target = attempt(lambda: pickle.loads(recipe)())
         if built:
             stack.callback(target.close)
         _write(replies, (built, None if built else target))
         while built:
             method, arguments = pickle.load(requests)
-            _write(replies, _attempt(getattr(target, method), *arguments))
+            _write(replies, attempt(getattr(target, method), *arguments))
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
+def attempt(function: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
     try:
         return True, function(*arguments)
     except HotlapError as error:

@@ -54,10 +54,15 @@ class Source:
         parameters = self._parameters()
         return parameters is None or argument in parameters
 
-    def portable(self) -> "Source":
-        """For another process, where a factory may ask for an id that this one registered."""
-        is_id = isinstance(self.maker, registration.EnvSpec)
-        return self if is_id else dataclasses.replace(self, registrations=registry.export())
+    def portable(self, other_machine: bool = False) -> "Source":
+        """For another process, where a factory may ask for an id that this one registered.
+
+        Another machine does not have the user's file, so it gets the code itself.
+        """
+        if isinstance(self.maker, registration.EnvSpec):
+            return self
+        maker = self._loaded() if other_machine else self.maker
+        return dataclasses.replace(self, maker=maker, registrations=registry.export())
 
     def build(self) -> gym.Env | VectorEnv:
         identity = f"{self.name} {self.args}"

@@ -12,12 +12,12 @@ from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
-from hotlap.envs.processes import Remote
+from hotlap.envs.processes import Remote, close_all
 from hotlap.envs.source import Source
 
 NO_WORKERS_FOR_VECTORS = (
     "A vector environment does its own stepping, so it cannot be shared among workers. "
-    "Leave out --workers, or give the single environment."
+    "Use --runner sync without --workers, or give the single environment."
 )
 
 
@@ -84,10 +84,7 @@ class WorkerEnvs(Envs):
         return exact
 
     def close(self) -> None:
-        for remote in self._remotes:
-            remote.ask_to_close()
-        while self._remotes:
-            self._remotes.pop().close()
+        close_all(self._remotes)
 
     def _call(self, method: str, *batches: Any) -> list[Any]:
         for remote, rows in zip(self._remotes, self._rows, strict=True):

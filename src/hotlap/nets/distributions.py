@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hotlap.envs.actions import Actions
-from hotlap.nets.layers import Linear
+from hotlap.nets.layers import Dense, Linear
 
 _ILLEGAL = -1e30
 """A logit whose probability is exactly 0. Being finite, it leaves no NaN in an entropy."""
@@ -110,22 +110,24 @@ class SquashedGaussian(NamedTuple):
 class PolicyHead(eqx.Module):
     """From features to a distribution over actions. At first it hardly depends on them."""
 
-    linear: Linear
+    linear: Dense
     log_std: Any
     actions: Actions = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, inputs: int, actions: Actions, log_std: float
+        self, rng: np.random.Generator, inputs: int, actions: Actions, log_std: float, noisy: bool
     ) -> None:
-        outputs = sum(actions.choices) if actions.discrete else actions.size
-        self.linear = Linear.new(rng, inputs, outputs, gain=0.01)
-        self.log_std = None if actions.discrete else np.full(outputs, log_std, np.float32)
+        self.linear = Dense.around(Linear.new(rng, inputs, actions.width, gain=0.01), noisy)
+        self.log_std = None if actions.discrete else np.full(actions.size, log_std, np.float32)
         self.actions = actions
 
-    def __call__(self, features: Array, legal: Array | None) -> Categorical | Gaussian:
+    def __call__(
+        self, features: Array, legal: Array | None, noise: Array | None
+    ) -> Categorical | Gaussian:
+        outputs = self.linear(features, noise)
         if self.actions.discrete:
-            return Categorical.of(self.linear(features), self.actions.choices, legal)
-        return Gaussian(self.linear(features), self.log_std)
+            return Categorical.of(outputs, self.actions.choices, legal)
+        return Gaussian(outputs, self.log_std)
 
 
 def draw_noise(rng: np.random.Generator, actions: Actions, *batch: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from hotlap.core.errors import UsageError
 from hotlap.envs.observations import Field, Observations
 from hotlap.nets.images import NatureEncoder
-from hotlap.nets.layers import Activation, Layers
+from hotlap.nets.layers import one_hot
 
 Network = Callable[..., Any]
 """`network(shape, key=key)` builds an Equinox module from one observation to its features."""
@@ -23,9 +23,7 @@ Network = Callable[..., Any]
 def _as_floats(field: Field, x: Array) -> Array:
     """Numbers as they are, categories one-hot and end to end, images from 0 to 1."""
     if field.kind == "categories":
-        owner = np.repeat(np.arange(len(field.choices)), field.choices)
-        choice = np.concatenate([np.arange(n) for n in field.choices])
-        return ((x if len(field.choices) == 1 else x[:, owner]) == choice).astype(jnp.float32)
+        return one_hot(x, field.choices)
     if field.kind == "image":
         low, high = field.limits
         return (x.astype(jnp.float32) - low) / (high - low)
@@ -105,30 +103,24 @@ def _with_tuples(node: Any) -> Any:
     return tuple(parts.values()) if list(parts) == list(range(len(parts))) else parts
 
 
-class Torso(eqx.Module):
-    """An encoder and the hidden layers after it: all of a network but its heads."""
+class Encoder(eqx.Module):
+    """From a stored observation to features, through the standard encoder or the user's."""
 
-    encoder: StandardEncoder | UserEncoder
-    hidden: Layers
+    network: StandardEncoder | UserEncoder
     fields: tuple[Field, ...] = eqx.field(static=True)
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        observations: Observations,
-        network: Network | None,
-        hidden: Sequence[int],
-        activation: Activation,
+        self, rng: np.random.Generator, observations: Observations, network: Network | None
     ) -> None:
         self.fields = fields = observations.fields
-        encoder = UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields)
-        self.encoder = encoder
-        self.hidden = Layers(rng, encoder.size, hidden, activation)
+        self.network = (
+            UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields)
+        )
 
     @property
     def size(self) -> int:
-        return self.hidden.size
+        return self.network.size
 
     def __call__(self, observation: Sequence[Array]) -> Float[Array, "batch size"]:
         leaves = [_as_floats(*pair) for pair in zip(self.fields, observation, strict=True)]
-        return self.hidden(self.encoder(leaves))
+        return self.network(leaves)

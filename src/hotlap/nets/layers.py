@@ -36,11 +36,55 @@ class Linear(eqx.Module):
         return x @ self.weight + self.bias
 
 
+class Dense(eqx.Module):
+    """A linear layer, with factorised Gaussian noise on its weights if it is noisy.
+
+    The noise starts as Fortunato et al. (2018) say. Given none, it uses the mean weights.
+    """
+
+    mean: Linear
+    spread: Linear | None
+
+    @classmethod
+    def new(cls, rng: np.random.Generator, inputs: int, outputs: int, noisy: bool) -> "Dense":
+        bound, shapes = 1 / math.sqrt(inputs), ((inputs, outputs), (outputs,))
+        mean = Linear(*(rng.uniform(-bound, bound, shape).astype(np.float32) for shape in shapes))
+        return cls.around(mean, noisy)
+
+    @classmethod
+    def around(cls, mean: Linear, noisy: bool) -> "Dense":
+        spread = 0.5 / math.sqrt(len(mean.weight))
+        return cls(mean, jax.tree.map(lambda x: np.full_like(x, spread), mean) if noisy else None)
+
+    @property
+    def noise_size(self) -> int:
+        return 0 if self.spread is None else sum(self.mean.weight.shape)
+
+    def __call__(self, x: Array, noise: Array | None) -> Array:
+        if self.spread is None or noise is None:
+            return self.mean(x)
+        inputs = x.shape[-1]
+        return self.mean(x) + self.spread(x * noise[:, :inputs]) * noise[:, inputs:]
+
+
+def factorised_noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    normal = rng.standard_normal(shape, np.float32)
+    return np.copysign(np.sqrt(np.abs(normal)), normal)
+
+
+def one_hot(x: Array, choices: tuple[int, ...]) -> Float[Array, "batch entries"]:
+    """Each component's choice, one-hot, end to end."""
+    owner = np.repeat(np.arange(len(choices)), choices)
+    choice = np.concatenate([np.arange(n) for n in choices])
+    return ((x if len(choices) == 1 else x[:, owner]) == choice).astype(jnp.float32)
+
+
 class Layers(eqx.Module):
     """Dense layers with an activation after each. With no widths it changes nothing."""
 
     layers: tuple[Linear, ...]
     activation: Activation = eqx.field(static=True)
+    inputs: int = eqx.field(static=True)
     size: int = eqx.field(static=True)
 
     def __init__(
@@ -49,7 +93,7 @@ class Layers(eqx.Module):
         sizes = [inputs, *widths]
         self.layers = tuple(Linear.new(rng, *pair) for pair in itertools.pairwise(sizes))
         self.activation = activation
-        self.size = sizes[-1]
+        self.inputs, self.size = inputs, sizes[-1]
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch size"]:
         for layer in self.layers:

@@ -1,8 +1,10 @@
 """Running statistics, and the normalisation of observations by them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -24,21 +26,22 @@ class Moments(NamedTuple):
     def of_nothing(cls, shape: tuple[int, ...] = ()) -> "Moments":
         return cls(*(np.asarray(x, np.float32) for x in (np.zeros(shape), np.ones(shape), 0)))
 
-    def add(self, x: Float[Array, "batch ..."], valid: Bool[Array, "batch"]) -> "Moments":
-        """Merge a batch's moments into these (Chan, Golub and LeVeque, 1979)."""
-        count = valid.sum()
+    @classmethod
+    def of(cls, x: Float[Array, "batch ..."], valid: Bool[Array, "batch"]) -> "Moments":
+        count = valid.sum().astype(jnp.float32)
         weight = (valid / jnp.maximum(count, 1)).reshape(-1, *[1] * (x.ndim - 1))
         # Measuring from one of the samples keeps float32's digits when the mean is far from 0.
         origin = x[0].astype(jnp.float32)
         offset = (weight * (x - origin)).sum(0)
-        variance = (weight * (x - origin - offset) ** 2).sum(0)
-        share = count / jnp.maximum(self.samples + count, 1)
-        shift = origin + offset - self.mean
-        return Moments(
-            self.mean + share * shift,
-            (1 - share) * self.variance + share * variance + share * (1 - share) * shift * shift,
-            self.samples + count,
-        )
+        return cls(origin + offset, (weight * (x - origin - offset) ** 2).sum(0), count)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Those of both sets of samples (Chan, Golub and LeVeque, 1979)."""
+        share = other.samples / jnp.maximum(self.samples + other.samples, 1)
+        shift = other.mean - self.mean
+        within = (1 - share) * self.variance + share * other.variance
+        between = share * (1 - share) * shift * shift
+        return Moments(self.mean + share * shift, within + between, self.samples + other.samples)
 
     def standardise(self, x: Array) -> Array:
         return jnp.clip((x - self.mean) / jnp.sqrt(self.variance + _EPSILON), -_CLIP, _CLIP)
@@ -66,6 +69,16 @@ class Normaliser(eqx.Module):
         pairs = zip(self.moments, observation, strict=True)
         return tuple(x if moments is None else moments.standardise(x) for moments, x in pairs)
 
-    def add(self, observation: tuple[Array, ...], valid: Bool[Array, "batch"]) -> "Normaliser":
+    def measure(self, observation: tuple[Array, ...], valid: Bool[Array, "batch"]) -> "Normaliser":
+        """One like this, that has seen only these observations."""
         pairs = zip(self.moments, observation, strict=True)
-        return Normaliser(tuple(None if m is None else m.add(x, valid) for m, x in pairs))
+        return Normaliser(tuple(None if m is None else Moments.of(x, valid) for m, x in pairs))
+
+
+def map_moments(function: Callable[..., Moments], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, Moments))
+
+
+def merge(first: Any, second: Any) -> Any:
+    """Two pytrees of moments, as one."""
+    return map_moments(Moments.merge, first, second)

@@ -12,13 +12,16 @@ from hotlap.envs.base import Envs, Step
 
 
 class Collector:
-    def __init__(self, algo: Algorithm, model: Any, envs: Envs, seed: int) -> None:
+    """`branch` tells one worker's random numbers from another's."""
+
+    def __init__(self, algo: Algorithm, model: Any, envs: Envs, seed: int, *branch: int) -> None:
         self._algo, self._shapes, self._envs, self._seed = algo, model, envs, seed
-        self._rng = seeds.generator(seed, "explore")
-        size = algo.carry_size
+        self._rng = seeds.generator(seed, "explore", *branch)
+        size, spare = algo.carry_size(model), np.random.default_rng(0)
         self.carry = np.zeros((envs.size, size), np.float32) if size else None
-        noise = algo.noise(np.random.default_rng(0), model, algo.final_rates(), envs.size)
-        example = envs.observation, envs.mask, self.carry, noise
+        self.held_noise = algo.held_noise(spare, model, envs.size)
+        noise = algo.noise(spare, model, algo.final_rates(), envs.size)
+        example = envs.observation, envs.mask, self.carry, self._with_held(noise)
         self._act = Bound(algo, "act", model, *example)
         self._act(*example)  # Compiles it, before the clock starts.
 
@@ -28,8 +31,9 @@ class Collector:
     def collect(self, length: int, rates: Mapping[str, float]) -> Iterator[tuple[Step, np.ndarray]]:
         """`length` steps of every environment, each with the actions that the algorithm chose."""
         envs, act, decode = self._envs, self._act, self._envs.spec.actions.decode
+        self.held_noise = self._algo.held_noise(self._rng, self._shapes, envs.size)
         for noise in self._algo.noise(self._rng, self._shapes, rates, length, envs.size):
-            action, carry = act(envs.observation, envs.mask, self.carry, noise)
+            action, carry = act(envs.observation, envs.mask, self.carry, self._with_held(noise))
             step = envs.step(decode(action))
             if carry is not None:
                 goes_on = step.valid & ~(step.terminated | step.truncated)
@@ -56,3 +60,6 @@ class Collector:
         exact = np.array(self._envs.restore(saved["envs"], fresh))
         self.carry = None if saved["carry"] is None else saved["carry"] * exact[:, None]
         return ~exact
+
+    def _with_held(self, noise: np.ndarray) -> Any:
+        return noise if self.held_noise is None else (noise, self.held_noise)

@@ -26,7 +26,7 @@ from hotlap.runs.settings import RunSettings
 
 
 class Monitor:
-    """A runner loops until this is `finished`, and gives each advance to `record`."""
+    """Advances a trainer until the run is finished, and keeps the record of it."""
 
     def __init__(
         self,
@@ -76,6 +76,10 @@ class Monitor:
                 raise
             self._save()
 
+    def run(self) -> None:
+        while not self.finished:
+            self.record(self._trainer.advance(self.rates()))
+
     @property
     def signal(self) -> int | None:
         return self._stop.signal
@@ -118,8 +122,7 @@ class Monitor:
         due = {
             d for d, every in intervals.items() if done or history.step // every > before // every
         }
-        coming = ((history.step // every + 1) * every for every in intervals.values())
-        self._next_duty = min(settings.steps, *coming)
+        self._next_duty = settings.next_duty(history.step)
         if due & {"log", "eval"}:
             rates = schedules.evaluate(self._rates, self._spans, before)
             row = history.take_row() | {f"train/{name}": rate for name, rate in rates.items()}
@@ -144,7 +147,8 @@ class Monitor:
         assert self._evaluator is not None
         start = time.perf_counter()
         scores = self._evaluator.for_selection(self._trainer.model)
-        self._clock += time.perf_counter() - start
+        if not self._trainer.goes_on_alone:
+            self._clock += time.perf_counter() - start
         means = scores.means()
         told = ", ".join(f"{name} {terminal.number(mean)}" for name, mean in means.items())
         cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""

@@ -9,10 +9,10 @@ from hotlap.algos.off_policy import OffPolicy
 from hotlap.envs.base import Envs
 from hotlap.envs.episodes import Episode
 from hotlap.runners.collector import Collector
-from hotlap.runners.trainer import Advance
+from hotlap.runners.trainer import Advance, Trainer
 
 
-class OffPolicyTrainer:
+class OffPolicyTrainer(Trainer):
     def __init__(self, algo: OffPolicy, model: Any, envs: Envs, seed: int, place: Place) -> None:
         self._core = ReplayLearner(algo, envs.spec, model, envs.size, seed, place)
         self._collector = Collector(algo, self.model, envs, seed)

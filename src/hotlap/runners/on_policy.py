@@ -11,23 +11,23 @@ from jaxtyping import Array
 from hotlap.agents.devices import Place
 from hotlap.agents.learner import Learner, Part, Updated
 from hotlap.algos.base import Gradients, OnPolicy, Rates, Rollout, State
+from hotlap.algos.samples import minibatch
 from hotlap.core import seeds
-from hotlap.envs.base import Envs, Step
-from hotlap.envs.episodes import Episode
-from hotlap.runners.collector import Collector
-from hotlap.runners.trainer import Advance
+from hotlap.envs.base import Envs
+from hotlap.runners.rollouts import open_rollouts
+from hotlap.runners.trainer import Advance, Trainer
 
 
 def update(
     algo: OnPolicy, part: Part, state: State, rates: Rates, rollout: Rollout, minibatches: Array
 ) -> Updated:
-    state, samples, rollout_metrics = algo.prepare(state, rollout)
+    state, statistics = algo.measure(state, rollout)
+    state = algo.begin(state, statistics)
+    samples, rollout_metrics = algo.prepare(state, rollout)
 
     @jax.jit  # So that one trace serves both the metrics' names and the loop.
     def gradients(state: State, count: Array) -> Gradients:
-        indices = minibatches[count]
-        batch = jax.tree.map(lambda x: x.at[indices].get(mode="clip"), samples)
-        return algo.gradients(state, batch._replace(valid=batch.valid & (indices >= 0)), rates)
+        return algo.gradients(state, minibatch(samples, minibatches[count]), rates)
 
     def gradient_step(loop: Any) -> Any:
         count, stopped, state, totals = loop
@@ -48,68 +48,39 @@ def update(
         (first, np.False_, state, totals),
     )
     means = {name: total / count for name, total in totals.items()}
-    return Updated(algo.finish(state, rollout), count - stopped, means | rollout_metrics)
+    return Updated(algo.finish(state, statistics), count - stopped, means | rollout_metrics)
 
 
-def collect_rollout(
-    collector: Collector, length: int, rates: Mapping[str, float]
-) -> tuple[Rollout, list[Episode]]:
-    def stack(column: tuple[Any, ...]) -> Any:
-        if isinstance(column[0], tuple):
-            return tuple(np.array(leaves) for leaves in zip(*column, strict=True))
-        return None if column[0] is None else np.array(column)
-
-    carry = collector.carry
-    steps, actions = zip(*collector.collect(length, rates), strict=True)
-    columns = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
-    stacked = {name: stack(columns[name]) for name in Rollout._fields if name in columns}
-    episodes = [episode for step in steps for episode in step.episodes]
-    return Rollout(**stacked, action=np.array(actions), carry=carry), episodes
-
-
-class OnPolicyTrainer:
+class OnPolicyTrainer(Trainer):
     """Collects a rollout, and learns from it."""
 
     def __init__(self, algo: OnPolicy, model: Any, envs: Envs, seed: int, place: Place) -> None:
         self._algo, self._size = algo, envs.size
         self._rng = seeds.generator(seed, "shuffle")
         self._learner = Learner(algo, model, envs.size, place)
-        self._collector = Collector(algo, self.model, envs, seed)
-        spec, shape = envs.spec, (algo.rollout_length, envs.size)
-        observation, flags = spec.observations.zeros(*shape), np.zeros(shape, bool)
-        example = Rollout(
-            observation=observation,
-            mask=spec.all_legal(*shape),
-            reward=np.zeros(shape, np.float32),
-            terminated=flags,
-            truncated=flags,
-            next_observation=observation,
-            valid=flags,
-            action=spec.actions.zeros(*shape),
-            carry=self._collector.carry,
-        )
+        self._rollouts = open_rollouts(algo, self.model, envs, seed)
         minibatches = algo.minibatches(np.random.default_rng(0), envs.size)
-        self._learner.compile(update, algo.rates(), example, minibatches)
+        self._learner.compile(update, algo.rates(), self._rollouts.blank(), minibatches)
 
     @property
     def model(self) -> Any:
         return self._learner.model
 
     def advance(self, rates: Mapping[str, float]) -> Advance:
-        self._collector.use(self._learner.weights)
-        rollout, episodes = collect_rollout(self._collector, self._algo.rollout_length, rates)
+        self._rollouts.collector.use(self._learner.weights)
+        rollout, steps, episodes = self._rollouts.gather(rates)
         minibatches = self._algo.minibatches(self._rng, self._size)
         updates, metrics, _ = self._learner.learn(rates, rollout, minibatches)
-        return Advance(int(np.count_nonzero(rollout.valid)), updates, episodes, metrics)
+        return Advance(steps, updates, episodes, metrics)
 
     def save(self) -> dict[str, Any]:
         return {
             "learner": self._learner.save(),
             "random_state": self._rng.bit_generator.state,
-            "collector": self._collector.save(),
+            "collector": self._rollouts.save(),
         }
 
     def restore(self, saved: dict[str, Any], step: int) -> int:
         self._learner.restore(saved["learner"])
         self._rng.bit_generator.state = saved["random_state"]
-        return int(self._collector.restore(saved["collector"], step).sum())
+        return int(self._rollouts.restore(saved["collector"], step).sum())

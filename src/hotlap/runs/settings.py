@@ -12,7 +12,9 @@ Interval = Literal["auto"] | int
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    runner: Literal["sync"] = setting("sync", "When and where the work is done.", fixed=True)
+    runner: Literal["sync", "hogwild", "ray"] = setting(
+        "sync", "When and where the work is done; hogwild by default for A3C.", fixed=True
+    )
     backend: Literal["gymnasium"] = setting("gymnasium", "What steps the environments.", fixed=True)
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where the networks run.")
     threads: Literal["auto"] | int = setting(
@@ -24,7 +26,12 @@ class RunSettings(Settings):
     steps: int = setting(100_000, "Steps to train for, over all environments.", minimum=1)
     seed: int = setting(0, "The seed of all that is random.", minimum=0, fixed=True)
     envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)
-    workers: int = setting(0, "Processes that step them; 0 steps them in this one.", minimum=0)
+    workers: Literal["auto"] | int = setting(
+        "auto", "Processes that step them: none on sync, else one for each core.", minimum=0
+    )
+    gradients_per_update: int = setting(
+        1, "For A3C on ray: the master averages the first this many to arrive.", minimum=1
+    )
     max_episode_steps: int | None = setting(
         None, "Truncate episodes here, in place of a registered time limit.", minimum=1
     )
@@ -64,6 +71,16 @@ class RunSettings(Settings):
     def episode_metrics(self) -> tuple[Metric, ...]:
         return parse_metrics(self.metrics)
 
+    @property
+    def is_distributed(self) -> bool:
+        """Whether workers learn from environments of their own."""
+        return self.runner != "sync"
+
+    @property
+    def env_workers(self) -> int:
+        """The processes that do nothing but step environments."""
+        return 0 if self.is_distributed or self.workers == "auto" else self.workers
+
     def settled(self) -> Self:
         """With a number of steps in place of each `auto`."""
         parts = {"eval_every": 10, "checkpoint_every": 10, "log_every": 100}
@@ -78,3 +95,8 @@ class RunSettings(Settings):
 
     def intervals(self) -> dict[str, int]:
         return {duty: getattr(self, f"{duty}_every") for duty in ("log", "eval", "checkpoint")}
+
+    def next_duty(self, step: int) -> int:
+        """The next step at which there is something to log, evaluate or save."""
+        intervals = [every for every in self.intervals().values() if every]
+        return min(self.steps, *((step // every + 1) * every for every in intervals))

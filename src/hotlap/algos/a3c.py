@@ -1,0 +1,98 @@
+"""The advantage actor-critic of Mnih et al. (2016, arXiv:1602.01783).
+
+The runner makes it asynchronous. On `sync` it is A2C.
+"""
+
+import dataclasses
+from collections.abc import Set
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hotlap.algos import targets
+from hotlap.algos.actor_critic import ActorCritic
+from hotlap.algos.actor_critic_model import Judged, Model, Statistics
+from hotlap.algos.base import Metrics, Rates, Rollout, State
+from hotlap.algos.samples import Samples
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import setting
+from hotlap.core.values import Rate
+from hotlap.envs.spec import Spec
+
+_LONGEST_EPISODE = 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class A3C(ActorCritic):
+    """One gradient step for each rollout. Any setting may also be given as text."""
+
+    name = "a3c"
+    run_defaults: ClassVar = {"runner": "hogwild"}
+
+    n_steps: int = setting(16, "Steps of each environment in a rollout.", minimum=1)
+    gae_lambda: float = setting(1.0, "1 for n-step returns; less for GAE.", minimum=0, maximum=1)
+    ent_coef: Rate = setting(0.01, "The weight of the entropy bonus.", minimum=0)
+    normalize_advantage: bool = setting(False, "Standardise each rollout's advantages.")
+    whole_episodes: bool = setting(
+        False, "Learn from whole episodes, of up to `n_steps`: then 1,000 by default.", fixed=True
+    )
+    value_clamp: tuple[float, ...] = setting(
+        (), "The critic's lowest and highest target, in the environment's reward units."
+    )
+    tau: float | None = setting(
+        None,
+        "Bootstrap from a target network, which moves this far at each update.",
+        positive=True,
+        maximum=1,
+        fixed=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        clamp = self.value_clamp
+        if clamp and not (len(clamp) == 2 and clamp[0] < clamp[1]):
+            raise UsageError(f"value_clamp must be [LOW,HIGH], but it is {list(clamp)}.")
+
+    @property
+    def waits_for_episodes(self) -> bool:
+        return self.whole_episodes
+
+    @property
+    def independent_part(self) -> tuple[str, ...]:
+        # One gradient step is too little work to hand to another thread.
+        return ()
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        fitted = super().fit(spec, envs, given)
+        lengthen = self.whole_episodes and "n_steps" not in given
+        return dataclasses.replace(fitted, n_steps=_LONGEST_EPISODE) if lengthen else fitted
+
+    def init(self, model: Model, envs: int) -> State:
+        return super().init(model, envs)._replace(extra=model.networks if self.tau else None)
+
+    def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
+        return np.arange(self.sample_count(envs), dtype=np.int32)[None]
+
+    def value_targets(self, state: State, rollout: Rollout, judged: Judged) -> Array:
+        if self.tau:
+            judged = state.model._replace(networks=state.extra).judge(rollout)
+        return super().value_targets(state, rollout, judged)
+
+    def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
+        samples, metrics = super().prepare(state, rollout)
+        if self.value_clamp:
+            low, high = (limit / state.model.reward_scale for limit in self.value_clamp)
+            samples = samples._replace(value_target=jnp.clip(samples.value_target, low, high))
+        return samples, metrics
+
+    def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
+        return -log_prob * batch.advantage, {}
+
+    def finish(self, state: State, statistics: Statistics) -> State:
+        if self.tau:
+            state = state._replace(
+                extra=targets.follow(state.extra, state.model.networks, self.tau)
+            )
+        return super().finish(state, statistics)

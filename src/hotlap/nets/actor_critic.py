@@ -1,0 +1,102 @@
+"""The networks of an on-policy actor-critic, and the layout of their memory.
+
+A carry holds the previous action if that is an input, and then the state of each recurrent cell.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from hotlap.nets.cells import Cell
+from hotlap.nets.distributions import Categorical, Gaussian
+from hotlap.nets.encoders import Encoder
+from hotlap.nets.layers import Layers, one_hot
+
+
+class Torso(NamedTuple):
+    """All of a network but its head, in order."""
+
+    encoder: Encoder
+    cell: Cell | None
+    hidden: Layers
+
+    @property
+    def state_size(self) -> int:
+        return self.cell.state_size if self.cell else 0
+
+    @property
+    def previous_size(self) -> int:
+        """The inputs that come after the encoder's: those of the previous action."""
+        inputs = self.cell.input.weight.shape[0] if self.cell else self.hidden.inputs
+        return inputs - self.encoder.size
+
+
+class Branch(NamedTuple):
+    """The actor or the critic. A critic with no torso reads the actor's."""
+
+    torso: Any
+    head: Any
+
+
+class Trail(NamedTuple):
+    """How consecutive steps follow one another."""
+
+    action: Any
+    goes_on: Bool[Array, "time batch"]
+
+
+class Outputs(NamedTuple):
+    policy: Categorical | Gaussian
+    value: Array
+    states: list[Array]
+
+
+class Networks(NamedTuple):
+    actor: Branch
+    critic: Branch
+
+    @property
+    def torsos(self) -> list[Torso]:
+        return [branch.torso for branch in self if branch.torso is not None]
+
+    @property
+    def carry_size(self) -> int:
+        return self.actor.torso.previous_size + sum(torso.state_size for torso in self.torsos)
+
+    def __call__(
+        self, observation: Any, mask: Any, carry: Any, noise: Any = None, trail: Trail | None = None
+    ) -> Outputs:
+        """One step of a batch. With a `trail`, all its steps, as one batch in order of time.
+
+        Only the cells run step by step: an encoder's gradient is slow inside a loop.
+        """
+        start = self.actor.torso.previous_size
+        previous = [self._previous_actions(carry[:, :start], trail)] if start else []
+        features, states = [], []
+        for torso in self.torsos:
+            x = jnp.concatenate([torso.encoder(observation), *previous], axis=-1)
+            if torso.cell:
+                state, start = carry[:, start : start + torso.state_size], start + torso.state_size
+                if trail is None:
+                    states.append(torso.cell(x, state))
+                    x = states[-1][:, : torso.cell.size]
+                else:
+                    x = torso.cell.unroll(x, state, trail.goes_on)
+            features.append(torso.hidden(x))
+        policy = self.actor.head(features[0], mask, noise)
+        return Outputs(policy, self.critic.head(features[-1])[:, 0], states)
+
+    def next_carry(self, outputs: Outputs, action: Array) -> Array | None:
+        previous = [self._as_input(action)] if self.actor.torso.previous_size else []
+        return jnp.concatenate([*previous, *outputs.states], axis=-1) if self.carry_size else None
+
+    def _previous_actions(self, first: Array, trail: Trail | None) -> Array:
+        if trail is None:
+            return first
+        later = self._as_input(trail.action) * trail.goes_on.reshape(-1, 1)
+        return jnp.concatenate([first, later[: -len(first)]])
+
+    def _as_input(self, action: Array) -> Array:
+        actions = self.actor.head.actions
+        return one_hot(action, actions.choices) if actions.discrete else action

@@ -1,0 +1,19 @@
+"""What runs in a Ray actor. It imports no JAX until it has been kept off the GPU."""
+
+import os
+import pickle
+from typing import Any
+
+from hotlap.envs.processes import attempt
+
+
+class Actor:
+    """Each call gives (True, its result) or (False, its error), as a worker process's does."""
+
+    def build(self, recipe: bytes) -> tuple[bool, Any]:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        built, self._worker = attempt(lambda: pickle.loads(recipe)())
+        return built, None if built else self._worker
+
+    def call(self, method: str, *arguments: Any) -> tuple[bool, Any]:
+        return attempt(getattr(self._worker, method), *arguments)

@@ -1,0 +1,209 @@
+"""The ray runner, on real Ray. Each Ray is in a process of its own, and on loopback."""
+
+import importlib.util
+import ipaddress
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import psutil
+import pytest
+
+import hotlap
+from hotlap.agents.shared_learner import Gradient, average
+from hotlap.runs.folder import RunFolder
+
+from helpers import TOYS, command_line, has_ended, rows, run_script, wait_until, weights
+
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+sizes = {"num_cpus": 1, "object_store_memory": 100_000_000}
+cluster.add_node(temp_dir=sys.argv[1], include_dashboard=False, **sizes)
+cluster.add_node(**sizes)
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+# Two files, which only the laptop has. Each process notes every step that it takes.
+NOTES = """
+import os, pathlib, time
+
+def note(folder):
+    import ray
+    assert "runtime_resources" in __file__
+    with open(f"{folder}/{ray.get_runtime_context().get_node_id()}-{os.getpid()}", "a") as file:
+        file.write(".")
+    if len(os.listdir(folder)) < 3:
+        time.sleep(0.1)
+"""
+MINE = """
+import gymnasium as gym, numpy as np
+import notes
+
+class Mine(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    def __init__(self, folder):
+        self.folder = folder
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+    def step(self, action):
+        notes.note(self.folder)
+        return np.ones(1, np.float32), float(action), True, False, {}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_token(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        subprocess.Popen([sys.executable, "-c", TWO_NODES, folder], **pipes) as process,
+    ):
+        yield next(line.split()[1] for line in process.stdout if line.startswith("address"))
+
+
+@pytest.mark.parametrize(
+    "own", [["--algo=a3c", "--set=gradients_per_update=2"], ["--algo=ppo", "--set=n_epochs=1"]]
+)
+def test_on_two_nodes_a_killed_worker_is_replaced_and_every_step_counts_once(
+    own, cluster, tmp_path
+):
+    laptop, notes, out = tmp_path / "laptop", tmp_path / "notes", tmp_path / "run"
+    for folder in (laptop, notes):
+        folder.mkdir()
+    (laptop / "notes.py").write_text(NOTES)
+    (laptop / "mine.py").write_text(MINE)
+    words = "train", f"{laptop}/mine.py:Mine", f"--env-arg=folder={notes}", f"--address={cluster}"
+    sizes = "--envs=2", "--workers=2", "--steps=2400", "--set=n_steps=8", "--set=eval_episodes=0"
+    line = command_line(*words, *sizes, *own, f"--out={out}", "--json")
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+
+        def under_way():
+            assert run.poll() is None, run.stderr.read()
+            return sum(file.stat().st_size > 20 for file in notes.iterdir()) == 2
+
+        try:
+            wait_until(under_way)
+            nodes, pids = zip(*(file.name.split("-") for file in notes.iterdir()), strict=True)
+            os.kill(int(pids[0]), signal.SIGKILL)
+            printed, said = run.communicate(timeout=240)
+        finally:
+            run.kill()
+    assert run.returncode == 0, said
+    assert len(set(nodes)) == 2
+    assert "died. Another takes its place" in said
+
+    steps, last = json.loads(printed)["steps"], rows(out)[-1]
+    taken = [file.stat().st_size for file in notes.iterdir()]
+    assert len(taken) == 3
+    # Only the rollout that the dead worker had begun is not counted.
+    assert 2400 <= steps <= sum(taken) <= steps + 8
+    assert steps == last["episodes"] == last["worker/0/steps"] + last["worker/1/steps"]
+    assert steps == weights(out)["normaliser.moments.0.samples"]
+    assert hotlap.load(out).probabilities([0])[1] > 0.8
+
+
+def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
+    words = "train", f"{TOYS}:Counter", "--algo=a3c", "--runner=ray", "--steps=1e9", f"--out={out}"
+    line = command_line(*words, "--workers=3", "--set=checkpoint_every=500", "--set=log_every=500")
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: max(RunFolder(out).checkpoints.steps(), default=0) > 0)
+            master = psutil.Process(process.pid)
+            family = master.children(recursive=True)
+            listening = [
+                ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
+                for member in [master, *family]
+                for socket in member.net_connections()
+                if socket.status == psutil.CONN_LISTEN
+            ]
+            reporting = {member.environ().get("RAY_USAGE_STATS_ENABLED", "0") for member in family}
+        finally:
+            process.terminate()
+        said = process.communicate()[1]
+    assert process.returncode == 143, said
+    assert len(listening) > 3
+    assert all(address.is_loopback for address in listening)
+    assert reporting == {"0"}
+    assert max(row["train/staleness"] for row in rows(out)) > 0
+    wait_until(lambda: all(map(has_ended, family)), seconds=30)
+
+
+ON_OWN_RAY = """
+import sys, tempfile
+import ray, hotlap
+from hotlap import testing
+sys.path.append({tests!r})
+import toy_envs
+
+with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    options = dict(include_dashboard=False, object_store_memory=100_000_000, _temp_dir=folder)
+    ray.init("local", runtime_env={{"env_vars": {{"PYTHONPATH": {tests!r}}}}}, **options)
+{body}
+    assert ray.is_initialized()
+    ray.shutdown()
+"""
+
+
+def on_own_ray(body, folder, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    done = run_script(ON_OWN_RAY.format(tests=str(TOYS.parent), body=body), folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a3c_passes_the_probes(tmp_path, monkeypatch):
+    body = """
+    for probe in testing.PROBES:
+        algo = hotlap.A3C(learning_rate="linear(1e-2, 1e-4)")
+        testing.check(algo, probe, runner="ray", workers=2)
+        print("passed")
+    """
+    assert on_own_ray(body, tmp_path, monkeypatch).count("passed") == 6
+
+
+def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
+    tmp_path, monkeypatch
+):
+    body = """
+    options = dict(envs=4, n_steps=8, n_epochs=3, steps=96, eval_episodes=0, recurrent="gru")
+    hotlap.train(toy_envs.Forced, runner="ray", workers=2, out="ray", **options)
+    hotlap.train(toy_envs.Forced, out="sync", **options)
+    try:
+        hotlap.train(toy_envs.Faulty, runner="ray", workers=1, env_args={"fault": "raise"}, **options)
+    except hotlap.RunError as error:
+        print(error)
+    """
+    assert "ZeroDivisionError: the user's own bug" in on_own_ray(body, tmp_path, monkeypatch)
+    shared, alone = weights(tmp_path / "ray"), weights(tmp_path / "sync")
+    for name, array in alone.items():
+        np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
+    assert rows(tmp_path / "ray")[-1]["updates"] == 9
+
+
+def test_gradients_are_averaged_by_their_samples():
+    mean = average([Gradient(np.float32([4]), 1, {"x": 4}), Gradient(np.float32([8]), 3, {"x": 0})])
+    assert (mean.vector.tolist(), mean.samples, mean.metrics) == ([7], 4, {"x": 1})
+
+
+def test_the_missing_extra_is_named(monkeypatch, out):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(hotlap.UsageError, match=r'pip install "\.\[ray\]"'):
+        hotlap.train("CartPole-v1", "a3c", runner="ray", out=out)

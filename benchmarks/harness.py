@@ -19,6 +19,8 @@ PEERS = {
     "SB3": {"library": "stable_baselines3"},
     "SB3, 1 thread": {"library": "stable_baselines3", "threads": 1},
     "SBX": {"library": "sbx"},
+    "sb3-contrib": {"library": "sb3_contrib"},
+    "sb3-contrib, 1 thread": {"library": "sb3_contrib", "threads": 1},
 }
 
 
@@ -60,7 +62,7 @@ def _last_json(command):
     # Everyone starts from compiled bytecode, as they do after a normal installation.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=HERE)
     seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{subprocess.list2cmdline(map(str, command))} failed:\n{done.stderr}")

@@ -2,18 +2,23 @@
 
 python benchmarks/learning.py defaults    # no preset, beside Stable-Baselines3's defaults
 python benchmarks/learning.py presets
+python benchmarks/learning.py features    # runners, memory, priorities and baselines
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import statistics
+from collections.abc import Callable
+from typing import NamedTuple
 
 import harness
 from scoring import score
 
 import hotlap
 from hotlap import presets
+from hotlap.games import scheduling
 
 DEFAULTS_STEPS = {
     "CartPole-v1": 100_000,
@@ -25,21 +30,25 @@ DEFAULTS_STEPS = {
 MUJOCO = ("HalfCheetah", "Hopper", "InvertedPendulum")
 
 
+class Case(NamedTuple):
+    name: str
+    score_of_seed: Callable[[int], float]
+    seeds: int = 3
+
+
 def episodes_for(env):
     return 20 if env.startswith(MUJOCO) else 100
 
 
-def hotlap_score(env, seed, *flags):
+def hotlap_score(env, flags, seed):
     with harness.train_hotlap(env, {"seed": seed, "eval_episodes": 0}, *flags) as result:
         policy = hotlap.load(result["out"], "last")
-    return score(
-        lambda seen, info: policy.act(seen, info.get("action_mask")), env, episodes_for(env)
-    )
+    return score(policy.act, env, episodes_for(env), begin=policy.reset)
 
 
-def peer_score(env, seed, steps):
+def peer_score(env, steps, seed):
     """It takes minutes and depends only on the job, so it is kept with the peers."""
-    job = {"algo": "ppo", "env": env, "envs": 1, "seed": seed, "steps": steps, "settings": {}}
+    job = {"class": "PPO", "env": env, "envs": 1, "seed": seed, "steps": steps, "settings": {}}
     job["eval_episodes"] = episodes_for(env)
     harness.peers_python()
     digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]
@@ -49,39 +58,53 @@ def peer_score(env, seed, steps):
     return json.loads(kept.read_text())["eval_mean"]
 
 
-def show(label, scores):
-    each = ", ".join(f"{value:,.1f}" for value in scores)
-    print(f"  {label:<10}mean {statistics.mean(scores):>9,.1f}   seeds: {each}", flush=True)
+def ours(env, flags, seeds=3):
+    return Case(f"{env} {flags}", functools.partial(hotlap_score, env, flags.split()), seeds)
 
 
-def defaults(seeds, wanted):
+def defaults():
     for env, steps in DEFAULTS_STEPS.items():
-        if wanted(env):
-            print(f"{env}, PPO, {steps:,} steps")
-            flags = "--preset=none", f"--steps={steps}"
-            show("Hotlap", [hotlap_score(env, seed, *flags) for seed in seeds])
-            show("SB3", [peer_score(env, seed, steps) for seed in seeds])
+        yield ours(env, f"--preset=none --steps={steps}")
+        yield Case(f"{env} SB3", functools.partial(peer_score, env, steps))
 
 
-def tuned(seeds, wanted):
+def tuned():
     for preset in presets.every():
-        for algo, settings in preset.algorithms.items():
-            if wanted(f"{preset.env} {algo}"):
-                print(f"{preset.env}, {settings['steps']:,} steps")
-                flags = f"--preset={preset.name}", f"--algo={algo}"
-                show(algo, [hotlap_score(preset.env, seed, *flags) for seed in seeds])
+        for algo in preset.algorithms:
+            five = preset.name == "cartpole" and algo in ("ppo", "a3c")
+            yield ours(preset.env, f"--algo={algo} --preset={preset.name}", 5 if five else 3)
+
+
+def features():
+    for runner in ("sync", "ray"):
+        yield ours("CartPole-v1", f"--algo=a3c --runner={runner}", seeds=5)
+    for memory in ("lstm", "none"):
+        yield ours("tasks:CartPoleNoVelocity-v1", f"--preset=cartpole --set=recurrent={memory}")
+    for replay in ("per", "lap"):
+        yield ours("Pendulum-v1", f"--algo=td3 --set=replay={replay}")
+        yield ours("HalfCheetah-v5", f"--algo=td3 --set=replay={replay}")
+    yield ours("CartPole-v1", "--algo=dqn --set=replay=per")
+    env = "hotlap/JobScheduling-v0"
+    for rule in (scheduling.first_free, scheduling.random_legal):
+        yield Case(f"{env} {rule.__name__}", lambda _, rule=rule: score(rule, env, 100), seeds=1)
 
 
 def main():
-    suites = {"defaults": defaults, "presets": tuned}
+    suites = {"defaults": defaults, "presets": tuned, "features": features}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=suites)
-    parser.add_argument("--seeds", type=int, default=3, help="use seeds 0 to this less one")
-    parser.add_argument("--only", default="", help="part of an environment's or algorithm's name")
+    parser.add_argument("--seeds", type=int, help="use seeds 0 to this less one")
+    parser.add_argument("--only", nargs="*", default=[], help="words that a case's name must have")
     arguments = parser.parse_args()
+    words = [word.casefold() for word in arguments.only]
+    cases = [c for c in suites[arguments.suite]() if all(w in c.name.casefold() for w in words)]
+    if not cases:
+        parser.error(f"no case of {arguments.suite} has {' and '.join(words)} in its name")
     print(harness.describe_machine())
-    only = arguments.only.casefold()
-    suites[arguments.suite](range(arguments.seeds), lambda name: only in name.casefold())
+    for case in cases:
+        scores = [case.score_of_seed(seed) for seed in range(arguments.seeds or case.seeds)]
+        each = ", ".join(f"{value:,.1f}" for value in scores)
+        print(f"{case.name}\n  mean {statistics.mean(scores):,.1f}; seeds: {each}", flush=True)
 
 
 if __name__ == "__main__":

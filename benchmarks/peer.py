@@ -15,9 +15,10 @@ from stable_baselines3.common.env_util import make_vec_env
 def build(job):
     if job.get("threads"):
         importlib.import_module("torch").set_num_threads(job["threads"])
-    algorithm = getattr(importlib.import_module(job["library"]), job["algo"].upper())
+    algorithm = getattr(importlib.import_module(job["library"]), job["class"])
     envs = make_vec_env(job["env"], n_envs=job["envs"], seed=job["seed"])
-    return algorithm("MlpPolicy", envs, seed=job["seed"], device="cpu", **job["settings"])
+    policy = "MlpLstmPolicy" if job["class"] == "RecurrentPPO" else "MlpPolicy"
+    return algorithm(policy, envs, seed=job["seed"], device="cpu", **job["settings"])
 
 
 def main():

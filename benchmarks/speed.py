@@ -20,10 +20,11 @@ def one_round(workload, seed):
     if workload.variant:
         with harness.train_hotlap(workload.env, settings, *flags) as plain:
             return {"Hotlap": result["steps_per_second"], "without": plain["steps_per_second"]}
-    job = {name: getattr(workload, name) for name in ("env", "algo", "envs", "warm_up")}
+    job = {name: getattr(workload, name) for name in ("env", "envs", "warm_up")}
+    job["class"] = workload.peer_class or workload.algo.upper()
     job |= {"steps": workload.peer_steps, "seed": seed}
     job["settings"] = workload.settings | workload.theirs
-    results |= {peer: harness.run_peer(peer, job) for peer in harness.PEERS}
+    results |= {peer: harness.run_peer(peer, job) for peer in workload.peers}
     if workload.whole_command:
         return {name: workload.steps / r["command_seconds"] for name, r in results.items()}
     return {name: r["steps_per_second"] for name, r in results.items()}
@@ -39,13 +40,13 @@ def report(name, workload, rounds):
     for library in rounds[0]:
         rates = [rates[library] for rates in rounds]
         if workload.whole_command:
-            print(f"  {library:<16}{spread([workload.steps / r for r in rates], '.1f')} s")
+            print(f"  {library:<24}{spread([workload.steps / r for r in rates], '.1f')} s")
         else:
-            print(f"  {library:<16}{spread(rates, ',.0f')} steps/s")
+            print(f"  {library:<24}{spread(rates, ',.0f')} steps/s")
     rivals = rounds[0].keys() - {"Hotlap"}
     ratios = [rates["Hotlap"] / max(rates[rival] for rival in rivals) for rates in rounds]
     verdict = "met" if statistics.median(ratios) >= workload.target else "MISSED"
-    print(f"  {'ratio':<16}{spread(ratios, '.2f')}; target {workload.target:.2g}x {verdict}")
+    print(f"  {'ratio':<24}{spread(ratios, '.2f')}; target {workload.target:.2g}x {verdict}")
 
 
 def main():

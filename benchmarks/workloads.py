@@ -17,9 +17,11 @@ class Workload(NamedTuple):
     peer_steps: int
     warm_up: int
     target: float
+    peers: tuple[str, ...] = ("SB3", "SB3, 1 thread", "SBX")
+    peer_class: str | None = None
     whole_command: bool = False
     variant: dict | None = None
-    """Settings whose cost is measured against Hotlap without them, in place of the peers."""
+    """Settings whose effect is measured against Hotlap without them, in place of the peers."""
 
 
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2}
@@ -42,6 +44,22 @@ _W1 = Workload(
 )
 
 _REPLAY = {"learning_rate": 3e-4, "learning_starts": 1024, "buffer_size": 1_000_000}
+
+_W10 = Workload(
+    "A3C CartPole on the sync runner, against A2C: 8 envs x 5 steps, 64x64",
+    "CartPole-v1",
+    "a3c",
+    envs=8,
+    settings={"n_steps": 5, "learning_rate": 7e-4, "gae_lambda": 1.0, "ent_coef": 0.01},
+    ours=_OUR_PPO | {"runner": "sync"},
+    theirs=_THEIR_PPO,
+    steps=160_000,
+    peer_steps=24_000,
+    warm_up=400,
+    target=3,
+    peers=("SB3", "SB3, 1 thread"),
+    peer_class="A2C",
+)
 
 _W4 = Workload(
     "TD3 HalfCheetah: one layer of 300, batch 100, 32 updates every 32 steps",
@@ -101,6 +119,17 @@ WORKLOADS = {
         peer_steps=500,
         target=1.5,
     ),
+    "W6": _W1._replace(
+        about="W1 with an LSTM of 64 and a head of 64, each for actor and critic",
+        ours=_OUR_PPO | {"recurrent": "lstm", "recurrent_size": 64, "hidden": [64]},
+        theirs={"policy_kwargs": {"net_arch": [64], "lstm_hidden_size": 64}},
+        steps=20_480,
+        peer_steps=2048,
+        warm_up=256,
+        target=8,
+        peers=("sb3-contrib", "sb3-contrib, 1 thread"),
+        peer_class="RecurrentPPO",
+    ),
     "W9": _W1._replace(
         about="W1 as a whole command, 100,000 steps, with no compilation cache",
         steps=100_000,
@@ -108,5 +137,13 @@ WORKLOADS = {
         warm_up=0,
         target=3,
         whole_command=True,
+    ),
+    "W10": _W10,
+    "hogwild": _W10._replace(
+        about="W10 on two hogwild workers, against one; each has 8 envs",
+        ours=_OUR_PPO | {"runner": "hogwild", "workers": 1},
+        steps=240_000,
+        target=1.5,
+        variant={"workers": 2, "envs": 16},
     ),
 }

@@ -38,7 +38,7 @@ def stirred(algo, spec):
     """A model whose actions depend strongly on all of its inputs."""
     rng = np.random.default_rng(0)
     model = algo.build(spec, rng, None)
-    networks = jax.tree.map(lambda x: x + rng.normal(0, 0.5, x.shape), model.networks)
+    networks = jax.tree.map(lambda x: x + rng.normal(0, 0.2 * x.ndim**2, x.shape), model.networks)
     return jax.device_put(jax.tree.map(np.float32, model._replace(networks=networks)))
 
 
@@ -72,13 +72,13 @@ def test_the_ratio_is_1_before_the_first_update(env, options):
     )
 
     @jax.jit
-    def first_metrics(state):
+    def first_metrics(state, rollout):
         samples, _ = algo.prepare(state, rollout)
         batch = minibatch(samples, np.arange(len(samples.valid))[::-1])
         metrics = algo.gradients(state, batch, {"ent_coef": 0.0, "clip_range": 1e-4}).metrics
         return metrics["clip_fraction"], batch.valid.sum()
 
-    assert first_metrics(algo.init(model, 2)) == (0, rollout.valid.sum())
+    assert first_metrics(algo.init(model, 2), rollout) == (0, rollout.valid.sum())
 
 
 def solve_doors(out, algo="ppo", **options):

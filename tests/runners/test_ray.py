@@ -21,12 +21,13 @@ from hotlap.runs.folder import RunFolder
 from helpers import TOYS, command_line, has_ended, rows, run_script, wait_until, weights
 
 TWO_NODES = """
-import sys
+import os, sys
+os.environ["RAY_TMPDIR"] = sys.argv[1]
 from ray.cluster_utils import Cluster
 
 cluster = Cluster()
 sizes = {"num_cpus": 1, "object_store_memory": 100_000_000}
-cluster.add_node(temp_dir=sys.argv[1], include_dashboard=False, **sizes)
+cluster.add_node(include_dashboard=False, **sizes)
 cluster.add_node(**sizes)
 print("address", cluster.address, flush=True)
 sys.stdin.read()

@@ -17,11 +17,12 @@ from toy_envs import AnySpaces, Counter, Masked
 def stored(envs, steps, length=1, capacity=1000):
     """What replay holds after some steps, with a discount of 0.5, and the steps themselves."""
     layout, windows, rng = Layout(envs.spec), Windows(length, 0.5), np.random.default_rng(0)
-    storage, taken = Storage(layout, capacity), []
+    storage, taken, actions = Storage(layout, capacity), [], []
     for _ in range(steps):
-        action = envs.spec.actions.random(rng, envs.size, envs.mask)
-        taken.append(envs.step(envs.spec.actions.decode(action)))
-        for transitions in windows.push(taken[-1], action):
+        actions.append(envs.spec.actions.random(rng, envs.size, envs.mask))
+        taken.append(envs.step(envs.spec.actions.decode(actions[-1])))
+    for part in (slice(1), slice(1, 3), slice(3, None)):
+        for transitions in windows.push(taken[part], actions[part]):
             storage.add(transitions)
     return layout.unpack(storage.take(np.arange(len(storage)))), taken
 

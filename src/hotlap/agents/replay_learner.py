@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -86,12 +86,12 @@ class ReplayLearner:
     def warming_up(self) -> bool:
         return self.steps < self._algo.learning_starts
 
-    def observe(self, step: Step, action: np.ndarray) -> None:
-        for transitions in self.windows.push(step, action):
+    def observe(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> None:
+        for transitions in self.windows.push(steps, actions):
             self.replay.add(transitions)
         algo = self._algo
         before = max(self.steps, algo.learning_starts)
-        self.steps += int(np.count_nonzero(step.valid))
+        self.steps += int(np.count_nonzero([step.valid for step in steps]))
         if self.steps > before:
             self._owed += (
                 self.steps // algo.train_freq - before // algo.train_freq

@@ -98,7 +98,8 @@ class Agent:
             # This step does not follow the last, so no n-step return may span the two.
             self._core.windows.abandon(valid)
         self._expected = after if self._algo.n_steps > 1 else ()
-        self._core.observe(Step(before, None, rewards, ended, cut, after, legal, valid, []), chosen)
+        step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
+        self._core.observe([step], [chosen])
 
     def learn(self) -> dict[str, float]:
         """Take the gradient steps that are due. Returns their metrics: none if none was due."""

@@ -30,6 +30,22 @@ class Step(NamedTuple):
     valid: np.ndarray
     episodes: list[Episode]
 
+    @classmethod
+    def join(cls, steps: Sequence["Step"]) -> "Step":
+        return steps[0] if len(steps) == 1 else cls(*map(join, zip(*steps, strict=True)))
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Several batches of arrays, lists or observations, end to end."""
+    match parts[0]:
+        case None:
+            return None
+        case tuple():
+            return tuple([np.concatenate(leaves) for leaves in zip(*parts, strict=True)])
+        case list():
+            return [item for part in parts for item in part]
+    return np.concatenate(parts)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

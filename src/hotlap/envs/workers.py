@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from hotlap.core.errors import UsageError
-from hotlap.envs.base import Envs, Options, Step
+from hotlap.envs.base import Envs, Options, Step, join
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.processes import Remote, close_all
@@ -64,22 +64,22 @@ class WorkerEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> Step:
         parts = zip(*self._call("step_and_view", actions), strict=True)
-        *outcome, observation, mask = map(_join, parts)
+        *outcome, observation, mask = map(join, parts)
         step = Step(self.observation, self.mask, *outcome)
         self.observation, self.mask = observation, mask
         return step
 
     def native_observations(self) -> list[Any]:
-        return _join(self._call("native_observations"))
+        return join(self._call("native_observations"))
 
     def unfinished(self) -> list[Episode]:
-        return _join(self._call("unfinished"))
+        return join(self._call("unfinished"))
 
     def save(self) -> list[dict[str, Any] | None]:
-        return _join(self._call("save"))
+        return join(self._call("save"))
 
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
-        exact = _join(self._call("restore", saved, seeds))
+        exact = join(self._call("restore", saved, seeds))
         self._look()
         return exact
 
@@ -94,16 +94,4 @@ class WorkerEnvs(Envs):
     def _look(self) -> None:
         specs, limits, observations, masks = zip(*self._call("view"), strict=True)
         self.spec, self.time_limit = specs[0], limits[0]
-        self.observation, self.mask = _join(observations), _join(masks)
-
-
-def _join(parts: Sequence[Any]) -> Any:
-    """The workers' arrays, lists or observations, end to end."""
-    match parts[0]:
-        case None:
-            return None
-        case tuple():
-            return tuple([np.concatenate(leaves) for leaves in zip(*parts, strict=True)])
-        case list():
-            return [item for part in parts for item in part]
-    return np.concatenate(parts)
+        self.observation, self.mask = join(observations), join(masks)

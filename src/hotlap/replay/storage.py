@@ -100,7 +100,7 @@ class Storage:
         return min(self.added, self.capacity)
 
     def add(self, transitions: Transitions) -> None:
-        """Copy in at most `capacity` transitions."""
+        """Copy them in. Of more than `capacity`, the last stay."""
         count, start = len(transitions.reward), self.added % self.capacity
         rows: Any = slice(start, start + count)
         if start + count > self.capacity:

@@ -7,7 +7,6 @@ from hotlap.agents.devices import Place
 from hotlap.agents.replay_learner import ReplayLearner
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.envs.base import Envs
-from hotlap.envs.episodes import Episode
 from hotlap.runners.collector import Collector
 from hotlap.runners.trainer import Advance, Trainer
 
@@ -27,12 +26,10 @@ class OffPolicyTrainer(Trainer):
         before, warming_up = core.steps, core.warming_up
         until_update = self._train_freq - before % self._train_freq
         length = -(-until_update // self._size)
-        episodes: list[Episode] = []
-        for step, action in (
-            [collector.wander()] if warming_up else collector.collect(length, rates)
-        ):
-            core.observe(step, action)
-            episodes += step.episodes
+        taken = [collector.wander()] if warming_up else collector.collect(length, rates)
+        steps, actions = zip(*taken, strict=True)
+        core.observe(steps, actions)
+        episodes = [episode for step in steps for episode in step.episodes]
         updates, metrics = core.learn(rates)
         if updates:
             collector.use(core.learner.weights)

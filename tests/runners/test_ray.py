@@ -188,7 +188,7 @@ def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
     hotlap.train(toy_envs.Forced, runner="ray", workers=2, out="ray", **options)
     hotlap.train(toy_envs.Forced, out="sync", **options)
     try:
-        hotlap.train(toy_envs.Faulty, runner="ray", workers=1, env_args={"fault": "raise"}, **options)
+        hotlap.train(lambda: toy_envs.Faulty("raise"), runner="ray", workers=1, **options)
     except hotlap.RunError as error:
         print(error)
     """

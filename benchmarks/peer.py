@@ -9,15 +9,22 @@ import sys
 import time
 
 from scoring import score
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
 
 
 def build(job):
     if job.get("threads"):
         importlib.import_module("torch").set_num_threads(job["threads"])
     algorithm = getattr(importlib.import_module(job["library"]), job["class"])
-    envs = make_vec_env(job["env"], n_envs=job["envs"], seed=job["seed"])
-    policy = "MlpLstmPolicy" if job["class"] == "RecurrentPPO" else "MlpPolicy"
+    if job["env"].startswith("ALE/"):
+        importlib.import_module("ale_py")
+        frames = {"frameskip": 1}  # Its own wrapper skips them.
+        games = make_atari_env(job["env"], job["envs"], job["seed"], env_kwargs=frames)
+        envs, policy = VecFrameStack(games, 4), "CnnPolicy"
+    else:
+        envs = make_vec_env(job["env"], n_envs=job["envs"], seed=job["seed"])
+        policy = "MlpLstmPolicy" if job["class"] == "RecurrentPPO" else "MlpPolicy"
     return algorithm(policy, envs, seed=job["seed"], device="cpu", **job["settings"])
 
 

@@ -15,6 +15,9 @@ def one_round(workload, seed):
     settings = workload.settings | workload.ours | {"envs": workload.envs, "seed": seed}
     settings |= {"steps": workload.steps, "eval_episodes": 0}
     flags = "--algo", workload.algo, "--preset=none", "--device=cpu"
+    if workload.waits:
+        with harness.train_hotlap(workload.env, settings, *flags) as unhindered:
+            flags += (f"--env-arg=pause={1 / unhindered['steps_per_second']}",)
     with harness.train_hotlap(workload.env, settings | (workload.variant or {}), *flags) as result:
         results = {"Hotlap": result}
     if workload.variant:

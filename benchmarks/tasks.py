@@ -1,6 +1,21 @@
-"""Environments for the learning benchmarks. Importing this registers them."""
+"""Environments for the benchmarks."""
+
+import time
 
 import gymnasium as gym
+
+
+class WaitingPendulum(gym.Wrapper):
+    """As a simulator in another process, or on another machine, would."""
+
+    def __init__(self, pause=0.0):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.pause = pause
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        return super().step(action)
 
 
 def cartpole_without_velocities():

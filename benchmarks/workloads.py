@@ -22,6 +22,8 @@ class Workload(NamedTuple):
     whole_command: bool = False
     variant: dict | None = None
     """Settings whose effect is measured against Hotlap without them, in place of the peers."""
+    waits: bool = False
+    """Whether the environment takes a `pause`, to be set to the time of a step without one."""
 
 
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2}
@@ -130,6 +132,34 @@ WORKLOADS = {
         peers=("sb3-contrib", "sb3-contrib, 1 thread"),
         peer_class="RecurrentPPO",
     ),
+    "W7": Workload(
+        "PPO Pong: 8 envs x 128 steps, batch 256, 4 epochs, Nature CNN",
+        "ALE/Pong-v5",
+        "ppo",
+        envs=8,
+        settings=_PPO | {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
+        ours={},
+        theirs={},
+        steps=4096,
+        peer_steps=2048,
+        warm_up=1024,
+        target=1.3,
+        peers=("SB3",),
+    ),
+    "W8": Workload(
+        "DQN Pong: not double, batch 32, an update every 4 steps, Nature CNN",
+        "ALE/Pong-v5",
+        "dqn",
+        envs=1,
+        settings=_REPLAY | {"batch_size": 32, "train_freq": 4, "buffer_size": 10_000},
+        ours={"hidden": [], "double": False, "epsilon": 0.05},
+        theirs={"exploration_initial_eps": 0.05},
+        steps=2224,
+        peer_steps=800,
+        warm_up=1064,
+        target=1.3,
+        peers=("SB3",),
+    ),
     "W9": _W1._replace(
         about="W1 as a whole command, 100,000 steps, with no compilation cache",
         steps=100_000,
@@ -145,5 +175,15 @@ WORKLOADS = {
         steps=240_000,
         target=1.5,
         variant={"workers": 2, "envs": 16},
+    ),
+    "asl": _W4._replace(
+        about="The asl runner against sync, where a step waits as long as its updates take",
+        env="tasks:WaitingPendulum",
+        settings={"learning_starts": 100, "batch_size": 256, "gradient_steps": 4, "threads": 1},
+        ours={"hidden": [128, 128]},
+        steps=700,
+        target=1.7,
+        variant={"runner": "asl"},
+        waits=True,
     ),
 }

@@ -28,18 +28,19 @@ def train(env, out, algo=None, **options):
 
 
 def train_from_replay(env, out, algo, **options):
-    return hotlap.train(env, algo, out=out, preset="none", quiet=True, **SMALL_REPLAY | options)
+    return hotlap.train(
+        env, algo, out=out, quiet=True, **{"preset": "none"} | SMALL_REPLAY | options
+    )
 
 
 def config_of(run):
     return tomllib.loads(Path(run, "config.toml").read_text())
 
 
-def opened(env, size=1, workers=0, args=None, **options):
-    source = resolve(env)
-    envs = open_envs(
-        Source(source.name, source.maker, args or {}), size, Options(**options), workers
-    )
+def opened(env, size=1, workers=0, args=None, backend="auto", limit=None, **options):
+    source = resolve(env).on_backend(backend)
+    source = Source(source.name, source.maker, args or {}, limit)
+    envs = open_envs(source, size, Options(**options), workers)
     try:
         envs.reset(list(range(envs.size)))
     except BaseException:

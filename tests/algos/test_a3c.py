@@ -11,7 +11,7 @@ from hotlap.algos.actor_critic import ActorCritic
 from hotlap.core.settings import declared
 from hotlap.runners.rollouts import open_rollouts
 
-from helpers import config_of, opened, same_weights, weights
+from helpers import opened, same_weights, weights
 from toy_envs import Counter
 
 OTHER_VALUES = {
@@ -19,22 +19,25 @@ OTHER_VALUES = {
     "ent_coef": 0.5,
     "normalize_advantage": True,
     "whole_episodes": True,
+    "longest_episode": 3,
     "value_clamp": [-1, 0],
     "tau": 0.1,
 }
 
 
 def short(env, out, **changes):
-    options = {"runner": "sync", "envs": 2, "n_steps": 8, "steps": 64, "eval_episodes": 0}
+    options = {"runner": "sync", "envs": 2, "steps": 64, "eval_episodes": 0}
     return hotlap.train(env, "a3c", out=out, preset="none", quiet=True, **options | changes)
 
 
 def test_every_setting_changes_the_run(tmp_path):
     assert OTHER_VALUES.keys() >= declared(A3C).keys() - declared(ActorCritic).keys()
     run = functools.partial(short, "Pendulum-v1", max_episode_steps=6)
-    plain = weights(run(tmp_path / "plain"))
+    seen = [weights(run(tmp_path / "plain"))]
     for name, value in OTHER_VALUES.items():
-        assert not same_weights(plain, weights(run(tmp_path / name, **{name: value}))), name
+        changes = {"whole_episodes": name == "longest_episode", name: value}
+        seen.append(weights(run(tmp_path / name, **changes)))
+        assert not any(same_weights(seen[-1], other) for other in seen[:-1]), name
 
 
 def prepared(env, value, **settings):
@@ -59,7 +62,7 @@ def prepared(env, value, **settings):
         ({"n_steps": 2, "gae_lambda": 0}, [1 + 0.5 * 8, 2 + 0.5 * 8]),
         ({"n_steps": 2, "tau": 0.1}, [1 + 0.5 * 2, 2]),  # The target network still says 0.
         ({"whole_episodes": True}, [1 + 0.5 * 2 + 0.25 * 3, 2 + 0.5 * 3, 3]),
-        ({"whole_episodes": True, "n_steps": 2}, [1 + 0.5 * 2 + 0.25 * 8, 2 + 0.5 * 8]),
+        ({"whole_episodes": True, "longest_episode": 2}, [1 + 0.5 * 2 + 0.25 * 8, 2 + 0.5 * 8]),
     ],
 )
 def test_each_kind_of_return_is_what_one_works_out_by_hand(settings, targets):
@@ -80,7 +83,7 @@ def test_the_target_network_moves_its_share_at_each_update(out):
 
 def test_whole_episodes_of_any_length_are_each_learned_from_once():
     envs = opened(SyncVectorEnv([lambda: Counter(2), lambda: Counter(7)]))
-    algo = A3C(whole_episodes=True, n_steps=5, recurrent="gru").fit(envs.spec, 2, {"n_steps"})
+    algo = A3C(whole_episodes=True, longest_episode=5, recurrent="gru").fit(envs.spec, 2, set())
     model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
     rollouts, columns = open_rollouts(algo, model, envs, 0), []
     for _ in range(3):
@@ -93,17 +96,18 @@ def test_whole_episodes_of_any_length_are_each_learned_from_once():
 
 
 def test_whole_episodes_resume_exactly(tmp_path):
-    options = {"whole_episodes": True, "n_steps": 40, "recurrent": "gru", "learning_rate": 1e-3}
+    options = {"whole_episodes": True, "longest_episode": 40, "recurrent": "gru"}
+    options["learning_rate"] = 1e-3
     whole = short("CartPole-v1", tmp_path / "a", steps=400, **options)
     short("CartPole-v1", tmp_path / "b", steps=150, **options)
     resumed = hotlap.resume(tmp_path / "b", steps=400, quiet=True)
     assert same_weights(weights(whole), weights(resumed))
-    assert config_of(resumed)["n_steps"] == 40
 
 
 @pytest.mark.parametrize(
     ("options", "says"),
     [
+        ({"whole_episodes": True, "n_steps": 8}, "see longest_episode"),
         ({"value_clamp": [3]}, r"must be \[LOW,HIGH\]"),
         ({"runner": "hogwild", "workers": 0}, "needs a worker"),
         ({"runner": "hogwild", "device": "gpu"}, "works on CPUs"),

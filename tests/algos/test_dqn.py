@@ -8,15 +8,15 @@ from hotlap import DQN
 from hotlap.algos import targets
 from hotlap.algos.off_policy import Batch
 from hotlap.nets import layers, values
-from hotlap.replay.storage import Transitions
+from hotlap.replay.layout import Transitions
 
 from helpers import config_of, opened, rows, train_from_replay
 from toy_envs import Counter, Masked
 
 
-def with_q(algo, q):
+def with_q(algo, q, spec=None):
     """A model for Masked whose action values are `q` in every state."""
-    model = algo.build(opened(Masked).spec, np.random.default_rng(0), None)
+    model = algo.build(spec or opened(Masked).spec, np.random.default_rng(0), None)
     bias = np.float32([np.mean(q), *q] if algo.dueling else q)
     model = jax.tree.map(np.zeros_like, model)
     return eqx.tree_at(lambda model: model.layers[-1].mean.bias, model, bias)
@@ -31,6 +31,24 @@ def test_the_target_ignores_an_illegal_action_whose_value_is_100(double, dueling
     steps = Transitions(seen, np.zeros((2, 1), int), np.ones(2), np.full(2, 0.5), seen, legal)
     errors = algo.gradients(state, Batch(steps, None, None), {}).errors
     assert errors.tolist() == [1 + 0.5 * (4 if double else 6), 1 + 0.5 * 100]
+
+
+def test_a_states_value_heeds_the_mask_in_its_observation():
+    algo, spec = DQN(hidden=[2]), opened(Masked, args={"place": "obs:mask"}).spec
+    policy = hotlap.Policy(algo, spec, jax.device_put(with_q(algo, [0, 3, 1, 100], spec)))
+    assert policy.value({"x": [0], "mask": [1, 1, 0, 0]}) == 3
+    assert policy.value({"x": [0], "mask": [0, 0, 0, 0]}) == 100
+
+
+@pytest.mark.parametrize(
+    ("share", "expected"),
+    [(1, [0.8, 0.6, 0.4, 0.2, 0]), (0.6, [0.8, 0.4, 0, 0, 0]), (0.032, [0.8, 0, 0, 0, 0])],
+)
+def test_a_share_of_the_environments_explores_and_always_one(share, expected):
+    algo = DQN(hidden=[2], exploring_share=share)
+    rates = {"exploring_share": share, "epsilon": 0}
+    noise = algo.noise(np.random.default_rng(0), with_q(algo, [0] * 4), rates, 5000, 5)
+    np.testing.assert_allclose(noise.any(-1).mean(0), expected, atol=0.02)
 
 
 def test_dueling_values_have_the_states_value_as_their_mean():

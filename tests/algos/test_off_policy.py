@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from hotlap import DQN, SAC, TD3, RunError, UsageError
 from hotlap.algos.off_policy import OffPolicy
+from hotlap.core import machine
 from hotlap.core.settings import declared
-from hotlap.replay import buffer
 
 from helpers import config_of, rows, same_weights, train_from_replay, weights
 from toy_envs import AnySpaces, Counter, Guess
@@ -30,10 +30,13 @@ OTHER_VALUES = {
     "priority_alpha": 1,
     "priority_beta": 0,
     "max_grad_norm": 1e-3,
+    "adam_epsilon": 1,
     "hidden": [4],
     "activation_fn": "tanh",
     "target_update_interval": 8,
     "epsilon": 1,
+    "exploring_share": 0,
+    "highest_epsilon": 0,
     "double": False,
     "dueling": True,
     "noisy": True,
@@ -50,13 +53,14 @@ SETTINGS = [
     (cls.name, name)
     for cls in (DQN, TD3, SAC)
     for name in declared(cls)
+    if name != "cnn"  # The tests of asl cover it.
     if cls is DQN or name in OWN or name not in declared(OffPolicy)
 ]
 
 
 def short(algo, out, **changes):
     env = "Taxi-v4" if algo == "dqn" else "Pendulum-v1"
-    own = {"target_update_interval": 32} if algo == "dqn" else {}
+    own = {"target_update_interval": 32, "exploring_share": 1, "envs": 2} if algo == "dqn" else {}
     options = {"replay": "per", "learning_rate": 0.05, "eval_episodes": 0, **own}
     return weights(train_from_replay(env, out, algo, **options | changes))
 
@@ -130,8 +134,8 @@ def test_a_replay_beyond_the_containers_limit_is_refused_with_a_size_that_fits(
     tmp_path, monkeypatch, out
 ):
     limit = tmp_path / "memory.max"
-    limit.write_text(f"{buffer.psutil.Process().memory_info().rss + 400_000_000}\n")
-    monkeypatch.setattr(buffer, "_CONTAINER_LIMITS", [limit])
+    limit.write_text(f"{machine.psutil.Process().memory_info().rss + 400_000_000}\n")
+    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", [limit])
     with pytest.raises(UsageError, match=r"needs 2\.00 GB") as refusal:
         train_from_replay(Counter, out, "dqn", buffer_size="100M")
     fits = re.search(r"buffer_size=(\d+)", str(refusal.value))[1]

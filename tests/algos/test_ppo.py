@@ -48,7 +48,7 @@ def plain(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(declared(PPO).keys() - {"recurrent_size", "sequence_length"})
+    "name", sorted(declared(PPO).keys() - {"recurrent_size", "sequence_length", "cnn"})
 )
 def test_every_setting_changes_the_run(name, plain, out):
     changed = pendulum(out, threads=1, **{name: OTHER_VALUES[name]})

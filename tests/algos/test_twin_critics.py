@@ -9,7 +9,7 @@ from hotlap import SAC, TD3
 from hotlap.algos import targets
 from hotlap.algos.off_policy import Batch
 from hotlap.nets.distributions import SquashedGaussian
-from hotlap.replay.storage import Transitions
+from hotlap.replay.layout import Transitions
 
 from helpers import opened, rows, train_from_replay
 from toy_envs import AnySpaces

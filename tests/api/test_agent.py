@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -86,14 +88,45 @@ def test_what_was_handed_over_is_learned_though_the_arrays_change_afterwards():
 
 
 def test_no_return_spans_two_steps_that_do_not_follow_one_another():
-    agent = Agent(DQN(learning_rate=1e-2, n_steps=2, train_freq=1, **SMALL), ONE, Discrete(2))
+    algo = DQN(learning_rate=1e-2, n_steps=2, train_freq=1, target_update_interval=20, **SMALL)
+    agent = Agent(algo, ONE, Discrete(1))
     for _ in range(400):
         agent.observe([0], 0, 1.0, [1], terminated=False)
         agent.observe([1], 0, 0.0, [2], terminated=True)
         agent.observe([0], 0, 1.0, [1], terminated=False)  # The user gives this episode up.
-        agent.observe([3], 1, 5.0, [4], terminated=True)
+        agent.observe([3], 0, 5.0, [4], terminated=True)
         agent.learn()
     assert agent.q_values([0], 0) == pytest.approx(1, abs=0.1)
+
+
+def test_steps_that_never_follow_one_another_are_all_learned_from():
+    algo = DQN(learning_rate=1e-2, n_steps=3, train_freq=1, gamma=0.5, **SMALL)
+    agent = Agent(dataclasses.replace(algo, target_update_interval=20), ONE, Discrete(1))
+    for _ in range(300):
+        agent.observe([0], 0, 1.0, [2], terminated=False)
+        agent.observe([4], 0, 3.0, [4], terminated=True)
+        agent.observe([2], 0, 4.0, [2], terminated=True)
+        agent.learn()
+    assert agent.q_values([0], 0) == pytest.approx(1 + 0.5 * 4, abs=0.2)
+
+
+def test_a_mask_in_the_observation_is_found(tmp_path):
+    env = Masked("obs:action_mask")
+    agent = agent_for(env, DQN(**SMALL))
+    drive(agent, env, 40)  # Masked refuses an illegal action.
+    agent.save(tmp_path)
+    seen, _ = env.reset()
+    assert {int(agent.act(seen)) for agent in [Agent.load(tmp_path)] * 50} == {0, 1}
+
+
+def test_an_agent_says_when_its_rate_has_run_out_or_an_action_is_beyond_the_limits():
+    env = ActionReward(continuous=True)
+    agent = agent_for(env, TD3(learning_rate="linear(1e-2, 0)", **SMALL), steps=20)
+    drive(agent, env, 20)
+    with pytest.raises(UsageError, match="nothing is learned after step 20"):
+        drive(agent, env, 1)
+    with pytest.raises(UsageError, match="outside the action space"):
+        agent.observe([0], [50.0], 0, [0], terminated=True)
 
 
 @pytest.mark.parametrize(

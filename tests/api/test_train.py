@@ -14,6 +14,7 @@ import hotlap
 from hotlap import PPO, RunError, UsageError, presets
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
+from hotlap.envs.source import resolve
 
 from helpers import config_of, contents, learning_rows, rows, same_weights, train, weights
 from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely, make_counter
@@ -27,8 +28,9 @@ def test_cartpole_is_solved_with_no_settings():
 
 @pytest.mark.parametrize("preset", presets.every(), ids=lambda preset: preset.name)
 def test_every_preset_is_valid_for_a_registered_id(preset):
-    assert preset.env in gym.registry
-    for name, settings in preset.algorithms.items():
+    assert resolve(preset.env.replace("*", "Pong")).name.startswith(preset.env.rstrip("*"))
+    for name in preset.algorithms:
+        settings = preset.settings(name)
         assert split_settings(ALGORITHMS[name], settings)[1].steps == settings["steps"]
 
 

@@ -57,6 +57,8 @@ def test_a_setting_may_be_text(name, text, value):
         ("learning_rate", "cosine(1, 0)", r"such as linear\("),
         ("learning_rate", "exponential(1, 0)", "two positive numbers"),
         ("learning_rate", "linear(1, 0, fraction=2)", "fraction"),
+        ("learning_rate", "linear(1, 0, steps=5)", "above 0"),
+        ("learning_rate", "linear(1, 1, steps=0)", "at least one step"),
         ("hidden", [64, 0], "at least 1"),
         ("hidden", "[64, x]", "whole number"),
         ("norm_obs", "maybe", "true or false"),
@@ -77,6 +79,7 @@ def test_a_bad_value_is_refused_with_what_would_do(name, value, says):
         ("linear(1, 0)", 999, 0),
         ("linear(1, 0.2, fraction=0.5)", 125, 0.6),
         ("linear(1, 0.2, fraction=0.5)", 175, 0.2),
+        ("linear(1, 0, steps=0.4k)", 200, 0.75),
         ("exponential(1, 0.01)", 150, 0.1),
     ],
 )

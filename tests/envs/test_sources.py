@@ -58,7 +58,7 @@ def test_a_bad_environment_is_refused_with_a_remedy(env, args, says):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r'pip install "\.\[box2d\]"'):
-        resolve("LunarLander-v3")
+        resolve("LunarLander-v3").build()
 
 
 def test_what_cannot_reach_a_worker_is_refused():

@@ -8,6 +8,7 @@ from hotlap import UsageError
 from hotlap.envs.actions import Actions
 from hotlap.envs.masks import read_mask
 from hotlap.envs.observations import BadData, Observations
+from hotlap.nets.encoders import Encoder
 
 from helpers import opened, train
 from toy_envs import AnySpaces
@@ -95,11 +96,14 @@ def test_any_space_trains_and_its_layout_is_shown_and_saved(
         assert actions.contains(policy.act(observations.sample(), deterministic=deterministic))
 
 
-def test_channels_first_pixels_are_moved_not_reshaped():
-    image = np.random.default_rng(0).integers(256, size=(3, 40, 50), dtype=np.uint8)
-    (stored,) = Observations.of(Box(0, 255, image.shape, np.uint8)).stack([image])
-    assert stored.dtype == np.uint8
-    assert stored[0, 7, 9].tolist() == image[:, 7, 9].tolist()
+def test_channels_first_pixels_stay_bytes_and_the_network_sees_them_moved_not_reshaped():
+    rng = np.random.default_rng(0)
+    image = rng.integers(256, size=(3, 40, 50), dtype=np.uint8)
+    layout = Observations.of(Box(0, 255, image.shape, np.uint8))
+    encoder = Encoder(rng, layout, lambda shape, key: lambda seen: seen[7, 9], "nature")
+    stored = layout.stack([image])
+    assert stored[0].dtype == np.uint8
+    np.testing.assert_allclose(encoder(stored)[0], image[:, 7, 9] / 255, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,31 @@ import pytest
 from scipy import special, stats
 
 from hotlap.nets.distributions import Categorical, Gaussian
-from hotlap.nets.images import Convolution
+from hotlap.nets.images import Convolution, ImageEncoder
 from hotlap.nets.statistics import Moments
 
 
-@pytest.mark.parametrize(("side", "stride"), [(8, 4), (4, 2), (3, 1)])
-def test_the_matrix_form_is_a_convolution(side, stride):
+@pytest.mark.parametrize("filters", [2, 50])
+@pytest.mark.parametrize("geometry", [(8, 4, 0), (4, 2, 0), (3, 1, 0), (3, 2, 1)])
+def test_the_cpus_form_of_a_convolution_and_the_gpus_agree(geometry, filters):
     rng = np.random.default_rng(0)
-    layer, x = Convolution(rng, 3, 5, side, stride), rng.random((2, 21, 26, 3), np.float32)
-    kernel = layer.kernel.weight.reshape(side, side, 3, 5)
-    layout = "NHWC", "HWIO", "NHWC"
-    plain = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", None, None, layout)
-    np.testing.assert_allclose(layer(jnp.asarray(x)), plain, atol=1e-5)
+    layer, x = Convolution(rng, 3, filters, *geometry), rng.random((2, 21, 26, 3), np.float32)
+    layer = jax.tree.map(lambda weight: weight + np.float32(0.1), layer)
+    np.testing.assert_allclose(jax.jit(Convolution.__call__)(layer, x), layer.plain(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3)])
+def test_only_a_gpu_gets_xlas_own_convolutions(platform, convolutions):
+    encoder = ImageEncoder(np.random.default_rng(0), (36, 36, 1), "nature")
+    traced = jax.jit(ImageEncoder.__call__).trace(encoder, np.zeros((1, 36, 36, 1), np.float32))
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert program.count("stablehlo.convolution") == convolutions
+
+
+@pytest.mark.parametrize(("name", "features"), [("nature", 7 * 7 * 64), ("small", 6 * 6 * 32)])
+def test_the_encoders_have_their_published_sizes(name, features):
+    encoder = ImageEncoder(np.random.default_rng(0), (84, 84, 4), name)
+    assert encoder.dense.weight.shape == (features, 512)
 
 
 def test_running_moments_match_all_the_valid_samples_far_from_zero():

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from hotlap.replay.buffer import Replay
+from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.layout import Layout, Transitions
 from hotlap.replay.priorities import SumTree
-from hotlap.replay.storage import Layout, Transitions
 
 from helpers import opened
 from toy_envs import Counter
@@ -18,8 +18,8 @@ def numbered(*numbers):
 
 
 def replay_of(capacity, priorities):
-    replay = Replay(Layout(opened(Counter).spec), capacity, prioritized=True)
-    replay.add(numbered(*range(len(priorities))))
+    replay = Replay(Shape(Layout(opened(Counter).spec), capacity, prioritized=True), gamma=1)
+    replay.storage.add(numbered(*range(len(priorities))))
     everything = replay.sample(np.random.default_rng(0), 1, 1)._replace(
         slots=np.arange(len(priorities))
     )
@@ -40,8 +40,8 @@ def test_frequencies_follow_the_priorities_and_no_empty_slot_is_drawn(capacity):
 
 
 def test_uniform_sampling_draws_every_filled_slot_alike():
-    replay = Replay(Layout(opened(Counter).spec), 8, prioritized=False)
-    replay.add(numbered(0, 1, 2, 3))
+    replay = Replay(Shape(Layout(opened(Counter).spec), 8, prioritized=False), gamma=1)
+    replay.storage.add(numbered(0, 1, 2, 3))
     np.testing.assert_allclose(frequencies(replay), [0.25] * 4 + [0] * 4, rtol=0.03)
 
 
@@ -52,14 +52,14 @@ def test_importance_weights_undo_the_priorities():
 
 def test_a_new_transition_has_the_highest_priority_so_far():
     replay = replay_of(4, [1, 7, 2])
-    replay.add(numbered(3))
+    replay.storage.add(numbered(3))
     np.testing.assert_allclose(frequencies(replay), np.array([1, 7, 2, 7]) / 17, atol=2e-3)
 
 
 def test_a_priority_for_a_slot_that_was_overwritten_is_dropped():
     replay = replay_of(3, [2, 2, 2])
     sample = replay.sample(np.random.default_rng(0), 1, 3)
-    replay.add(numbered(3))
+    replay.storage.add(numbered(3))
     replay.prioritize(sample, np.float32([[1e-6, 1, 1]]))
     np.testing.assert_allclose(frequencies(replay), [0.5, 0.25, 0.25], atol=5e-3)
 

@@ -6,8 +6,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from hotlap.replay.buffer import Replay
-from hotlap.replay.storage import Layout, Storage
+from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.layout import Layout
+from hotlap.replay.storage import Storage
 from hotlap.replay.windows import Windows
 
 from helpers import opened
@@ -17,7 +18,7 @@ from toy_envs import AnySpaces, Counter, Masked
 def stored(envs, steps, length=1, capacity=1000):
     """What replay holds after some steps, with a discount of 0.5, and the steps themselves."""
     layout, windows, rng = Layout(envs.spec), Windows(length, 0.5), np.random.default_rng(0)
-    storage, taken, actions = Storage(layout, capacity), [], []
+    storage, taken, actions = Storage(layout, capacity, under_way=0), [], []
     for _ in range(steps):
         actions.append(envs.spec.actions.random(rng, envs.size, envs.mask))
         taken.append(envs.step(envs.spec.actions.decode(actions[-1])))
@@ -81,13 +82,17 @@ def test_the_ring_keeps_the_newest_of_every_kind_of_leaf_exactly():
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
-def test_the_memory_worked_out_beforehand_is_what_replay_takes(prioritized):
-    layout = Layout(opened("HalfCheetah-v5").spec)
+@pytest.mark.parametrize(
+    ("env", "capacity", "raw"),
+    [("HalfCheetah-v5", 100_000, 4 * (17 + 6 + 1 + 1 + 17)), ("ALE/Pong-v5", 20_000, 84 * 84)],
+)
+def test_the_memory_worked_out_beforehand_is_what_replay_takes(env, capacity, raw, prioritized):
+    shape = Shape(Layout(opened(env).spec), capacity, prioritized)
     tracemalloc.start()
     try:
-        replay = Replay(layout, 100_000, prioritized)
+        replay = Replay(shape, 1)
         taken = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert layout.bytes_each == 4 * (17 + 6 + 1 + 1 + 17)
-    assert taken == pytest.approx(replay.bytes_for(layout, 100_000, prioritized), rel=0.01)
+    assert taken == pytest.approx(shape.bytes, rel=0.01)
+    assert raw <= shape.bytes / replay.storage.capacity < 1.1 * raw

@@ -42,7 +42,7 @@ def test_workers_share_the_weights_and_adams_state_and_each_is_logged(out):
     # A count is lost only when two workers write at the same moment.
     assert 0.7 * run.updates < adams_count(run) <= run.updates + 2
 
-    resumed = hotlap.resume(out, steps=run.steps + 1, learning_rate=1e-9, quiet=True)
+    resumed = hotlap.resume(out, steps=run.steps + 1, learning_rate=1e-9, envs=4, quiet=True)
     assert adams_count(resumed) > 0.7 * run.updates
     assert resumed.eval_mean == 1
 

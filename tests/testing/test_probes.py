@@ -30,7 +30,7 @@ def test_a3c_passes(probe, runner, continuous):
 @pytest.mark.parametrize(
     "algo",
     [
-        A3C(whole_episodes=True, n_steps=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)"),
+        A3C(whole_episodes=True, longest_episode=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)"),
         PPO(recurrent="gru", recurrent_size=8, previous_action=True, noisy=True, n_steps=32),
     ],
     ids=lambda algo: algo.name,
@@ -44,13 +44,15 @@ QUICK |= {"learning_rate": "linear(5e-3, 1e-5)", "train_freq": 8, "gradient_step
 
 
 @pytest.mark.parametrize("probe", testing.PROBES)
+@pytest.mark.parametrize("runner", ["sync", "asl"])
 @pytest.mark.parametrize(
     "algo",
     [DQN(target_update_interval=4, **QUICK), TD3(**QUICK), SAC(target_entropy=-3, **QUICK)],
     ids=lambda algo: algo.name,
 )
-def test_the_algorithms_with_replay_pass(algo, probe):
-    testing.check(algo, probe, continuous=algo.name != "dqn", steps=3000)
+def test_the_algorithms_with_replay_pass(algo, runner, probe):
+    envs = 8 if runner == "asl" else 1
+    testing.check(algo, probe, continuous=algo.name != "dqn", steps=3000, runner=runner, envs=envs)
 
 
 class TimeLimitTerminates(PPO):

@@ -8,6 +8,7 @@ import jax
 from jaxlib import xla_client
 
 from hotlap.core.errors import UsageError
+from hotlap.core.machine import cores
 
 _SMALL_MODEL = 50_000
 """With fewer weights than this, handing work between threads costs more than it saves."""
@@ -20,8 +21,13 @@ class Place(NamedTuple):
     threads: int
 
 
-def choose(name: str, threads: int | Literal["auto"], model: Any, parts: int = 1) -> Place:
-    """The device called auto, cpu or gpu. A small model gets a thread for each of its parts."""
+def choose(
+    name: str, threads: int | Literal["auto"], model: Any, parts: int = 1, role: str = "learner"
+) -> Place:
+    """The device called auto, cpu or gpu. A small model gets a thread for each of its parts.
+
+    On a CPU each role has threads of its own, so that its calls never queue behind another's.
+    """
     try:
         device = jax.devices(None if name == "auto" else name)[0]
     except RuntimeError:
@@ -36,15 +42,11 @@ def choose(name: str, threads: int | Literal["auto"], model: Any, parts: int = 1
     if threads == "auto":
         small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
         threads = min(parts, cores()) if small else cores()
-    return Place(_cpu(threads), threads)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Place(_cpu(threads, role), threads)
 
 
 @functools.cache
-def _cpu(threads: int) -> Any:
+def _cpu(threads: int, role: str) -> Any:
     """A CPU device of our own: JAX's has one thread count, set for the user's whole process."""
     before = os.environ.get("PJRT_NPROC")
     os.environ["PJRT_NPROC"] = str(threads)

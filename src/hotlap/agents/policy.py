@@ -47,7 +47,10 @@ class Policy:
         return self.spec.actions.first(actions)
 
     def value(self, observation: Any, mask: Any = None) -> float:
-        """The expected discounted return, in the units of the training reward."""
+        """The expected discounted return, in the units of the training reward.
+
+        DQN's is that of its best action, so give it the mask unless the observation holds it.
+        """
         inputs = self._one(observation, mask, need_mask=False)
         return float(self._call("value", *inputs, self._carry(self._state))[0])
 
@@ -145,7 +148,8 @@ class Policy:
         if masks is None and spec.mask and spec.mask.place == "observation":
             pairs = zip(spec.observations.fields, batch, strict=True)
             parts = [x for field, x in pairs if field.path[0] == spec.mask.key]
-            masks = list(zip(*parts, strict=True)) if need_mask else None
+            # A terminal state's mask may allow nothing, and it still has a value.
+            masks = list(zip(*parts, strict=True)) if need_mask or all(map(np.any, parts)) else None
         if masks is None:
             if spec.mask and need_mask:
                 raise UsageError(

@@ -21,8 +21,6 @@ from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
 
-_LONGEST_EPISODE = 1000
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class A3C(ActorCritic):
@@ -35,9 +33,8 @@ class A3C(ActorCritic):
     gae_lambda: float = setting(1.0, "1 for n-step returns; less for GAE.", minimum=0, maximum=1)
     ent_coef: Rate = setting(0.01, "The weight of the entropy bonus.", minimum=0)
     normalize_advantage: bool = setting(False, "Standardise each rollout's advantages.")
-    whole_episodes: bool = setting(
-        False, "Learn from whole episodes, of up to `n_steps`: then 1,000 by default.", fixed=True
-    )
+    whole_episodes: bool = setting(False, "Learn from whole episodes, not `n_steps`.", fixed=True)
+    longest_episode: int = setting(1000, "A longer one is learned from in parts.", minimum=1)
     value_clamp: tuple[float, ...] = setting(
         (), "The critic's lowest and highest target, in the environment's reward units."
     )
@@ -56,6 +53,10 @@ class A3C(ActorCritic):
             raise UsageError(f"value_clamp must be [LOW,HIGH], but it is {list(clamp)}.")
 
     @property
+    def rollout_length(self) -> int:
+        return self.longest_episode if self.whole_episodes else self.n_steps
+
+    @property
     def waits_for_episodes(self) -> bool:
         return self.whole_episodes
 
@@ -65,9 +66,11 @@ class A3C(ActorCritic):
         return ()
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
-        fitted = super().fit(spec, envs, given)
-        lengthen = self.whole_episodes and "n_steps" not in given
-        return dataclasses.replace(fitted, n_steps=_LONGEST_EPISODE) if lengthen else fitted
+        if self.whole_episodes:
+            self.refuse_unused(given, "n_steps", "with whole_episodes: see longest_episode")
+        else:
+            self.refuse_unused(given, "longest_episode", "without whole_episodes")
+        return super().fit(spec, envs, given)
 
     def init(self, model: Model, envs: int) -> State:
         return super().init(model, envs)._replace(extra=model.networks if self.tau else None)

@@ -22,6 +22,7 @@ from hotlap.nets.actor_critic import Branch, Networks, Torso
 from hotlap.nets.cells import CELLS
 from hotlap.nets.distributions import Categorical, PolicyHead, draw_noise
 from hotlap.nets.encoders import Encoder, Network
+from hotlap.nets.images import Architecture
 from hotlap.nets.layers import Activation, Layers, Linear, factorised_noise
 from hotlap.nets.statistics import Moments, Normaliser
 
@@ -44,6 +45,7 @@ class ActorCritic(OnPolicy):
     hidden: Literal["auto"] | tuple[int, ...] = setting(
         "auto", "Widths of the hidden layers: [64,64], or none after images.", minimum=1, fixed=True
     )
+    cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
     activation_fn: Activation = setting("tanh", "The hidden layers' activation.", fixed=True)
     shared: Literal["auto"] | bool = setting(
         "auto", "Whether actor and critic share all but their heads: yes for images.", fixed=True
@@ -73,10 +75,10 @@ class ActorCritic(OnPolicy):
     @property
     def sample_length(self) -> int:
         """The consecutive steps in a sample: those that a gradient goes back through."""
-        return self.n_steps if self.has_memory else 1
+        return self.rollout_length if self.has_memory else 1
 
     def sample_count(self, envs: int) -> int:
-        return envs * -(-self.n_steps // self.sample_length)
+        return envs * -(-self.rollout_length // self.sample_length)
 
     def carry_size(self, model: Model) -> int:
         return model.networks.carry_size
@@ -95,7 +97,7 @@ class ActorCritic(OnPolicy):
         if self.recurrent == "none":
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
         images = spec.observations.has_images
-        only_images = all(field.kind == "image" for field in spec.observations.fields)
+        only_images = spec.observations.only_images
         hidden = (() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden
         if not hidden:
             self.refuse_unused(given, "activation_fn", "without hidden layers")
@@ -105,7 +107,7 @@ class ActorCritic(OnPolicy):
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         def torso() -> Torso:
             assert isinstance(self.hidden, tuple), "fit() comes first"
-            encoder, cell = Encoder(rng, spec.observations, network), None
+            encoder, cell = Encoder(rng, spec.observations, network, self.cnn), None
             size = encoder.size + self.previous_action * spec.actions.width
             if self.recurrent != "none":
                 cell = CELLS[self.recurrent](rng, size, self.recurrent_size)

@@ -45,19 +45,27 @@ class Model(NamedTuple):
     def judge(self, rollout: Rollout) -> Judged:
         """Acting computed none of this: one pass afterwards costs far less than a bit a step."""
 
-        def step(carry: Any, now: Rollout) -> tuple[Any, Judged]:
+        def step(carry: Any, now: Rollout, looks_ahead: Any = True) -> tuple[Any, Judged]:
             outputs = self(now.observation, now.mask, carry, now.held_noise)
             after = self.networks.next_carry(outputs, now.action)
-            next_value = self(now.next_observation, None, after).value
+
+            def ahead() -> Array:
+                return self(now.next_observation, None, after).value
+
+            next_value = jax.lax.cond(looks_ahead, ahead, lambda: outputs.value)
             judged = Judged(outputs.policy.log_prob(now.action), outputs.value, next_value, carry)
             return None if after is None else after * now.goes_on[:, None], judged
 
         steps = rollout._replace(carry=None)
         images = any(field.kind == "image" for field in self.networks.actor.torso.encoder.fields)
-        if images or rollout.carry is not None:
-            return jax.lax.scan(step, rollout.carry, steps)[1]
-        _, judged = step(None, join_axes(steps))
-        return jax.tree.map(lambda x: x.reshape(rollout.reward.shape), judged)
+        if not images and rollout.carry is None:
+            _, judged = step(None, join_axes(steps))
+            return jax.tree.map(lambda x: x.reshape(rollout.reward.shape), judged)
+        # Unless an episode is cut there, a step's next value is the next step's value.
+        own = jnp.any(rollout.truncated, axis=1).at[-1].set(True)
+        _, judged = jax.lax.scan(lambda carry, x: step(carry, *x), rollout.carry, (steps, own))
+        following = jnp.roll(judged.value, -1, axis=0)
+        return judged._replace(next_value=jnp.where(own[:, None], judged.next_value, following))
 
     def before_update(self, new: Statistics) -> "Model":
         """The first update must not see raw observations, which may be of any size.

@@ -60,7 +60,7 @@ class Algorithm(Settings, abc.ABC):
     @classmethod
     def from_preset(cls, env: str, **changes: Any) -> Self:
         """The tuned settings for an environment's id or a preset's name."""
-        preset = presets.named(env)
+        preset = presets.named(env, cls.name)
         own = cls().as_dict()
         tuned = {key: value for key, value in preset.settings(cls.name).items() if key in own}
         return cls(preset=preset.name, **(tuned | changes))

@@ -13,7 +13,6 @@ from jaxtyping import Array
 from hotlap.algos import targets
 from hotlap.algos.base import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
-from hotlap.algos.optimiser import Adam
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -41,10 +40,14 @@ class DQN(OffPolicy):
     hidden: tuple[int, ...] = setting((128, 128), "Hidden layers' widths.", minimum=1, fixed=True)
     epsilon: Rate = setting(
         "linear(1, 0.05, fraction=0.1)",
-        "The chance of a random action; 0 by default with `noisy`.",
+        "The chance of a random action; 0 by default with `noisy`, 0.01 with `exploring_share`.",
         minimum=0,
         maximum=1,
     )
+    exploring_share: Rate | None = setting(
+        None, "The share of environments whose chances rise above `epsilon`.", minimum=0, maximum=1
+    )
+    highest_epsilon: float = setting(0.8, "The highest of those chances.", minimum=0, maximum=1)
     double: bool = setting(True, "The online network picks the target's action.")
     dueling: bool = setting(False, "Learn a state's value and advantages.", fixed=True)
     noisy: bool = setting(False, "Explore by learned noise in the dense layers.", fixed=True)
@@ -57,8 +60,25 @@ class DQN(OffPolicy):
                 f"Give a Discrete action space, or use --algo {others}."
             )
         fitted = super().fit(spec, envs, given)
-        by_noise = self.noisy and "epsilon" not in given | self.changed()
-        return dataclasses.replace(fitted, epsilon=0.0) if by_noise else fitted
+        vectorised = self.exploring_share is not None
+        if not vectorised:
+            self.refuse_unused(given, "highest_epsilon", "without exploring_share")
+        if "epsilon" in given | self.changed() or not (self.noisy or vectorised):
+            return fitted
+        return dataclasses.replace(fitted, epsilon=0.0 if self.noisy else 0.01)
+
+    def final_rates(self) -> dict[str, float]:
+        # A trained policy explores as the greediest environments did.
+        return {k: v for k, v in super().final_rates().items() if k != "exploring_share"}
+
+    def epsilons(self, rates: Mapping[str, float], envs: int) -> float | np.ndarray:
+        """One for all, or a column for vectorised epsilon-greedy (Xin et al., 2023)."""
+        if "exploring_share" not in rates:
+            return rates["epsilon"]
+        explorers = max(round(rates["exploring_share"] * envs), 1)
+        epsilons = np.full(envs, rates["epsilon"])
+        epsilons[:explorers] = np.linspace(self.highest_epsilon, rates["epsilon"], explorers)
+        return epsilons[:, None]
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Perceptron:
         outputs = spec.actions.choices[0] + self.dueling
@@ -72,7 +92,8 @@ class DQN(OffPolicy):
     ) -> np.ndarray:
         """A bonus for each action, which is 0 or else drowns its value; then the layers' noise."""
         draws = rng.random((*batch, 1 + self._choices(model)), np.float32)
-        bonus = (draws[..., :1] < rates["epsilon"]) * (draws[..., 1:] * _OVERWHELMING)
+        at_random = draws[..., :1] < self.epsilons(rates, batch[-1])
+        bonus = at_random * (draws[..., 1:] * _OVERWHELMING)
         if not self.noisy:
             return bonus
         return np.concatenate([bonus, factorised_noise(rng, *batch, model.noise_size)], -1)
@@ -133,10 +154,6 @@ class DQN(OffPolicy):
     def apply(self, state: State, grads: Perceptron, rates: Rates) -> State:
         moved = self._adam.step(state.model, grads, state.optimiser, rates["learning_rate"])
         return State(*moved, state.extra)
-
-    @property
-    def _adam(self) -> Adam:
-        return Adam(max_grad_norm=self.max_grad_norm)
 
     def _choices(self, model: Perceptron) -> int:
         return model.layers[-1].mean.bias.size - self.dueling

@@ -10,14 +10,16 @@ import optax
 from jaxtyping import Array, Float
 
 from hotlap.algos.base import Algorithm, Rates, State
+from hotlap.algos.optimiser import Adam
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
 from hotlap.nets.encoders import Encoder, Network
+from hotlap.nets.images import Architecture
 from hotlap.nets.layers import Activation
 from hotlap.nets.values import Perceptron
-from hotlap.replay.storage import Transitions
+from hotlap.replay.layout import Transitions
 
 
 class Batch(NamedTuple):
@@ -53,7 +55,9 @@ class OffPolicy(Algorithm):
         "linear(0.4, 1)", "The importance weights' exponent, for per.", minimum=0, maximum=1
     )
     max_grad_norm: float | None = setting(None, "The gradient's largest norm.", positive=True)
+    adam_epsilon: float = setting(1e-8, "What Adam adds to its divisor.", positive=True)
     hidden: tuple[int, ...] = setting((256, 256), "Hidden layers' widths.", minimum=1, fixed=True)
+    cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
     activation_fn: Activation = setting("relu", "The hidden layers' activation.", fixed=True)
 
     @abc.abstractmethod
@@ -101,6 +105,10 @@ class OffPolicy(Algorithm):
         each = optax.huber_loss(errors) if huber or self.replay == "lap" else errors**2
         return (each if weight is None else weight * each).mean(-1).sum()
 
+    @property
+    def _adam(self) -> Adam:
+        return Adam(self.adam_epsilon, self.max_grad_norm)
+
     def perceptron(
         self,
         spec: Spec,
@@ -110,5 +118,5 @@ class OffPolicy(Algorithm):
         extra: int = 0,
         noisy: bool = False,
     ) -> Perceptron:
-        encoder = Encoder(rng, spec.observations, network)
+        encoder = Encoder(rng, spec.observations, network, self.cnn)
         return Perceptron(rng, encoder, [*self.hidden, outputs], self.activation_fn, extra, noisy)

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from hotlap.algos.base import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
-from hotlap.algos.optimiser import Adam
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -91,10 +90,6 @@ class TwinCritics(OffPolicy):
     def step_actor(self, state: State, grads: Perceptron, rates: Rates) -> tuple[Perceptron, Any]:
         rate = rates["learning_rate"]
         return self._adam.step(state.model.actor, grads, state.optimiser.actor, rate)
-
-    @property
-    def _adam(self) -> Adam:
-        return Adam(max_grad_norm=self.max_grad_norm)
 
     def _dimensions(self, model: Model) -> int:
         return model.actor.layers[-1].mean.bias.size // self._outputs_per_dimension

@@ -16,7 +16,7 @@ from hotlap.core.errors import RunError, UsageError
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
-from hotlap.envs.masks import MaskSource, read_mask
+from hotlap.envs.masks import MaskSource, find_mask, read_mask
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.spec import Spec
 from hotlap.runs import agent_file
@@ -55,7 +55,7 @@ class Agent:
         # Masks may come at any time, so replay always has room for them.
         mask = MaskSource("method", "mask") if actions.discrete else None
         spec, given = Spec(Observations.of(observation_space), actions, mask), algorithm.changed()
-        algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, given)
+        algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, 1, given)
         self._start(algorithm, spec, code.network_of(network), None, seed, steps, device)
 
     @property
@@ -65,7 +65,7 @@ class Agent:
 
     def act(self, observation: Any, mask: Any = None, deterministic: bool = False) -> Any:
         """An action that explores, as in training, or else the best."""
-        batch, legal = self._observation(observation), self._mask(mask, "mask")
+        batch, legal = self._observation(observation), self._mask(mask, observation, "mask")
         self._uses_masks |= mask is not None
         actions = self._spec.actions
         if deterministic:
@@ -90,19 +90,26 @@ class Agent:
     ) -> None:
         """Keep a copy of one step. `next_observation` is the episode's own, also at its end."""
         before, after = self._observation(observation), self._observation(next_observation)
-        legal = self._spec.all_legal(1) if terminated else self._mask(next_mask, "next_mask")
+        legal = self._spec.all_legal(1)
+        legal = legal if terminated else self._mask(next_mask, next_observation, "next_mask")
         rewards = np.array([finite_number(reward, "the reward")], np.float32)
         chosen = self._action(action)
+        self._uses_masks |= next_mask is not None
         ended, cut, valid = (np.array([bool(flag)]) for flag in (terminated, truncated, True))
         if self._expected and not all(map(np.array_equal, self._expected, before)):
             # This step does not follow the last, so no n-step return may span the two.
-            self._core.windows.abandon(valid)
+            self._core.replay.cut(valid)
         self._expected = after if self._algo.n_steps > 1 else ()
         step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
         self._core.observe([step], [chosen])
 
     def learn(self) -> dict[str, float]:
         """Take the gradient steps that are due. Returns their metrics: none if none was due."""
+        if self.steps > self._run.steps and (stalled := self._algo.stalling()):
+            raise UsageError(
+                f"{stalled[0]} has fallen to zero, so nothing is learned after step "
+                f"{self._run.steps:,}. Give the Agent more steps=, or a rate that ends above zero."
+            )
         updates, metrics = self._core.learn(self._rates())
         if updates:
             self._stale.update(self._bound)
@@ -129,6 +136,7 @@ class Agent:
                 "seed": self._run.seed,
                 "steps": self._run.steps,
                 "uses_masks": self._uses_masks,
+                "mask_key": self._mask_key,
                 "expected": self._expected,
                 "random_state": self._rng.bit_generator.state,
                 "model": arrays.name_arrays(self._core.learner.model),
@@ -152,7 +160,7 @@ class Agent:
         assert isinstance(algorithm, OffPolicy)
         agent = cls.__new__(cls)
         agent._start(
-            fit_to_memory(algorithm, spec, {"buffer_size"}),
+            fit_to_memory(algorithm, spec, 1, {"buffer_size"}),
             spec,
             code.network_of(network, saved["network"]),
             saved["model"],
@@ -163,6 +171,7 @@ class Agent:
         agent._core.restore(saved["core"])
         agent._rng.bit_generator.state = saved["random_state"]
         agent._uses_masks, agent._expected = saved["uses_masks"], tuple(saved["expected"])
+        agent._mask_key = saved["mask_key"]
         return agent
 
     def _start(
@@ -185,6 +194,7 @@ class Agent:
         self._schedules = algo.rates()
         self._spans = dict.fromkeys(self._schedules, (0, run.steps))
         self._uses_masks = False
+        self._mask_key: str | None = None
         self._expected = ()
         self._bound: dict[tuple[str, bool], Bound] = {}
         self._stale: set[tuple[str, bool]] = set()
@@ -209,12 +219,20 @@ class Agent:
 
     def _action(self, action: Any) -> np.ndarray:
         actions = self._spec.actions
-        return actions.encode(actions.check(action)[None])
+        encoded = actions.encode(actions.check(action)[None])
+        if not actions.discrete and np.abs(encoded).max() > 1.001:
+            raise BadData(f"the action {action!r} is outside the action space ({actions})")
+        return encoded
 
-    def _mask(self, mask: Any, name: str) -> np.ndarray | None:
+    def _mask(self, mask: Any, observation: Any, name: str) -> np.ndarray | None:
+        if self._mask_key is None:
+            found = find_mask("auto", self._spec.actions, observation, {}, lambda _: False)
+            self._mask_key = found.key if found else ""
+        if mask is None and self._mask_key:
+            mask = observation[self._mask_key]
         if mask is None:
             if self._uses_masks:
-                raise UsageError(f"This agent has acted with masks, so it needs {name}= too.")
+                raise UsageError(f"This agent has had masks, so it needs {name}= too.")
             return self._spec.all_legal(1)
         if not self._spec.actions.discrete:
             raise UsageError("A mask is for discrete actions, but this agent's are continuous.")

@@ -50,14 +50,14 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
             raise UsageError(f"The one vector environment is busy with training. {remedy}")
         terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
         run = dataclasses.replace(run, eval_every=0)
-    algo = plan.algo.fit(spec, run.envs, plan.given)
+    algo = choice.fit_algorithm(run, plan.algo, plan.given).fit(spec, run.envs, plan.given)
     if isinstance(algo, OffPolicy):
         if algo.learning_starts >= run.steps:
             raise UsageError(
                 f"The run's {run.steps:,} steps are all random warm-up, so nothing would be "
                 f"learned. Raise --steps, or lower learning_starts from {algo.learning_starts:,}."
             )
-        algo = fit_to_memory(algo, spec, plan.given)
+        algo = fit_to_memory(algo, spec, run.envs, plan.given)
     return plan.fitted(algo, run.settled())
 
 

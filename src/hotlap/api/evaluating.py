@@ -17,6 +17,7 @@ from hotlap.envs.episodes import parse_metrics
 from hotlap.envs.source import EnvLike
 from hotlap.runs import config as configs
 from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.settings import DISTRIBUTED
 
 Function = Callable[..., Any]
 
@@ -63,6 +64,8 @@ def evaluate(
     elif checkpoint is not None or algo is not None or network is not None:
         raise UsageError("checkpoint, algo and network are for opening a run folder.")
     source = plan.source_of(env, file, folder.path if folder else None)
+    if source.name == file.env:
+        source = source.on_backend(file.settings["backend"])
     file = plan.for_source(file, source)
     arguments = plan.arguments({**file.env_args, **file.eval_env_args}, env_args, "--env-arg")
     subject: Any = load(folder.path, checkpoint, algo=algo, network=network) if folder else policy
@@ -71,7 +74,7 @@ def evaluate(
 
     inherited = ("envs", "workers", "max_episode_steps", "eval_max_steps")
     chosen = {name: file.settings[name] for name in inherited if name in file.settings}
-    if file.settings.get("runner") != "sync":
+    if file.settings.get("runner") in DISTRIBUTED or source.backend == "envpool":
         chosen.pop("workers", None)
     chosen["metrics"] = subject.metrics if isinstance(subject, Policy) else ()
     given: dict[str, Any] = {

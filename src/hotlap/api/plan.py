@@ -104,19 +104,22 @@ def make_plan(
     else:
         cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
     given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
+    _refuse_arguments(given.keys() - declared(cls).keys() - declared(RunSettings).keys(), source)
     algorithm, run = split_settings(cls, {**cls.run_defaults, **layer, **file.automatic, **given})
+    source = source.on_backend(run.backend)
     file = for_source(file, source)
+    tuned_args = {} if preset == "none" else presets.named(preset).env_args(cls.name)
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
     return Plan(
         source=dataclasses.replace(
             source,
-            args=arguments(file.env_args, env_args, "--env-arg"),
+            args=arguments({**source.args, **tuned_args, **file.env_args}, env_args, "--env-arg"),
             max_episode_steps=run.max_episode_steps,
         ),
         eval_env_args=eval_args,
         algo=algorithm,
         network=code.network_of(network, file.network),
-        run=run,
+        run=dataclasses.replace(run, backend=source.backend),
         preset=preset,
         given=given.keys() | ({"eval_env_args"} if eval_args else set()),
     )
@@ -171,6 +174,15 @@ def split_settings(
     )
 
 
+def _refuse_arguments(unknown: Set[str], source: Source) -> None:
+    for name in sorted(unknown):
+        if name in (source.parameters() or ()):
+            raise UsageError(
+                f"{name} is an argument of {source.label}, not a setting. "
+                f"Use --env-arg {name}=VALUE (env_args= in Python)."
+            )
+
+
 def _preset_layer(
     source: Source, algo: code.AlgoLike | None, recorded: str | None, name: str | None
 ) -> tuple[type[Algorithm], str, dict[str, Any]]:
@@ -180,7 +192,8 @@ def _preset_layer(
     elif name.lower() != "none":
         preset = presets.named(name)
     cls = code.algorithm_class(algo, recorded or (preset and next(iter(preset.algorithms))) or None)
-    if preset is None or (name is None and cls.name not in preset.algorithms):
+    preset = preset if name else presets.for_env(source.name, cls.name)
+    if preset is None:
         return cls, "none", {}
     return cls, preset.name, preset.settings(cls.name)
 

@@ -68,14 +68,13 @@ def resume(
         )
         plan = dataclasses.replace(plan, preset=file.preset or "none")
         _refuse_fixed(plan, before)
+        session = Session(plan, address, stack, quiet)
         # The same command, repeated after each pre-emption, must not start a schedule again.
-        rates = plan.algo.rates()
+        rates = session.plan.algo.rates()
         kept = {
             name: span for name, span in record.spans.items() if rates.get(name) == before[name]
         }
-        spans = _spans(plan, before["steps"], kept, checkpoint.step)
-
-        session = Session(plan, address, stack, quiet)
+        spans = _spans(session.plan, before["steps"], kept, checkpoint.step)
         record.spec.require(session.spec, str(folder.path), plan.source.label)
         if (record.spec.mask is None) != (session.spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
@@ -98,7 +97,9 @@ def resume(
 def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:
     about = declared(RunSettings) | declared(type(plan.algo))
     for name, value in plan.settings.items():
-        if about[name].fixed and value != before[name]:
+        # Where episodes always start anew, nothing that is saved depends on how many there are.
+        free = name == "envs" and plan.run.is_distributed
+        if about[name].fixed and value != before[name] and not free:
             raise UsageError(
                 f"{name} cannot change from {before[name]} on resume: the saved state depends on "
                 "it. Start a new run, with --init-from if the weights still fit."
@@ -115,8 +116,7 @@ def _spans(
     new_spans = {}
     for name, rate in plan.algo.rates().items():
         new_spans[name] = span = kept.get(name, (step, total))
-        stalls = declared(type(plan.algo))[name].positive and schedules.parse(rate).end == 0
-        if stalls and total > span[1]:
+        if name in plan.algo.stalling() and total > span[1]:
             raise UsageError(
                 f"{name} is {rate}, which is zero from step {span[1]:,} on: nothing would be "
                 f"learned after that. Give another with --set {name}=VALUE."

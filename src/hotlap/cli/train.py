@@ -16,7 +16,7 @@ def command(
     algo: Annotated[
         Text, text("--algo", "NAME", "ppo, a3c, dqn, td3, sac or FILE.py:Class.")
     ] = None,
-    runner: Annotated[Text, text("--runner", "NAME", "sync, hogwild or ray.")] = None,
+    runner: Annotated[Text, text("--runner", "NAME", "sync, asl, hogwild or ray.")] = None,
     steps: Annotated[Text, text("--steps", "N", "Steps over all environments: 100k, 1e6.")] = None,
     seed: Annotated[Text, text("--seed", "S", "The seed of all that is random.")] = None,
     envs: Annotated[Text, text("--envs", "N", "Environments, over all workers.")] = None,
@@ -28,7 +28,7 @@ def command(
     env_arg: options.EnvArg = None,
     eval_env_arg: options.EvalEnvArg = None,
     metric: options.Metric = None,
-    backend: Annotated[Text, text("--backend", "gymnasium", "What steps the ENV.")] = None,
+    backend: Annotated[Text, text("--backend", "gymnasium|envpool", "What steps the ENV.")] = None,
     network: options.Network = None,
     init_from: Annotated[Text, text("--init-from", "RUN", "Start from its weights.")] = None,
     device: Annotated[Text, text("--device", "auto|cpu|gpu", "Where the networks run.")] = None,

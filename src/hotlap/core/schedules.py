@@ -6,30 +6,39 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
-_CALL = re.compile(rf"(linear|exponential)\({_NUMBER},{_NUMBER}(?:,(?:fraction=)?{_NUMBER})?\)")
+_LENGTH = rf"(?:,(?:fraction=)?{_NUMBER}|,steps={_NUMBER}([km]?))?"
+_CALL = re.compile(rf"(linear|exponential)\({_NUMBER},{_NUMBER}{_LENGTH}\)")
+
+MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 
 Span = tuple[int, int]
 """The steps at which a schedule begins and ends."""
 
 
 class Schedule(NamedTuple):
-    """Moves from `start` to `end` over the first `fraction` of its span, and then stays."""
+    """Moves from `start` to `end` over `steps`, or else a `fraction` of its span. Then it stays."""
 
     curve: str
     start: float
     end: float
     fraction: float = 1.0
+    steps: int | None = None
+
+    @property
+    def lasts_its_span(self) -> bool:
+        return self.fraction == 1 and self.steps is None
 
     def at(self, step: int, span: Span) -> float:
         first, last = span
-        progress = min(max((step - first) / (self.fraction * max(last - first, 1)), 0.0), 1.0)
+        length = self.steps or self.fraction * max(last - first, 1)
+        progress = min(max((step - first) / length, 0.0), 1.0)
         if self.curve == "exponential":
             return self.start * (self.end / self.start) ** progress
         return self.start + (self.end - self.start) * progress
 
     def __str__(self) -> str:
-        fraction = "" if self.fraction == 1 else f", fraction={self.fraction}"
-        return f"{self.curve}({self.start}, {self.end}{fraction})"
+        length = f", steps={self.steps}" if self.steps else f", fraction={self.fraction}"
+        return f"{self.curve}({self.start}, {self.end}{'' if self.lasts_its_span else length})"
 
 
 @functools.cache
@@ -37,13 +46,17 @@ def parse(rate: float | str) -> Schedule:
     """The schedule that a setting describes. A number is a schedule that stays where it is."""
     if not isinstance(rate, str):
         return Schedule("linear", rate, rate)
-    match = _CALL.fullmatch("".join(rate.lower().split()))
+    match = _CALL.fullmatch("".join(rate.lower().replace("_", "").split()))
     if match is None:
         raise ValueError(
             "a number, or a schedule such as linear(1e-3, 0), linear(1, 0.05, fraction=0.1) "
             "or exponential(1e-3, 1e-5)"
         )
-    schedule = Schedule(match[1], float(match[2]), float(match[3]), float(match[4] or 1))
+    steps = float(match[5]) * MULTIPLES[match[6]] if match[5] else None
+    if steps is not None and not 1 <= steps < 2**63:
+        raise ValueError("a schedule of at least one step")
+    numbers = float(match[2]), float(match[3]), float(match[4] or 1)
+    schedule = Schedule(match[1], *numbers, round(steps) if steps else None)
     if not 0 < schedule.fraction <= 1:
         raise ValueError("a schedule whose fraction is above 0 and at most 1")
     if schedule.curve == "exponential" and min(schedule.start, schedule.end) <= 0:

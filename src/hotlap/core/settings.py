@@ -69,7 +69,7 @@ class Declared(NamedTuple):
         if self.is_rate and value is not None:
             schedule = schedules.parse(value)
             yield schedule.start, schedule.end > 0
-            yield schedule.end, schedule.fraction == 1
+            yield schedule.end, schedule.lasts_its_span
         else:
             items = value if isinstance(value, tuple) else (value,)
             yield from ((item, False) for item in items if isinstance(item, int | float))
@@ -112,6 +112,11 @@ class Settings:
             for name, about in declared(type(self)).items()
             if about.is_rate and getattr(self, name) is not None
         }
+
+    def stalling(self) -> list[str]:
+        """The schedules after whose end nothing would be learned."""
+        about, rates = declared(type(self)), self.rates()
+        return [n for n in rates if about[n].positive and schedules.parse(rates[n]).end == 0]
 
     def changed(self) -> set[str]:
         """The names of the settings that differ from their defaults."""

@@ -22,7 +22,6 @@ Rate = Annotated[float | str, "a number or a schedule"]
 
 _COUNT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([km]?)")
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
-_MULTIPLE = {"": 1, "k": 10**3, "m": 10**6}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -97,7 +96,7 @@ def _integer(value: Any) -> int:
     if _THOUSANDS.fullmatch(text):
         text = text.replace(",", "")
     if match := _COUNT.fullmatch(text):
-        number = Decimal(match[1]) * _MULTIPLE[match[2]]
+        number = Decimal(match[1]) * schedules.MULTIPLES[match[2]]
         if number == int(number) and abs(number) < 2**63:
             return int(number)
     raise ValueError("a whole number, such as 64, 100k or 1e6")

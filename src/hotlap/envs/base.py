@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from hotlap.core.errors import RunError
-from hotlap.envs.episodes import Episode, Metric
+from hotlap.envs.episodes import Episode, Metric, Tally
 from hotlap.envs.observations import BadData, Observation
 from hotlap.envs.spec import Spec
 
@@ -86,13 +86,14 @@ class Envs(abc.ABC):
     def unfinished(self) -> list[Episode]:
         """The episodes under way, as far as they have come."""
 
-    @abc.abstractmethod
     def save(self) -> list[dict[str, Any] | None]:
         """For each environment, what brings it back to this moment, if anything can."""
+        return [None] * self.size
 
-    @abc.abstractmethod
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
         """Return to a saved moment, and say which did. The others start anew from `seeds`."""
+        self.reset(seeds)
+        return [False] * self.size
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -102,6 +103,11 @@ class Envs(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_finite(self, batch: Observation, tallies: Sequence[Tally]) -> None:
+        if fault := self.spec.observations.first_non_finite(batch):
+            tally = tallies[fault[0]]
+            self._blame(BadData(fault[1]), tally.env, tally.length)
 
     def _blame(self, error: Exception, env: int, step: int) -> NoReturn:
         """Raise `error` again, with the environment and the step at which it came."""

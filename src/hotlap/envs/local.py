@@ -13,8 +13,8 @@ from hotlap.envs import masks
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import LARGEST, Episode, Tally, finite_number
-from hotlap.envs.observations import BadData, Observation, Observations
-from hotlap.envs.source import OLD_API, Source, time_limit
+from hotlap.envs.observations import Observations
+from hotlap.envs.source import OLD_API, Source, time_limit, wrappers
 from hotlap.envs.spec import Spec
 
 _LONGEST_REPLAY = 30_000
@@ -95,6 +95,7 @@ class LocalEnvs(Envs):
         except BaseException:
             self.close()
             raise
+        self._tallies = [slot.tally for slot in self._slots]
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._seed_globals(seeds)
@@ -131,7 +132,7 @@ class LocalEnvs(Envs):
             if end or cut:
                 terminated[row], truncated[row] = end, cut
                 ended.append(row)
-        self._check_finite(after)
+        self._check_finite(after, self._tallies)
         step = Step(
             self.observation, self.mask, np.array(rewards, np.float32), terminated, truncated,
             after, after_mask, valid, [self._slots[row].tally.episode() for row in ended],
@@ -190,7 +191,8 @@ class LocalEnvs(Envs):
         mask = masks.find_mask(
             self._options.mask, actions, slot.observation, slot.info, slot.env.has_wrapper_attr
         )
-        self.spec = Spec(Observations.of(slot.env.observation_space), actions, mask)
+        stacked = bool(wrappers(slot.env, gym.wrappers.FrameStackObservation))
+        self.spec = Spec(Observations.of(slot.env.observation_space, stacked), actions, mask)
         self._scalar_actions = isinstance(slot.env.action_space, gym.spaces.Discrete)
         self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
 
@@ -224,7 +226,7 @@ class LocalEnvs(Envs):
                 self._read_mask(slot, row, self.mask)
             except Exception as error:
                 self._blame(error, slot.tally.env, slot.tally.length)
-        self._check_finite(self.observation)
+        self._check_finite(self.observation, self._tallies)
 
     def _start_again(self, rows: Sequence[int]) -> None:
         if not self._options.autoreset:
@@ -238,11 +240,6 @@ class LocalEnvs(Envs):
 
     def _note_who_plays(self) -> None:
         self._playing = np.array([not slot.idle for slot in self._slots])
-
-    def _check_finite(self, batch: Observation) -> None:
-        if fault := self.spec.observations.first_non_finite(batch):
-            tally = self._slots[fault[0]].tally
-            self._blame(BadData(fault[1]), tally.env, tally.length)
 
     def _replay(self, slot: _Slot, state: dict[str, Any]) -> bool:
         """Play a saved episode again, and say whether it led to the same place."""

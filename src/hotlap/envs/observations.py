@@ -27,7 +27,7 @@ class Field:
     """One leaf of an observation space.
 
     Numbers are stored as float32, or in their one-byte type. Categories are stored as int32
-    from zero, flat. Images are stored as (height, width, channels).
+    from zero, flat. Images have three axes, with the channels first or last as they came.
     """
 
     path: Path
@@ -38,6 +38,8 @@ class Field:
     start: tuple[int, ...] = ()
     layout: str = ""
     limits: tuple[float, ...] = ()
+    stacked: bool = dataclasses.field(default=False, compare=False)
+    """Whether an image's channels are the last few frames. Only replay's size depends on it."""
 
     @property
     def name(self) -> str:
@@ -47,8 +49,6 @@ class Field:
     def stored_shape(self) -> tuple[int, ...]:
         if self.kind == "categories":
             return (len(self.choices),)
-        if self.layout == "CHW":
-            return (*self.shape[1:], self.shape[0])
         return (*self.shape, 1) if self.layout == "HW" else self.shape
 
     def pick(self, observation: Any) -> Any:
@@ -73,8 +73,6 @@ class Field:
             return self._from_zero(array.reshape(*batch, -1))
         if self.dtype != "float32" and array.dtype != self.dtype:
             self._check_fits_a_byte(array)
-        if self.layout == "CHW":
-            return np.moveaxis(array, -3, -1)
         return array[..., None] if self.layout == "HW" else array
 
     def _reshaped(self, array: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
@@ -97,7 +95,7 @@ class Field:
     def __str__(self) -> str:
         if self.kind == "image":
             order = {"CHW": "channels first", "HWC": "channels last", "HW": "one channel"}
-            return f"image {self.shape}, {order[self.layout]}"
+            return f"image {self.shape}, {'stacked frames' if self.stacked else order[self.layout]}"
         if self.kind == "categories":
             return f"one of {' x '.join(map(str, self.choices))}"
         return f"numbers {self.shape}" + (", flattened" if len(self.shape) > 1 else "")
@@ -110,8 +108,11 @@ class Observations:
     fields: tuple[Field, ...]
 
     @classmethod
-    def of(cls, space: spaces.Space) -> "Observations":
-        fields = tuple(_fields(space, ()))
+    def of(cls, space: spaces.Space, stacked: bool = False) -> "Observations":
+        fields = tuple(
+            dataclasses.replace(field, stacked=stacked and field.layout == "CHW")
+            for field in _fields(space, ())
+        )
         if not fields:
             raise UsageError(f"The observation space {space} is empty. Give it at least one value.")
         return cls(fields)
@@ -119,6 +120,10 @@ class Observations:
     @property
     def has_images(self) -> bool:
         return any(field.kind == "image" for field in self.fields)
+
+    @property
+    def only_images(self) -> bool:
+        return all(field.kind == "image" for field in self.fields)
 
     @functools.cached_property
     def _plain(self) -> list[tuple[tuple[int, ...], np.dtype]]:

@@ -6,6 +6,7 @@ from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs, Options
 from hotlap.envs.local import LocalEnvs
+from hotlap.envs.pool import PoolEnvs
 from hotlap.envs.source import CannotBuildAnother, Source
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS, WorkerEnvs
@@ -15,6 +16,10 @@ def open_envs(source: Source, size: int, options: Options, workers: int = 0) -> 
     """Build `size` environments, here or in workers. A vector environment has its own size."""
     if workers and source.is_instance:
         raise UsageError(NO_WORKERS_FOR_VECTORS)
+    if source.backend == "envpool":
+        if workers:
+            raise UsageError("envpool steps its environments on threads. Leave out --workers.")
+        return PoolEnvs(source, size, options)
     try:
         if workers:
             return WorkerEnvs(source, size, workers, options)

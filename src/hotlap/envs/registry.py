@@ -2,19 +2,28 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from hotlap.core import usercode
+from hotlap.core import extras, usercode
 from hotlap.core.errors import UsageError, suggest
 
 _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco",) * 2}
+
+FAMILIES: dict[str, str] = {}
+"""For the start of a name, such as ALE/, the function that turns the name into a source."""
+
+
+def family_of(text: str) -> Callable[[str], Any] | None:
+    for start, function in FAMILIES.items():
+        if text.casefold().startswith(start.casefold()):
+            return usercode.load(function)
+    return None
 
 
 def find(text: str) -> EnvSpec:
@@ -28,7 +37,6 @@ def find(text: str) -> EnvSpec:
         other = "Give a Gymnasium id, FILE.py:Class, or module:Id-v0 if a module registers it."
         raise UsageError(f"There is no environment {text!r}. {suggest(text, gym.registry, other)}")
     spec = gym.registry.get(text) or max(matches, key=lambda spec: spec.version or 0)
-    _require_extra(spec)
     return _portable(spec)
 
 
@@ -62,10 +70,7 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def _require_extra(spec: EnvSpec) -> None:
+def require_extra(spec: EnvSpec) -> None:
     for prefix, (module, extra) in _EXTRAS.items():
-        if str(spec.entry_point).startswith(prefix) and importlib.util.find_spec(module) is None:
-            raise UsageError(
-                f"{spec.id} needs Hotlap's {extra} extra. In Hotlap's folder, run: "
-                f'pip install ".[{extra}]"'
-            )
+        if str(spec.entry_point).startswith(prefix):
+            extras.require(extra, spec.id, module)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.envs import registration
@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
 from hotlap.envs import registry
+from hotlap.envs.pool_task import Task
 
 EnvLike = str | Callable[..., gym.Env | VectorEnv] | VectorEnv
 
@@ -35,7 +36,7 @@ class Source:
     """Builds one environment. `name` is what the run folder records."""
 
     name: str
-    maker: registration.EnvSpec | EnvLike
+    maker: registration.EnvSpec | Task | EnvLike
     args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     max_episode_steps: int | None = None
     registrations: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
@@ -50,8 +51,21 @@ class Source:
         """Whether this is the user's own vector environment, of which there is only one."""
         return isinstance(self.maker, VectorEnv)
 
+    @property
+    def backend(self) -> Literal["gymnasium", "envpool"]:
+        return "envpool" if isinstance(self.maker, Task) else "gymnasium"
+
+    def on_backend(self, backend: str) -> "Source":
+        if backend in ("auto", self.backend):
+            return self
+        if isinstance(self.maker, Task):
+            raise UsageError(f"{self.name} runs on envpool. {self.maker.on_gymnasium}")
+        if ":" in self.name:
+            raise UsageError(f"envpool cannot run your own {self.label}. Use --backend gymnasium.")
+        return dataclasses.replace(self, maker=Task.find(self.name))
+
     def takes(self, argument: str) -> bool:
-        parameters = self._parameters()
+        parameters = self.parameters()
         return parameters is None or argument in parameters
 
     def portable(self, other_machine: bool = False) -> "Source":
@@ -59,7 +73,7 @@ class Source:
 
         Another machine does not have the user's file, so it gets the code itself.
         """
-        if isinstance(self.maker, registration.EnvSpec):
+        if isinstance(self.maker, registration.EnvSpec | Task):
             return self
         maker = self._loaded() if other_machine else self.maker
         return dataclasses.replace(self, maker=maker, registrations=registry.export())
@@ -83,7 +97,9 @@ class Source:
     def _construct(self) -> gym.Env | VectorEnv:
         maker, limit = self._loaded(), self.max_episode_steps
         registry.adopt(self.registrations)
-        self._check_args()
+        if isinstance(maker, registration.EnvSpec):
+            registry.require_extra(maker)
+        self.check_args()
         env: object
         if isinstance(maker, registration.EnvSpec):
             spec = dataclasses.replace(maker, kwargs={**maker.kwargs, **self._own_args()})
@@ -120,19 +136,21 @@ class Source:
             for key, value in self.args.items()
         }
 
-    def _check_args(self) -> None:
-        if (parameters := self._parameters()) is not None:
+    def check_args(self) -> None:
+        if (parameters := self.parameters()) is not None:
             for key in self.args.keys() - parameters:
                 hint = suggest(key, parameters) if parameters else "It takes none."
                 raise UsageError(f"{self.label} has no argument {key!r}. {hint}")
 
-    def _parameters(self) -> list[str] | None:
+    def parameters(self) -> list[str] | None:
         """The arguments that the environment takes, or None if it may take any."""
         maker = self._loaded()
+        if isinstance(maker, Task):
+            return maker.parameters()
         try:
             is_id = isinstance(maker, registration.EnvSpec)
             parameters = inspect.signature(registry.creator(maker) if is_id else maker).parameters
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, gym.error.DependencyNotInstalled):
             return None
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         return None if takes_any else list(parameters)
@@ -141,12 +159,14 @@ class Source:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
 
 
+def wrappers(env: gym.Env, kind: type) -> list[Any]:
+    if not isinstance(env, gym.Wrapper):
+        return []
+    return [env] * isinstance(env, kind) + wrappers(env.env, kind)
+
+
 def time_limit(env: gym.Env) -> int | None:
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
+    limits = (wrapper._max_episode_steps for wrapper in wrappers(env, gym.wrappers.TimeLimit))
     return min(limits, default=None)
 
 
@@ -193,6 +213,8 @@ def _from_text(text: str) -> Source:
     if ":" not in text:
         if text.endswith(".py"):
             raise UsageError(f"Name the class or the factory in the file too: {text}:MyEnv.")
+        if find := registry.family_of(text):
+            return find(text)
         spec = registry.find(text)
         return Source(spec.id, spec)
     place, target = usercode.split(text)

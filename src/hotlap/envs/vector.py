@@ -20,7 +20,7 @@ from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 
 
-class _InfoRow(Mapping[str, Any]):
+class InfoRow(Mapping[str, Any]):
     """One environment's part of a batched info, in which `_key` says who gave `key`."""
 
     def __init__(self, info: Mapping[str, Any], row: int) -> None:
@@ -31,7 +31,7 @@ class _InfoRow(Mapping[str, Any]):
         if given is not None and not given[self._row]:
             raise KeyError(key)
         value = self._info[key]
-        return _InfoRow(value, self._row) if isinstance(value, Mapping) else value[self._row]
+        return InfoRow(value, self._row) if isinstance(value, Mapping) else value[self._row]
 
     def __iter__(self) -> Iterator[str]:
         return (key for key in self._info if not key.startswith("_") and key in self)
@@ -75,7 +75,7 @@ class VectorEnvs(Envs):
             actions = Actions.of(self._env.single_action_space)
             first = self.native_observations()[0]
             mask = masks.find_mask(
-                self._options.mask, actions, first, _InfoRow(info, 0), self._has_method
+                self._options.mask, actions, first, InfoRow(info, 0), self._has_method
             )
             self.spec = Spec(Observations.of(self._env.single_observation_space), actions, mask)
             self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
@@ -109,13 +109,6 @@ class VectorEnvs(Envs):
     def unfinished(self) -> list[Episode]:
         return [self._tallies[row].episode() for row in np.flatnonzero(~self._idle)]
 
-    def save(self) -> list[dict[str, Any] | None]:
-        return [None] * self.size
-
-    def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
-        self.reset(seeds)
-        return [False] * self.size
-
     def close(self) -> None:
         self._members[:] = [wrapper.env for wrapper in self._members]
         self._members = []
@@ -140,7 +133,7 @@ class VectorEnvs(Envs):
             tally = self._tallies[row]
             try:
                 checked[row] = reward = finite_number(rewards[row], "the reward")
-                own = _InfoRow(info.get("final_info", {}) if has_reset[row] else info, row)
+                own = InfoRow(info.get("final_info", {}) if has_reset[row] else info, row)
                 masks.refuse_late(self._late_mask_keys, own)
                 tally.add(reward, own)
             except BadData as error:
@@ -152,12 +145,8 @@ class VectorEnvs(Envs):
             batch = self.spec.observations.copy(self._native, self.size)
         except BadData as error:
             raise RunError(f"In the vector environment {self.name}, {error}.") from None
-        self._check_finite(batch)
+        self._check_finite(batch, self._tallies)
         return batch
-
-    def _check_finite(self, batch: Observation) -> None:
-        if fault := self.spec.observations.first_non_finite(batch):
-            self._blame(BadData(fault[1]), fault[0], self._tallies[fault[0]].length)
 
     def _read_masks(
         self,
@@ -178,7 +167,7 @@ class VectorEnvs(Envs):
                 if source.place == "method":
                     given = call(source.key)[row]
                 else:
-                    given = source.fetch(observations[row], _InfoRow(info, row), call)
+                    given = source.fetch(observations[row], InfoRow(info, row), call)
                 batch[row] = masks.read_mask(given, self.spec.actions)
             except BadData as error:
                 self._blame(error, row, self._tallies[row].length)
@@ -199,7 +188,7 @@ class VectorEnvs(Envs):
                 self.spec.observations.write(after, row, info["final_obs"][row])
             except BadData as error:
                 self._blame(error, row, self._tallies[row].length)
-        self._check_finite(after)
+        self._check_finite(after, self._tallies)
         if self.mask is None or self.spec.mask is None:
             return after, None
         mask = self.mask | rows[:, None]

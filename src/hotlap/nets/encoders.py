@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from hotlap.core.errors import UsageError
 from hotlap.envs.observations import Field, Observations
-from hotlap.nets.images import NatureEncoder
+from hotlap.nets.images import Architecture, ImageEncoder
 from hotlap.nets.layers import one_hot
 
 Network = Callable[..., Any]
@@ -21,28 +21,33 @@ Network = Callable[..., Any]
 
 
 def _as_floats(field: Field, x: Array) -> Array:
-    """Numbers as they are, categories one-hot and end to end, images from 0 to 1."""
+    """Numbers as they are, categories one-hot, and images from 0 to 1 with their channels last."""
     if field.kind == "categories":
         return one_hot(x, field.choices)
     if field.kind == "image":
         low, high = field.limits
+        x = jnp.moveaxis(x, -3, -1) if field.layout == "CHW" else x
         return (x.astype(jnp.float32) - low) / (high - low)
     return x.astype(jnp.float32)
 
 
 def _float_shape(field: Field) -> tuple[int, ...]:
+    if field.layout == "CHW":
+        return *field.shape[1:], field.shape[0]
     return (sum(field.choices),) if field.kind == "categories" else field.stored_shape
 
 
 class StandardEncoder(eqx.Module):
     """Each image through its own convolutions, everything else flat, and all of it joined."""
 
-    images: tuple[NatureEncoder | None, ...]
+    images: tuple[ImageEncoder | None, ...]
     size: int = eqx.field(static=True)
 
-    def __init__(self, rng: np.random.Generator, fields: Sequence[Field]) -> None:
+    def __init__(
+        self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture
+    ) -> None:
         self.images = tuple(
-            NatureEncoder(rng, field.stored_shape) if field.kind == "image" else None
+            ImageEncoder(rng, _float_shape(field), cnn) if field.kind == "image" else None
             for field in fields
         )
         self.size = sum(
@@ -110,11 +115,18 @@ class Encoder(eqx.Module):
     fields: tuple[Field, ...] = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, observations: Observations, network: Network | None
+        self,
+        rng: np.random.Generator,
+        observations: Observations,
+        network: Network | None,
+        cnn: Architecture,
     ) -> None:
         self.fields = fields = observations.fields
+        if cnn != "nature" and (network or not observations.has_images):
+            why = "your own network reads the images" if network else "there is no image"
+            raise UsageError(f"cnn={cnn} has no effect, because {why}. Leave it out.")
         self.network = (
-            UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields)
+            UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields, cnn)
         )
 
     @property

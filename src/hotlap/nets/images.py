@@ -1,4 +1,6 @@
-"""The convolutional encoder of Mnih et al. (2015)."""
+"""Convolutional encoders."""
+
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -10,58 +12,98 @@ from hotlap.nets.layers import Linear
 
 Images = Float[Array, "batch height width channels"]
 
+Architecture = Literal["nature", "small"]
+
+_LAYERS = {
+    # Filters, side, stride and padding. The first is that of Mnih et al. (2015).
+    "nature": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "small": ((32, 3, 2, 1),) * 4,
+}
+_FEATURES = 512
+
 
 class Convolution(eqx.Module):
-    """A convolution without padding, whose kernel's side is a multiple of its stride.
-
-    It is written as one matrix product, because the gradient of XLA's CPU convolution is ten
-    times slower inside a loop.
-    """
+    """The kernel's rows are in the usual order, on every device: row, column, channel."""
 
     kernel: Linear
     side: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
+    padding: int = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, channels: int, filters: int, side: int, stride: int
+        self,
+        rng: np.random.Generator,
+        channels: int,
+        filters: int,
+        side: int,
+        stride: int,
+        padding: int,
     ) -> None:
         self.kernel = Linear.new(rng, side * side * channels, filters)
-        self.side, self.stride = side, stride
+        self.side, self.stride, self.padding = side, stride, padding
+
+    def size_after(self, size: int) -> int:
+        return (size + 2 * self.padding - self.side) // self.stride + 1
 
     def __call__(self, x: Images) -> Images:
-        batch, height, width, channels = x.shape
-        stride, taps = self.stride, self.side // self.stride
-        rows, columns = height // stride, width // stride
-        # Each block of stride x stride pixels becomes one pixel, which leaves a stride of 1.
-        x = x[:, : rows * stride, : columns * stride]
+        cls = type(self)
+        return jax.lax.platform_dependent(self, x, cpu=cls.as_product, default=cls.plain)
+
+    def plain(self, x: Images) -> Images:
+        weight = self.kernel.weight.reshape(self.side, self.side, x.shape[-1], -1)
+        strides, padding = (self.stride,) * 2, [(self.padding,) * 2] * 2
+        order = "NHWC", "HWIO", "NHWC"
+        outputs = jax.lax.conv_general_dilated(x, weight, strides, padding, dimension_numbers=order)
+        return outputs + self.kernel.bias
+
+    def as_product(self, x: Images) -> Images:
+        """The gradient of XLA's CPU convolution is ten times slower inside a loop."""
+        rows, columns = map(self.size_after, x.shape[1:3])
+        taps = -(-self.side // self.stride)
+        kernel = self.kernel.weight.reshape(self.side, self.side, x.shape[-1], -1)
+        x = self._in_blocks(x, self.padding, rows + taps - 1, columns + taps - 1)
+        kernel = self._in_blocks(jnp.moveaxis(kernel, -1, 0), 0, taps, taps)
+        filters, channels = len(kernel), x.shape[-1]
+        shifts = [np.s_[:, i : i + rows, j : j + columns] for i in range(taps) for j in range(taps)]
+        # Shifting takes more time than multiplying, so the narrower of the two sides is shifted.
+        if channels <= filters:
+            patches = jnp.concatenate([x[shift] for shift in shifts], axis=-1)
+            return _product(patches, kernel.reshape(filters, -1).T) + self.kernel.bias
+        parts = _product(x, kernel.transpose(3, 1, 2, 0).reshape(channels, -1))
+        starts = range(0, parts.shape[-1], filters)
+        shifted = (parts[(*s, slice(i, i + filters))] for s, i in zip(shifts, starts, strict=True))
+        return sum(shifted, self.kernel.bias)
+
+    def _in_blocks(self, x: Images, padding: int, rows: int, columns: int) -> Images:
+        """Each square of stride x stride pixels as one pixel, which leaves a stride of 1."""
+        (batch, height, width, channels), stride = x.shape, self.stride
+        ends = rows * stride - height - padding, columns * stride - width - padding
+        if padding or any(ends):
+            x = jax.lax.pad(x, 0.0, [(0, 0, 0), *((padding, end, 0) for end in ends), (0, 0, 0)])
         x = x.reshape(batch, rows, stride, columns, stride, channels).swapaxes(2, 3)
-        x = x.reshape(batch, rows, columns, -1)
-        patches = [
-            x[:, i : rows - taps + 1 + i, j : columns - taps + 1 + j]
-            for i in range(taps)
-            for j in range(taps)
-        ]
-        # The stored kernel is in the usual order: row, column, channel, filter.
-        weight = self.kernel.weight.reshape(taps, stride, taps, stride, channels, -1).swapaxes(1, 2)
-        weight = weight.reshape(self.kernel.weight.shape)
-        return jnp.concatenate(patches, axis=-1) @ weight + self.kernel.bias
+        return x.reshape(batch, rows, columns, -1)
 
 
-class NatureEncoder(eqx.Module):
+def _product(x: Array, weight: Array) -> Array:
+    return (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:-1], -1)
+
+
+class ImageEncoder(eqx.Module):
     convolutions: tuple[Convolution, ...]
     dense: Linear
 
-    def __init__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, rng: np.random.Generator, shape: tuple[int, ...], architecture: Architecture
+    ) -> None:
         height, width, channels = shape
         convolutions = []
-        for filters, side, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            convolutions.append(Convolution(rng, channels, filters, side, stride))
-            height, width = (height - side) // stride + 1, (width - side) // stride + 1
-            channels = filters
+        for filters, *geometry in _LAYERS[architecture]:
+            convolutions.append(layer := Convolution(rng, channels, filters, *geometry))
+            height, width, channels = layer.size_after(height), layer.size_after(width), filters
         self.convolutions = tuple(convolutions)
-        self.dense = Linear.new(rng, height * width * channels, 512)
+        self.dense = Linear.new(rng, height * width * channels, _FEATURES)
 
-    def __call__(self, x: Images) -> Float[Array, "batch 512"]:
+    def __call__(self, x: Images) -> Float[Array, "batch features"]:
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))

@@ -1,5 +1,6 @@
 """Tuned settings: a TOML file for each environment, with a table for each algorithm."""
 
+import fnmatch
 import functools
 import tomllib
 from importlib import resources
@@ -7,10 +8,13 @@ from typing import Any, NamedTuple
 
 from hotlap.core.errors import UsageError, suggest
 
+_ARGS = "env_args"
+
 
 class Preset(NamedTuple):
     name: str
     env: str
+    """An id, or a pattern such as ALE/*."""
     algorithms: dict[str, dict[str, Any]]
     """The first is the one that `hotlap train` uses unless it is told another."""
 
@@ -20,10 +24,13 @@ class Preset(NamedTuple):
                 f"The preset {self.name} has settings for {', '.join(self.algorithms)}, "
                 f"not for {algorithm}. Use one of those, or --preset none."
             )
-        return dict(self.algorithms[algorithm])
+        return {key: value for key, value in self.algorithms[algorithm].items() if key != _ARGS}
+
+    def env_args(self, algorithm: str) -> dict[str, Any]:
+        return dict(self.algorithms[algorithm].get(_ARGS, {}))
 
     def is_for(self, env: str) -> bool:
-        return _family(env) == _family(self.env)
+        return fnmatch.fnmatchcase(_family(env), _family(self.env))
 
 
 def _family(env: str) -> str:
@@ -33,22 +40,23 @@ def _family(env: str) -> str:
 @functools.cache
 def every() -> tuple[Preset, ...]:
     found = []
-    for file in sorted(resources.files(__name__).iterdir(), key=lambda file: file.name):
+    for file in resources.files(__name__).iterdir():
         if file.name.endswith(".toml"):
             tables = tomllib.loads(file.read_text(encoding="utf-8"))
             found.append(Preset(file.name.removesuffix(".toml"), tables.pop("env"), tables))
-    return tuple(found)
+    return tuple(sorted(found, key=lambda preset: preset.name))
 
 
-def for_env(env: str) -> Preset | None:
-    """The preset of an id, whatever its version."""
-    return next((preset for preset in every() if preset.is_for(env)), None)
+def for_env(env: str, algorithm: str | None = None) -> Preset | None:
+    """The preset of an id, whatever its version: its own, or else the first whose pattern fits."""
+    fitting = [p for p in every() if p.is_for(env) and algorithm in (None, *p.algorithms)]
+    return min(fitting, key=lambda preset: "*" in preset.env, default=None)
 
 
-def named(name: str) -> Preset:
+def named(name: str, algorithm: str | None = None) -> Preset:
     """The preset with this name, or for this id."""
     by_name = {preset.name: preset for preset in every()}
-    preset = by_name.get(name.casefold()) or for_env(name)
+    preset = by_name.get(name.casefold()) or for_env(name, algorithm) or for_env(name)
     if preset is None:
         raise UsageError(f"There is no preset {name!r}. {suggest(name, by_name)}")
     return preset

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotlap.envs.base import Step, join
-from hotlap.replay.storage import Transitions
+from hotlap.replay.layout import Transitions
 
 
 class _Window(NamedTuple):
@@ -18,53 +18,72 @@ class _Window(NamedTuple):
     open: np.ndarray
 
 
+class _End(NamedTuple):
+    """Where the latest step led."""
+
+    observation: Any
+    mask: Any
+    terminated: np.ndarray
+
+    @classmethod
+    def of(cls, step: Step) -> "_End":
+        return cls(step.next_observation, step.next_mask, step.terminated)
+
+
 class Windows:
     """A transition ends after `length` steps, or with its episode, whichever comes first."""
 
     def __init__(self, length: int, gamma: float) -> None:
         self._length, self._gamma = length, gamma
         self._windows: list[_Window] = []
+        self._end: _End | None = None
 
     def push(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> Iterator[Transitions]:
         """The transitions that these consecutive steps complete."""
         if self._length == 1:
             # Such steps do not depend on one another, and one large copy is cheaper than many.
-            step, action = Step.join(steps), join(actions)
-            yield from self._close(step.observation, action, step.reward, 1, step, step.valid)
+            step = Step.join(steps)
+            window = _Window(step.observation, join(actions), step.reward, step.valid)
+            yield from self._close(window, 1, step.valid, _End.of(step))
         else:
             for step, action in zip(steps, actions, strict=True):
                 yield from self._grow(step, action)
 
-    def abandon(self, envs: np.ndarray) -> None:
-        """Forget what is open in the marked environments, whose episodes will not go on."""
-        for window in self._windows:
+    def cut(self, envs: np.ndarray) -> Iterator[Transitions]:
+        """End what is open in the marked environments, whose episodes will not go on."""
+        for age, window in enumerate(self._windows):
+            assert self._end is not None
+            yield from self._close(window, age + 1, window.open & envs, self._end)
             window.open[envs] = False
 
-    def save(self) -> list[Any]:
-        return list(self._windows)
+    def save(self) -> dict[str, Any]:
+        return {"windows": list(self._windows), "end": self._end}
 
-    def restore(self, saved: list[Any]) -> None:
-        self._windows = [_Window(tuple(first), *map(np.array, rest)) for first, *rest in saved]
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._windows = [
+            _Window(tuple(first), *map(np.array, rest)) for first, *rest in saved["windows"]
+        ]
+        if saved["end"]:
+            self._end = _End(tuple(saved["end"][0]), *saved["end"][1:])
 
     def _grow(self, step: Step, action: np.ndarray) -> Iterator[Transitions]:
         start = np.zeros(len(action), np.float32)
         self._windows.insert(0, _Window(step.observation, action, start, step.valid.copy()))
+        self._end = _End.of(step)
         ended = step.terminated | step.truncated
-        for age, (observation, first_action, reward, still_open) in enumerate(self._windows):
-            reward += np.float32(self._gamma**age) * step.reward
-            closing = still_open.copy() if age + 1 == self._length else still_open & ended
-            still_open &= ~closing
-            yield from self._close(observation, first_action, reward, age + 1, step, closing)
+        for age, window in enumerate(self._windows):
+            window.reward[:] += np.float32(self._gamma**age) * step.reward
+            closing = window.open.copy() if age + 1 == self._length else window.open & ended
+            window.open[closing] = False
+            yield from self._close(window, age + 1, closing, self._end)
         del self._windows[self._length - 1 :]
 
     def _close(
-        self, observation: Any, action: Any, reward: Any, steps: int, last: Step, rows: np.ndarray
+        self, window: _Window, steps: int, rows: np.ndarray, end: _End
     ) -> Iterator[Transitions]:
         if count := np.count_nonzero(rows):
-            discount = np.where(last.terminated, 0, self._gamma**steps)
-            whole = Transitions(
-                observation, action, reward, discount, last.next_observation, last.next_mask
-            )
+            discount = np.where(end.terminated, 0, self._gamma**steps)
+            whole = Transitions(*window[:3], discount, end.observation, end.mask)
             yield whole if count == len(rows) else Transitions(*(_rows(x, rows) for x in whole))
 
 

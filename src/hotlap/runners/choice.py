@@ -1,7 +1,6 @@
 """Which runner goes with which algorithm, and the trainer for each pair."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Set
 from typing import Any
 
@@ -11,10 +10,13 @@ from hotlap.agents.shared_learner import SharedLearner
 from hotlap.algos.a3c import A3C
 from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.base import Algorithm, OnPolicy
+from hotlap.algos.dqn import DQN
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.algos.ppo import PPO
+from hotlap.core import extras, machine
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs
+from hotlap.runners.asl.trainer import ActorSharerLearner
 from hotlap.runners.hogwild import HogwildTrainer
 from hotlap.runners.job import Job
 from hotlap.runners.off_policy import OffPolicyTrainer
@@ -24,9 +26,11 @@ from hotlap.runs.settings import RunSettings
 
 _TRAINS: dict[str, tuple[type[Algorithm], ...]] = {
     "sync": (OnPolicy, OffPolicy),
+    "asl": (OffPolicy,),
     "hogwild": (A3C,),
     "ray": (A3C, PPO),
 }
+_ENVS_OF_AN_ACTOR = 16
 
 
 def fit(run: RunSettings, algo: Algorithm, given: Set[str]) -> RunSettings:
@@ -36,11 +40,12 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str]) -> RunSettings:
         able = " or ".join(runner for runner, kinds in _TRAINS.items() if isinstance(algo, kinds))
         remedy = f"Use --runner {able}." if able else "Subclass OnPolicy or OffPolicy."
         raise UsageError(f"The {run.runner} runner cannot train {name}. {remedy}")
-    if run.runner == "ray" and importlib.util.find_spec("ray") is None:
-        raise UsageError(
-            "The ray runner needs Hotlap's ray extra. In Hotlap's folder, run: "
-            'pip install ".[ray]"'
-        )
+    if run.runner == "ray":
+        extras.require("ray", "The ray runner")
+    if run.runner != "asl" and (idle := {"actor_device", "publish_every"} & given & run.changed()):
+        raise UsageError(f"{min(idle)} is for the asl runner. Leave it out, or use --runner asl.")
+    if run.runner == "asl" and run.envs == 1 and "envs" not in given:
+        run = dataclasses.replace(run, envs=_ENVS_OF_AN_ACTOR)
     if run.is_distributed and run.workers == 0:
         raise UsageError(f"The {run.runner} runner needs a worker. Or use --runner sync.")
     if run.is_distributed and run.device == "gpu":
@@ -56,10 +61,18 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str]) -> RunSettings:
     return run
 
 
+def fit_algorithm(run: RunSettings, algo: Algorithm, given: Set[str]) -> Algorithm:
+    """On `asl`, DQN explores as the paper does, unless it has been told how to."""
+    told = {"epsilon", "exploring_share"} & (given | algo.changed())
+    if run.runner == "asl" and isinstance(algo, DQN) and not (told or algo.noisy):
+        return dataclasses.replace(algo, exploring_share="linear(1, 0.032, fraction=0.1)")
+    return algo
+
+
 def _count_workers(run: RunSettings, equal_shares: bool, envs_given: bool) -> RunSettings:
     envs, workers = run.envs, run.workers
     if workers == "auto":
-        counts = range(1, min(devices.cores(), envs) + 1) if run.is_distributed else [0]
+        counts = range(1, min(machine.cores(), envs) + 1) if run.is_distributed else [0]
         workers = max(count for count in counts if not (equal_shares and envs % count))
     needed = -(-envs // workers) * workers if equal_shares else max(envs, workers)
     if needed != envs and envs_given:
@@ -79,9 +92,11 @@ def place_for(run: RunSettings, algo: Algorithm, model: Any) -> Place:
 def make_trainer(
     job: Job, model: Any, place: Place, envs: Envs | None, address: str | None
 ) -> Trainer:
-    """`envs` are for `sync`. On the other runners, each worker builds its own."""
+    """There are no `envs` where each worker builds its own."""
     algo, run = job.algo, job.run
     if envs is not None:
+        if run.runner == "asl":
+            return ActorSharerLearner(job, model, envs, place)
         if isinstance(algo, OffPolicy):
             return OffPolicyTrainer(algo, model, envs, run.seed, place)
         assert isinstance(algo, OnPolicy)

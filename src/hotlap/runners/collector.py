@@ -61,5 +61,9 @@ class Collector:
         self.carry = None if saved["carry"] is None else saved["carry"] * exact[:, None]
         return ~exact
 
+    def start_anew(self, step: int) -> np.ndarray:
+        """As `restore` does, with no episode brought back."""
+        return self.restore(self.save() | {"envs": [None] * self._envs.size}, step)
+
     def _with_held(self, noise: np.ndarray) -> Any:
         return noise if self.held_noise is None else (noise, self.held_noise)

@@ -20,7 +20,7 @@ class History:
     seconds: float = 0.0
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     reported_metrics: list[str] = dataclasses.field(default_factory=list)
-    worker_steps: dict[str, int] = dataclasses.field(default_factory=dict)
+    latest: dict[str, float] = dataclasses.field(default_factory=dict)
     sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     def add(self, advance: Advance, metrics: Sequence[Metric], seconds: float) -> None:
@@ -31,7 +31,8 @@ class History:
         self.seconds += seconds
         for worker, steps in advance.by_worker:
             name = f"worker/{worker}/steps"
-            self.worker_steps[name] = self.worker_steps.get(name, 0) + steps
+            self.latest[name] = self.latest.get(name, 0) + steps
+        self.latest |= advance.latest
         for name, value in advance.metrics.items():
             total = self.sums.setdefault(f"train/{name}", [0.0, 0])
             total[0] += value
@@ -51,7 +52,7 @@ class History:
         """The counts so far, and the mean of everything since the last row."""
         means = {name: total / count for name, (total, count) in self.sums.items()}
         self.sums = {}
-        return {"updates": self.updates, "episodes": self.episodes, **self.worker_steps, **means}
+        return {"updates": self.updates, "episodes": self.episodes, **self.latest, **means}
 
     def _sum(self, name: str, values: Sequence[float]) -> None:
         if known := [value for value in values if not math.isnan(value)]:

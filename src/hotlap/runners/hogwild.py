@@ -6,7 +6,6 @@ The parent only looks in now and then, to log, evaluate and save.
 import collections
 import contextlib
 import functools
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,11 +17,8 @@ from hotlap.envs.episodes import Episode
 from hotlap.envs.processes import Remote, close_all
 from hotlap.runners.job import Job
 from hotlap.runners.shared_memory import SharedArrays
-from hotlap.runners.trainer import Advance, Trainer
+from hotlap.runners.trainer import Advance, Trainer, wait_for_duty
 from hotlap.runners.worker import IndependentWorker
-
-_SECONDS_BETWEEN_REPORTS = 0.2
-_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class _Board:
@@ -68,7 +64,8 @@ class _Worker(IndependentWorker):
         for shared, old, new, is_weights in zip(
             self._board.packs, before, after, self._are_weights, strict=True
         ):
-            # Adding keeps the steps that others took meanwhile. It could make a variance negative.
+            # Adding keeps the steps that others took meanwhile. The rest are running means, which
+            # can spare a sample, but would swing or go negative if stale changes were added.
             if is_weights:
                 shared += new - old
             else:
@@ -110,7 +107,8 @@ class HogwildTrainer(Trainer):
             for shared, pack in zip(self._board.packs, self._packs, strict=True):
                 shared[...] = pack
             self._send(1)
-        self._wait()
+        due = self._job.run.next_duty(self._step) - self._job.first_step
+        wait_for_duty(lambda: self._board.steps.sum() >= due)
         # Each worker has its next order before it is asked to report, so it does not pause.
         self._reports += 1
         self._send(self._reports + 1)
@@ -142,10 +140,3 @@ class HogwildTrainer(Trainer):
     def _send(self, report: int) -> None:
         for remote in self._remotes:
             remote.send("train", report)
-
-    def _wait(self) -> None:
-        """Until there is something to log, evaluate or save, or it is time to show progress."""
-        due = self._job.run.next_duty(self._step) - self._job.first_step
-        deadline = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        while self._board.steps.sum() < due and time.monotonic() < deadline:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -181,12 +181,10 @@ class Monitor:
         for name, array in model.items():
             if not np.isfinite(array).all():
                 raise RunError.diverged(f"the weights {name} are not finite", step)
-        state = {
-            "history": dataclasses.asdict(self.history),
-            "log_position": self._log.position(),
-            "trainer": self._trainer.save(),
-        }
+        state = {"history": dataclasses.asdict(self.history), "log_position": self._log.position()}
         checkpoints = self._folder.checkpoints
-        checkpoints.write(step, model, state, self._selection.best)
+        with self._trainer.still():
+            state["trainer"] = self._trainer.save()
+            checkpoints.write(step, model, state, self._selection.best)
         self._saved_at = step
         checkpoints.prune(self._settings.keep_checkpoints, self._selection.step)

@@ -42,5 +42,5 @@ class OffPolicyTrainer(Trainer):
         self._core.restore(saved["core"])
         self._collector.use(self._core.learner.weights)
         restarted = self._collector.restore(saved["collector"], step)
-        self._core.windows.abandon(restarted)
+        self._core.replay.cut(restarted)
         return int(restarted.sum())

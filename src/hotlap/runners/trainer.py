@@ -1,14 +1,24 @@
 """What a runner shows of itself to the code that logs, evaluates, saves and stops."""
 
 import abc
-from collections.abc import Mapping
+import contextlib
+import time
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hotlap.envs.episodes import Episode
 
+_SECONDS_BETWEEN_REPORTS = 0.2
+_SECONDS_BETWEEN_LOOKS = 0.01
+
 
 class Advance(NamedTuple):
-    """What has happened since the last one. `by_worker` shares the steps among their takers."""
+    """What has happened since the last one.
+
+    `by_worker` shares the steps among their takers. `metrics` are logged as means, and `latest`
+    as they last stood.
+    """
 
     steps: int
     updates: int
@@ -16,6 +26,7 @@ class Advance(NamedTuple):
     metrics: dict[str, float]
     warming_up: bool = False
     by_worker: tuple[tuple[int, int], ...] = ()
+    latest: Mapping[str, float] = types.MappingProxyType({})
 
 
 class Trainer(abc.ABC):
@@ -30,6 +41,10 @@ class Trainer(abc.ABC):
     def advance(self, rates: Mapping[str, float]) -> Advance:
         """Go on to the next point at which the run can be saved."""
 
+    def still(self) -> contextlib.AbstractContextManager[Any]:
+        """While this lasts, the arrays that `save` gives do not change."""
+        return contextlib.nullcontext()
+
     @abc.abstractmethod
     def save(self) -> dict[str, Any]:
         """All that changes during a run, apart from the model."""
@@ -40,3 +55,10 @@ class Trainer(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """End the processes that it started."""
+
+
+def wait_for_duty(is_due: Callable[[], bool]) -> None:
+    """Until there is something to log, evaluate or save, or it is time to show progress."""
+    deadline = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+    while not is_due() and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -8,15 +8,22 @@ from hotlap.core.settings import Settings, setting
 from hotlap.envs.episodes import Metric, parse_metrics
 
 Interval = Literal["auto"] | int
+Device = Literal["auto", "cpu", "gpu"]
+
+DISTRIBUTED = ("hogwild", "ray")
+"""The runners whose workers learn from environments of their own."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    runner: Literal["sync", "hogwild", "ray"] = setting(
+    runner: Literal["sync", "asl", "hogwild", "ray"] = setting(
         "sync", "When and where the work is done; hogwild by default for A3C.", fixed=True
     )
-    backend: Literal["gymnasium"] = setting("gymnasium", "What steps the environments.", fixed=True)
-    device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where the networks run.")
+    backend: Literal["auto", "gymnasium", "envpool"] = setting(
+        "auto", "What steps the environments: envpool for Atari, else gymnasium.", fixed=True
+    )
+    device: Device = setting("auto", "Where the networks run.")
+    actor_device: Device = setting("auto", "For asl: where the actor runs, if not on `device`.")
     threads: Literal["auto"] | int = setting(
         "auto",
         "CPU threads: one or two for a small network, else all cores.",
@@ -27,10 +34,15 @@ class RunSettings(Settings):
     seed: int = setting(0, "The seed of all that is random.", minimum=0, fixed=True)
     envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)
     workers: Literal["auto"] | int = setting(
-        "auto", "Processes that step them: none on sync, else one for each core.", minimum=0
+        "auto",
+        "Processes that step them: one for each core on hogwild and ray, else none.",
+        minimum=0,
     )
     gradients_per_update: int = setting(
         1, "For A3C on ray: the master averages the first this many to arrive.", minimum=1
+    )
+    publish_every: int = setting(
+        50, "For asl: gradient steps between the actor's copies of the weights.", minimum=1
     )
     max_episode_steps: int | None = setting(
         None, "Truncate episodes here, in place of a registered time limit.", minimum=1
@@ -73,8 +85,7 @@ class RunSettings(Settings):
 
     @property
     def is_distributed(self) -> bool:
-        """Whether workers learn from environments of their own."""
-        return self.runner != "sync"
+        return self.runner in DISTRIBUTED
 
     @property
     def env_workers(self) -> int:

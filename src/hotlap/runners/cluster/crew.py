@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import ray
+from ray import exceptions
 
 from hotlap.core import terminal
 from hotlap.core.errors import RunError
@@ -16,6 +17,14 @@ from hotlap.envs.processes import recipe_for
 from hotlap.runners.cluster.actor import Actor
 from hotlap.runners.job import Job
 from hotlap.runners.worker import Worker
+
+_DEATHS = (
+    exceptions.RayActorError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+    exceptions.NodeDiedError,
+    exceptions.WorkerCrashedError,
+)
 
 _MOST_DEATHS = 3
 """In a row, in one place, with nothing delivered between them."""
@@ -58,7 +67,7 @@ class Crew:
             index = self._calls.pop(call)
             try:
                 succeeded, value = ray.get(call)
-            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            except _DEATHS as error:
                 self._replace(index, error)
                 continue
             if not succeeded:

@@ -1,0 +1,72 @@
+"""An environment that envpool has, and how to ask envpool for it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hotlap.core import extras, machine
+from hotlap.core.errors import UsageError
+
+_OURS_TO_SET = {
+    *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
+    *("base_path", "seed", "env_seed", "gym_reset_return_info", "max_episode_steps"),
+}
+
+
+class Rules(NamedTuple):
+    """envpool's own options, and how the signal to learn from differs from the game's score."""
+
+    options: Mapping[str, Any]
+    stacked: bool = False
+    clip_rewards: bool = False
+    life_loss: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`id` is envpool's. A family of games says more in a subclass."""
+
+    id: str
+
+    on_gymnasium = "Leave out --backend."
+
+    @classmethod
+    def find(cls, name: str) -> "Task":
+        if name not in imported("The envpool back end").list_all_envs():
+            raise UsageError(f"envpool does not have {name}. Use --backend gymnasium.")
+        return cls(name)
+
+    def parameters(self) -> list[str]:
+        fields = imported(self.id).make_spec(self.id).config._fields
+        return [name for name in fields if name not in _OURS_TO_SET]
+
+    def rules(self, args: Mapping[str, Any]) -> Rules:
+        return Rules(args)
+
+    def make(
+        self, rules: Rules, seeds: Sequence[int], max_episode_steps: int | None
+    ) -> tuple[Any, ...]:
+        """A pool with an environment for each seed, which it takes only here; and its spaces."""
+        options = {**rules.options, "num_threads": min(len(seeds), machine.cores())}
+        if max_episode_steps:
+            options["max_episode_steps"] = max_episode_steps
+        try:
+            with warnings.catch_warnings():
+                # envpool describes float32 spaces with float64 limits.
+                warnings.filterwarnings("ignore", ".*precision lowered")
+                make = imported(self.id).make_gymnasium
+                pool = make(self.id, num_envs=len(seeds), seed=list(seeds), **options)
+                return pool, pool.observation_space, pool.action_space
+        except (TypeError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UsageError(
+                f"envpool could not build {self.id} with {dict(rules.options)}: {cause}"
+            ) from None
+
+
+def imported(needed_by: str) -> Any:
+    extras.require("envpool", needed_by)
+    import envpool  # It is an extra, and it imports JAX.
+
+    return envpool

@@ -1,0 +1,88 @@
+"""Images, with each frame kept once however many observations hold it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hotlap.envs.observations import Field
+
+_SPARE = 0.04
+"""An episode begins with a frame that no step led to. This is room for one in every 25 steps."""
+
+
+class Frames:
+    """A ring of the frames of one field. Number `i` lives in slot `i % size`.
+
+    A frame is one of a stack's, or else a whole image. An old frame is used again only where its
+    pixels are those of the new one, so what comes out is always what went in.
+    """
+
+    def __init__(self, field: Field, size: int) -> None:
+        self._shape, self.depth = field.stored_shape, depth_of(field)
+        self._ring = np.zeros((size, math.prod(self._shape) // self.depth), field.dtype)
+        self._last_users = np.full(size, -1, np.int64)
+        self._added = 0
+        self._latest: np.ndarray | None = None
+        self.lost = 0
+        """The transitions numbered below this have had a frame written over."""
+
+    @staticmethod
+    def size_for(field: Field, capacity: int, under_way: int) -> int:
+        """`under_way` is the steps whose frames have come, and whose transitions have not."""
+        depth = depth_of(field)
+        return math.ceil(capacity * (1 + _SPARE)) + 2 * depth * (depth + 1) * under_way
+
+    @staticmethod
+    def bytes_each(field: Field) -> int:
+        return math.prod(field.stored_shape) // depth_of(field) * np.dtype(field.dtype).itemsize + 8
+
+    def number(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Keep one step of every environment. Returns the numbers of both images' frames."""
+        before, after = (x.reshape(len(x), self.depth, -1) for x in (before, after))
+        first, second = np.zeros((2, len(before), self.depth), np.int64)
+        for env, (old, new) in enumerate(zip(before, after, strict=True)):
+            if self._latest is not None and np.array_equal(self._at(self._latest[env]), old):
+                first[env] = self._latest[env]
+            else:
+                first[env] = self._append(old)
+            shared = self.depth - 1 if np.array_equal(old[1:], new[:-1]) else 0
+            second[env] = [*first[env, self.depth - shared :], *self._append(new[shared:])]
+        self._latest = second
+        return first, second
+
+    def lend(self, numbers: np.ndarray, transitions: np.ndarray) -> None:
+        """Note that these transitions, in rising order, need these frames."""
+        self._last_users[numbers % len(self._ring)] = transitions[:, None]
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        return self._at(numbers).reshape(*numbers.shape[:-1], *self._shape)
+
+    def save(self) -> dict[str, Any]:
+        used = slice(self._added)
+        arrays = {"ring": self._ring[used], "last_users": self._last_users[used]}
+        return arrays | {"added": self._added, "latest": self._latest, "lost": self.lost}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._added, self._latest, self.lost = saved["added"], saved["latest"], saved["lost"]
+        self._ring[: self._added] = saved["ring"]
+        self._last_users[: self._added] = saved["last_users"]
+
+    def _at(self, numbers: np.ndarray) -> np.ndarray:
+        return self._ring.take(numbers % len(self._ring), axis=0)
+
+    def _append(self, frames: np.ndarray) -> list[int]:
+        numbers = []
+        for index, frame in enumerate(frames):
+            # An episode's first stack repeats one frame.
+            if not index or not np.array_equal(frame, frames[index - 1]):
+                slot = self._added % len(self._ring)
+                self.lost = max(self.lost, int(self._last_users[slot]) + 1)
+                self._ring[slot], self._last_users[slot] = frame, -1
+                self._added += 1
+            numbers.append(self._added - 1)
+        return numbers
+
+
+def depth_of(field: Field) -> int:
+    return field.stored_shape[0] if field.stacked else 1

@@ -10,7 +10,7 @@ from hotlap.nets.statistics import Moments
 
 
 @pytest.mark.parametrize("filters", [2, 50])
-@pytest.mark.parametrize("geometry", [(8, 4, 0), (4, 2, 0), (3, 1, 0), (3, 2, 1)])
+@pytest.mark.parametrize("geometry", [(8, 4, 0), (8, 4, 0, True), (4, 2, 0), (3, 1, 0), (3, 2, 1)])
 def test_the_cpus_form_of_a_convolution_and_the_gpus_agree(geometry, filters):
     rng = np.random.default_rng(0)
     layer, x = Convolution(rng, 3, filters, *geometry), rng.random((2, 21, 26, 3), np.float32)
@@ -20,7 +20,7 @@ def test_the_cpus_form_of_a_convolution_and_the_gpus_agree(geometry, filters):
 
 @pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3)])
 def test_only_a_gpu_gets_xlas_own_convolutions(platform, convolutions):
-    encoder = ImageEncoder(np.random.default_rng(0), (36, 36, 1), "nature")
+    encoder = ImageEncoder(np.random.default_rng(0), (36, 36, 1), "nature", False)
     traced = jax.jit(ImageEncoder.__call__).trace(encoder, np.zeros((1, 36, 36, 1), np.float32))
     program = traced.lower(lowering_platforms=(platform,)).as_text()
     assert program.count("stablehlo.convolution") == convolutions
@@ -28,7 +28,7 @@ def test_only_a_gpu_gets_xlas_own_convolutions(platform, convolutions):
 
 @pytest.mark.parametrize(("name", "features"), [("nature", 7 * 7 * 64), ("small", 6 * 6 * 32)])
 def test_the_encoders_have_their_published_sizes(name, features):
-    encoder = ImageEncoder(np.random.default_rng(0), (84, 84, 4), name)
+    encoder = ImageEncoder(np.random.default_rng(0), (84, 84, 4), name, True)
     assert encoder.dense.weight.shape == (features, 512)
 
 

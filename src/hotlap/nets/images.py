@@ -23,12 +23,16 @@ _FEATURES = 512
 
 
 class Convolution(eqx.Module):
-    """The kernel's rows are in the usual order, on every device: row, column, channel."""
+    """The kernel's rows are in the usual order, on every device: row, column, channel.
+
+    `planar` says that the input's channels came first in memory. It changes only the speed.
+    """
 
     kernel: Linear
     side: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
     padding: int = eqx.field(static=True)
+    planar: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -38,9 +42,10 @@ class Convolution(eqx.Module):
         side: int,
         stride: int,
         padding: int,
+        planar: bool = False,
     ) -> None:
         self.kernel = Linear.new(rng, side * side * channels, filters)
-        self.side, self.stride, self.padding = side, stride, padding
+        self.side, self.stride, self.padding, self.planar = side, stride, padding, planar
 
     def size_after(self, size: int) -> int:
         return (size + 2 * self.padding - self.side) // self.stride + 1
@@ -80,8 +85,9 @@ class Convolution(eqx.Module):
         ends = rows * stride - height - padding, columns * stride - width - padding
         if padding or any(ends):
             x = jax.lax.pad(x, 0.0, [(0, 0, 0), *((padding, end, 0) for end in ends), (0, 0, 0)])
-        x = x.reshape(batch, rows, stride, columns, stride, channels).swapaxes(2, 3)
-        return x.reshape(batch, rows, columns, -1)
+        x = x.reshape(batch, rows, stride, columns, stride, channels)
+        within = (5, 2, 4) if self.planar else (2, 4, 5)
+        return x.transpose(0, 1, 3, *within).reshape(batch, rows, columns, -1)
 
 
 def _product(x: Array, weight: Array) -> Array:
@@ -93,13 +99,19 @@ class ImageEncoder(eqx.Module):
     dense: Linear
 
     def __init__(
-        self, rng: np.random.Generator, shape: tuple[int, ...], architecture: Architecture
+        self,
+        rng: np.random.Generator,
+        shape: tuple[int, ...],
+        architecture: Architecture,
+        planar: bool,
     ) -> None:
         height, width, channels = shape
         convolutions = []
-        for filters, *geometry in _LAYERS[architecture]:
-            convolutions.append(layer := Convolution(rng, channels, filters, *geometry))
-            height, width, channels = layer.size_after(height), layer.size_after(width), filters
+        for index, geometry in enumerate(_LAYERS[architecture]):
+            convolutions.append(
+                layer := Convolution(rng, channels, *geometry, planar and not index)
+            )
+            height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)
 

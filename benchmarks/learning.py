@@ -79,9 +79,10 @@ def tuned():
 def features():
     for runner in ("sync", "ray"):
         yield ours("CartPole-v1", f"--algo=a3c --runner={runner}", seeds=5)
+    flags = "--steps=200k --set=hidden=64 --set=batch_size=256 --set=gae_lambda=0.9"
+    flags += " --set=learning_rate=linear(1e-3,5e-5)"
     for memory in ("lstm", "none"):
-        flags = f"--preset=cartpole --steps=200k --set=hidden=64 --set=recurrent={memory}"
-        yield ours("tasks:CartPoleNoVelocity-v1", flags)
+        yield ours("tasks:CartPoleNoVelocity-v1", f"{flags} --set=recurrent={memory}")
     for replay in ("per", "lap"):
         yield ours("Pendulum-v1", f"--algo=td3 --set=replay={replay}")
         yield ours("HalfCheetah-v5", f"--algo=td3 --set=replay={replay}")

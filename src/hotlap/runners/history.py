@@ -32,7 +32,7 @@ class History:
         for worker, steps in advance.by_worker:
             name = f"worker/{worker}/steps"
             self.latest[name] = self.latest.get(name, 0) + steps
-        self.latest |= advance.latest
+        self.latest |= advance.latest or {}
         for name, value in advance.metrics.items():
             total = self.sums.setdefault(f"train/{name}", [0.0, 0])
             total[0] += value

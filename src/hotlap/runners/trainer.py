@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import time
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ class Advance(NamedTuple):
     metrics: dict[str, float]
     warming_up: bool = False
     by_worker: tuple[tuple[int, int], ...] = ()
-    latest: Mapping[str, float] = types.MappingProxyType({})
+    latest: Mapping[str, float] | None = None
 
 
 class Trainer(abc.ABC):

@@ -85,7 +85,7 @@ def features():
         yield ours("tasks:CartPoleNoVelocity-v1", f"{flags} --set=recurrent={memory}")
     for replay in ("per", "lap"):
         yield ours("Pendulum-v1", f"--algo=td3 --set=replay={replay}")
-        yield ours("HalfCheetah-v5", f"--algo=td3 --set=replay={replay}")
+    yield ours("HalfCheetah-v5", "--algo=td3 --set=replay=per")
     yield ours("CartPole-v1", "--algo=dqn --set=replay=per")
     env = "hotlap/JobScheduling-v0"
     for rule in (scheduling.first_free, scheduling.random_legal):

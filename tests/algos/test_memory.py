@@ -85,6 +85,23 @@ def test_the_ratio_is_1_before_the_first_update(env, options):
     assert first_metrics(algo.init(model, 2), rollout) == (0, rollout.valid.sum())
 
 
+def test_a_time_limit_bootstraps_from_the_episodes_own_last_observation_and_memory():
+    envs = opened(Masked, args={"truncate": True})
+    algo = PPO(n_steps=7, batch_size=7, recurrent="gru", **ALL | {"noisy": False})
+    algo = algo.fit(envs.spec, 1, set())
+    model = stirred(algo, envs.spec)
+    rollout = open_rollouts(algo, model, envs, 0).gather({}).rollout
+    policy = hotlap.Policy(algo, envs.spec, model)
+    for step in range(5):
+        policy.act([step], np.arange(4) == rollout.action[step, 0])
+    expected = policy.value([5]) / model.reward_scale
+    assert rollout.truncated[4, 0]
+    next_value = jax.jit(type(model).judge)(model, rollout).next_value[4, 0]
+    assert next_value == pytest.approx(expected, abs=1e-4)
+    policy.reset()
+    assert next_value != pytest.approx(policy.value([5]) / model.reward_scale, abs=1e-2)
+
+
 def solve_doors(out, algo="ppo", **options):
     sizes = {"envs": 8, "n_steps": 16, "hidden": [16], "learning_rate": 1e-2, "steps": 12_000}
     return hotlap.train(

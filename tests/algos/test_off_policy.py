@@ -60,7 +60,7 @@ SETTINGS = [
 
 def short(algo, out, **changes):
     env = "Taxi-v4" if algo == "dqn" else "Pendulum-v1"
-    own = {"target_update_interval": 32, "exploring_share": 1, "envs": 2} if algo == "dqn" else {}
+    own = {"target_update_interval": 32, "exploring_share": 1, "envs": 4} if algo == "dqn" else {}
     options = {"replay": "per", "learning_rate": 0.05, "eval_episodes": 0, **own}
     return weights(train_from_replay(env, out, algo, **options | changes))
 

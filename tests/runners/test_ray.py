@@ -170,14 +170,14 @@ def on_own_ray(body, folder, monkeypatch):
     return done.stdout
 
 
-def test_a3c_passes_the_probes(tmp_path, monkeypatch):
+def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
     body = """
-    for probe in testing.PROBES:
+    for probe in testing.ActionAndObservationReward, testing.TimeLimit:
         algo = hotlap.A3C(learning_rate="linear(1e-2, 1e-4)")
         testing.check(algo, probe, runner="ray", workers=2)
         print("passed")
     """
-    assert on_own_ray(body, tmp_path, monkeypatch).count("passed") == 6
+    assert on_own_ray(body, tmp_path, monkeypatch).count("passed") == 2
 
 
 def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(

@@ -27,15 +27,8 @@ def test_a3c_passes(probe, runner, continuous):
     )
 
 
-@pytest.mark.parametrize(
-    "algo",
-    [
-        A3C(whole_episodes=True, longest_episode=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)"),
-        PPO(recurrent="gru", recurrent_size=8, previous_action=True, noisy=True, n_steps=32),
-    ],
-    ids=lambda algo: algo.name,
-)
-def test_a_time_limit_does_not_stop_the_bootstrap_of_whole_episodes_or_of_a_memory(algo):
+def test_a_time_limit_does_not_stop_the_bootstrap_of_whole_episodes():
+    algo = A3C(whole_episodes=True, longest_episode=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)")
     testing.check(algo, testing.TimeLimit, runner="sync")
 
 

@@ -76,7 +76,7 @@ class DQN(OffPolicy):
         if "exploring_share" not in rates:
             return rates["epsilon"]
         explorers = max(round(rates["exploring_share"] * envs), 1)
-        epsilons = np.full(envs, rates["epsilon"])
+        epsilons = np.full(envs, rates["epsilon"], float)
         epsilons[:explorers] = np.linspace(self.highest_epsilon, rates["epsilon"], explorers)
         return epsilons[:, None]
 

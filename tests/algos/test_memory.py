@@ -94,12 +94,12 @@ def test_a_time_limit_bootstraps_from_the_episodes_own_last_observation_and_memo
     policy = hotlap.Policy(algo, envs.spec, model)
     for step in range(5):
         policy.act([step], np.arange(4) == rollout.action[step, 0])
-    expected = policy.value([5]) / model.reward_scale
+    expected = policy.value([5])
     assert rollout.truncated[4, 0]
-    next_value = jax.jit(type(model).judge)(model, rollout).next_value[4, 0]
+    next_value = float(jax.jit(type(model).judge)(model, rollout).next_value[4, 0])
     assert next_value == pytest.approx(expected, abs=1e-4)
     policy.reset()
-    assert next_value != pytest.approx(policy.value([5]) / model.reward_scale, abs=1e-2)
+    assert next_value != pytest.approx(policy.value([5]), abs=1e-2)
 
 
 def solve_doors(out, algo="ppo", **options):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hotlap.api.agent import Agent
     from hotlap.api.evaluating import evaluate
     from hotlap.api.loading import load
+    from hotlap.api.playing import play
     from hotlap.api.resuming import resume
     from hotlap.api.session import Run
     from hotlap.api.training import train
@@ -43,6 +44,7 @@ __all__ = [
     "UsageError",
     "evaluate",
     "load",
+    "play",
     "resume",
     "train",
 ]
@@ -59,6 +61,7 @@ _HOMES = {
     "Scores": "agents.scores",
     "evaluate": "api.evaluating",
     "load": "api.loading",
+    "play": "api.playing",
     "resume": "api.resuming",
     "train": "api.training",
 }

@@ -26,9 +26,14 @@ class Player(Protocol):
 
 
 def play(
-    player: Player, envs: Envs, seeds: Sequence[int], metrics: Sequence[Metric], cap: int | None
+    player: Player,
+    envs: Envs,
+    seeds: Sequence[int],
+    metrics: Sequence[Metric],
+    cap: int | None,
+    watch: Callable[[Envs], None] = lambda envs: None,
 ) -> Scores:
-    """Play one episode for each seed.
+    """Play one episode for each seed. `watch` is called after each reset and each step.
 
     Each round gives every environment one episode, so short episodes are not over-counted.
     """
@@ -38,11 +43,13 @@ def play(
         round_seeds = seeds[first : first + envs.size]
         envs.reset(round_seeds)
         player.begin(envs)
+        watch(envs)
         playing = np.arange(envs.size) < len(round_seeds)
         for _ in range(cap or envs.time_limit or DEFAULT_CAP):
             for episode in envs.step(player.choose(envs, playing)).episodes:
                 episodes[first + episode.env] = episode
                 playing[episode.env] = False
+            watch(envs)
             if not playing.any():
                 break
         for episode in envs.unfinished():

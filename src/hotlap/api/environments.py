@@ -46,7 +46,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Sp
 def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
     if plan.source.is_instance and run.eval_episodes and run.eval_every != 0:
         remedy = "To be evaluated during training, give a function that builds it."
-        if run.eval_every != "auto" or "best_by" in plan.given & run.changed():
+        if run.eval_every != "auto" or plan.needs_evaluations:
             raise UsageError(f"The one vector environment is busy with training. {remedy}")
         terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
         run = dataclasses.replace(run, eval_every=0)
@@ -72,6 +72,15 @@ def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> 
         spec.require(envs.spec, "training", "evaluation")
     elif plan.eval_env_args:
         raise UsageError("A vector environment is already built: it takes no eval_env_args.")
+    return envs
+
+
+def open_for_filming(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:
+    """It renders once now, so that an environment which cannot is refused before the run."""
+    source = dataclasses.replace(plan.eval_source, renders=True)
+    envs = stack.enter_context(open_like(spec, source, 1, (), plan.run.env_workers))
+    envs.reset(seeds.env_seeds(plan.run.seed, "select", 1))
+    envs.render()
     return envs
 
 

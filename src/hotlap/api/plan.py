@@ -19,7 +19,8 @@ from hotlap.nets.encoders import Network
 from hotlap.runs.config import Config, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
-_EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", "best_by")
+_DURING_TRAINING = ("best_by", "stop_at", "keep_first", "record_best")
+_EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", *_DURING_TRAINING)
 _TERMS = ("eval_episodes", "eval_sample", "eval_max_steps", "max_episode_steps", "best_by")
 
 
@@ -40,18 +41,30 @@ class Plan:
     automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        idle = self.given & self.run.changed() & set(_EVALUATION)
+        idle = self._chosen & set(_EVALUATION)
         if not self.run.eval_episodes:
             if self.run.eval_every in (0, "auto"):
                 idle -= {"eval_every"}
             if idle := idle | (self.given & {"eval_env_args"}):
                 raise UsageError(f"{min(idle)} has no effect with eval_episodes=0. Leave one out.")
-        if self.run.eval_every == 0 and "best_by" in idle:
-            raise UsageError("best_by has no effect with eval_every=0. Leave one out.")
+        if self.run.eval_every == 0 and self.needs_evaluations:
+            name = min(self.needs_evaluations)
+            raise UsageError(f"{name} has no effect with eval_every=0. Leave one out.")
+
+    @property
+    def needs_evaluations(self) -> Set[str]:
+        """The settings that the user chose, and that only evaluations during training heed."""
+        return self._chosen & set(_DURING_TRAINING)
+
+    @property
+    def _chosen(self) -> Set[str]:
+        settings = self.run.as_dict()
+        usual = {name for name, value in self.source.defaults.items() if settings[name] == value}
+        return self.given & self.run.changed() - usual
 
     @property
     def eval_source(self) -> Source:
-        return dataclasses.replace(self.source, args={**self.source.args, **self.eval_env_args})
+        return self.source.with_args({**self.source.args, **self.eval_env_args})
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -105,17 +118,16 @@ def make_plan(
         cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
     given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
     _refuse_arguments(given.keys() - declared(cls).keys() - declared(RunSettings).keys(), source)
-    algorithm, run = split_settings(cls, {**cls.run_defaults, **layer, **file.automatic, **given})
+    chosen = {**cls.run_defaults, **source.defaults, **layer, **file.automatic, **given}
+    chosen["metrics"] = metrics_of(source, chosen.get("metrics", ()))
+    algorithm, run = split_settings(cls, chosen)
     source = source.on_backend(run.backend)
     file = for_source(file, source)
     tuned_args = {} if preset == "none" else presets.named(preset).env_args(cls.name)
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
+    source = source.with_args(arguments({**tuned_args, **file.env_args}, env_args, "--env-arg"))
     return Plan(
-        source=dataclasses.replace(
-            source,
-            args=arguments({**source.args, **tuned_args, **file.env_args}, env_args, "--env-arg"),
-            max_episode_steps=run.max_episode_steps,
-        ),
+        source=dataclasses.replace(source, max_episode_steps=run.max_episode_steps),
         eval_env_args=eval_args,
         algo=algorithm,
         network=code.network_of(network, file.network),
@@ -131,6 +143,11 @@ def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
     if file.env is None:
         raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
     return sources.resolve_recorded(file.env, folder)
+
+
+def metrics_of(source: Source, asked: Any) -> tuple[str, ...]:
+    """The environment's own metrics, and then those asked for."""
+    return tuple(dict.fromkeys([*source.metrics, *declared(RunSettings)["metrics"].read(asked)]))
 
 
 def for_source(file: Config, source: Source) -> Config:

@@ -78,7 +78,8 @@ def resume(
         record.spec.require(session.spec, str(folder.path), plan.source.label)
         if (record.spec.mask is None) != (session.spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
-        session.prepare(spans, checkpoint, checkpoint.step).restore(checkpoint)
+        monitor = session.prepare(spans, checkpoint, checkpoint.step)
+        monitor.restore(checkpoint)
 
         config = session.plan.as_config()
         made = _changes(dataclasses.replace(file, settings=before), config, checkpoint.step)
@@ -89,7 +90,9 @@ def resume(
             original.close()
         target = fork or folder
         configs.write_run(target.config, config, record)
-        if checkpoint.step >= plan.run.steps:
+        if monitor.has_reached_target:
+            terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
+        elif checkpoint.step >= plan.run.steps:
             terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
         return session.run(target, started)
 

@@ -67,7 +67,10 @@ class Session:
         evaluator = None
         if run.eval_episodes:
             envs = environments.open_for_evaluation(plan, self.spec, self._stack)
-            evaluator = Evaluator(plan.algo, self.spec, envs, run)
+            stage = None
+            if run.record_best != "none":
+                stage = environments.open_for_filming(plan, self.spec, self._stack)
+            evaluator = Evaluator(plan.algo, self.spec, run, envs, stage)
         job = Job(
             algo=plan.algo,
             network=plan.network,

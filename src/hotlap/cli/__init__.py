@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import hotlap
-from hotlap.cli import evaluate, presets, resume, train
+from hotlap.cli import evaluate, play, presets, resume, train
 from hotlap.core import terminal
 from hotlap.core.errors import HotlapError, UsageError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command("train")(train.command)
 app.command("resume")(resume.command)
 app.command("eval")(evaluate.command)
+app.command("play")(play.command)
 app.command("presets")(presets.command)
 
 

@@ -4,8 +4,6 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import hotlap
 from hotlap.cli import options, output
 from hotlap.cli.options import Text, text
@@ -18,16 +16,14 @@ if TYPE_CHECKING:
 def command(
     run: options.RunPath,
     episodes: Annotated[str, text("--episodes", "N", "Episodes to play: 20.")] = "20",
-    seed: Annotated[str, text("--seed", "S", "Chooses the episodes.")] = "0",
-    checkpoint: Annotated[
-        Text, text("--checkpoint", "best|last|STEP", "By default the best, if there is one.")
-    ] = None,
-    sample: Annotated[bool, typer.Option("--sample", help="Sample the actions.")] = False,
+    seed: options.EpisodeSeed = "0",
+    checkpoint: options.Checkpoint = None,
+    sample: options.Sample = False,
     baseline: Annotated[
         Text, text("--baseline", "random|FILE.py:function", "Compare on the same episodes.")
     ] = None,
     metric: options.Metric = None,
-    max_steps: Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")] = None,
+    max_steps: options.MaxSteps = None,
     env: options.Env = None,
     env_arg: options.EnvArg = None,
     algo: options.OwnAlgo = None,

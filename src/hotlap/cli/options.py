@@ -14,6 +14,10 @@ def text(flag: str, metavar: str, help: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, show_default=False)
 
 
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
 Text = str | None
 Texts = list[str] | None
 
@@ -30,8 +34,14 @@ Env = Annotated[Text, text("--env", "ENV", "The environment, in place of the rec
 OwnAlgo = Annotated[Text, text("--algo", "FILE.py:Class", "Your algorithm, if the run has one.")]
 Network = Annotated[Text, text("--network", "FILE.py:Class", "Your own Equinox network.")]
 Address = Annotated[Text, text("--address", "HOST:PORT", "A Ray cluster to train on.")]
-Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+EpisodeSeed = Annotated[str, text("--seed", "S", "Chooses the episodes.")]
+Checkpoint = Annotated[
+    Text, text("--checkpoint", "best|last|first|STEP", "By default the best, if there is one.")
+]
+Sample = Annotated[bool, flag("--sample", "Sample the actions.")]
+MaxSteps = Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")]
+Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]
+Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
 
 
 def settings(pairs: Iterable[str] | None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The ways in which a command ends badly. Each has its own exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 
@@ -39,3 +39,11 @@ def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> 
     if near := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[near[0]]}?"
     return otherwise or f"Choose from: {', '.join(by_folded.values())}."
+
+
+def choose(word: str, choices: Collection[str], what: str, otherwise: str | None = None) -> str:
+    """The choice that `word` is, whatever its case."""
+    for choice in choices:
+        if choice.casefold() == word.casefold():
+            return choice
+    raise UsageError(f"There is no {what} {word!r}. {suggest(word, choices, otherwise)}")

@@ -6,6 +6,7 @@ Each reader raises a ValueError that completes the sentence "It must be ...".
 import ast
 import math
 import numbers
+import os
 import re
 import types
 import typing
@@ -119,7 +120,9 @@ def _rate(value: Any) -> float | str:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str | numbers.Integral) or isinstance(value, bool):
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if not isinstance(value, str | numbers.Real) or isinstance(value, bool):
         raise ValueError("text")
     return str(value)
 

@@ -10,6 +10,7 @@ import numpy as np
 from hotlap.core.errors import RunError
 from hotlap.envs.episodes import Episode, Metric, Tally
 from hotlap.envs.observations import BadData, Observation
+from hotlap.envs.rendering import Clip
 from hotlap.envs.spec import Spec
 
 
@@ -85,6 +86,10 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def unfinished(self) -> list[Episode]:
         """The episodes under way, as far as they have come."""
+
+    @abc.abstractmethod
+    def render(self) -> Clip:
+        """The first environment, whose source `renders`."""
 
     def save(self) -> list[dict[str, Any] | None]:
         """For each environment, what brings it back to this moment, if anything can."""

@@ -14,6 +14,7 @@ from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import LARGEST, Episode, Tally, finite_number
 from hotlap.envs.observations import Observations
+from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import OLD_API, Source, time_limit, wrappers
 from hotlap.envs.spec import Spec
 
@@ -148,6 +149,9 @@ class LocalEnvs(Envs):
     def unfinished(self) -> list[Episode]:
         return [slot.tally.episode() for slot in self._slots if not slot.idle]
 
+    def render(self) -> Clip:
+        return clip_of(self._slots[0].env, self.name)
+
     def save(self) -> list[dict[str, Any] | None]:
         return [
             {
@@ -192,6 +196,7 @@ class LocalEnvs(Envs):
             self._options.mask, actions, slot.observation, slot.info, slot.env.has_wrapper_attr
         )
         stacked = bool(wrappers(slot.env, gym.wrappers.FrameStackObservation))
+        stacked |= getattr(slot.env.unwrapped, "stacks_frames", False)
         self.spec = Spec(Observations.of(slot.env.observation_space, stacked), actions, mask)
         self._scalar_actions = isinstance(slot.env.action_space, gym.spaces.Discrete)
         self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)

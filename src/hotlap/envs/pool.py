@@ -16,6 +16,7 @@ from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import Episode, Tally, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.pool_task import Task
+from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 from hotlap.envs.vector import InfoRow
@@ -31,6 +32,10 @@ class PoolEnvs(Envs):
         source.check_args()
         self.name, self.size, self.mask = source.label, size, None
         self._task, self._rules = source.maker, source.maker.rules(source.args)
+        if source.renders:
+            self._rules = self._rules._replace(
+                options={**self._rules.options, **self._task.drawing}
+            )
         self._options, self._max_episode_steps = options, source.max_episode_steps
         self._tallies = [Tally(row, options.metrics) for row in range(size)]
         self._pool: Any = None
@@ -75,6 +80,10 @@ class PoolEnvs(Envs):
 
     def unfinished(self) -> list[Episode]:
         return [self._tallies[row].episode() for row in np.flatnonzero(self._playing)]
+
+    def render(self) -> Clip:
+        picture = self._task.draw(self._pool, self.observation[0][0])
+        return Clip([picture], self._task.steps_a_second)
 
     def close(self) -> None:
         self._pool = None  # Its threads end with its last reference.

@@ -3,7 +3,9 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from hotlap.core import extras, machine
 from hotlap.core.errors import UsageError
@@ -30,6 +32,9 @@ class Task:
     id: str
 
     on_gymnasium = "Leave out --backend."
+    steps_a_second = 30
+    drawing: ClassVar[Mapping[str, Any]] = {"render_mode": "rgb_array"}
+    """The options that `draw` needs."""
 
     @classmethod
     def find(cls, name: str) -> "Task":
@@ -43,6 +48,13 @@ class Task:
 
     def rules(self, args: Mapping[str, Any]) -> Rules:
         return Rules(args)
+
+    def draw(self, pool: Any, observation: np.ndarray) -> np.ndarray:
+        """A picture of the pool's first environment, whose observation this is."""
+        try:
+            return np.array(pool.render([0])[0])
+        except RuntimeError as error:
+            raise UsageError(f"envpool could not render {self.id}: {error}") from None
 
     def make(
         self, rules: Rules, seeds: Sequence[int], max_episode_steps: int | None

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
+from hotlap.core.settings import Settings, declared
 from hotlap.envs import registry
 from hotlap.envs.pool_task import Task
 
@@ -33,13 +34,21 @@ class CannotBuildAnother(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Builds one environment. `name` is what the run folder records."""
+    """Builds one environment. `name` is what the run folder records.
+
+    A built-in game declares its `arguments`, the `metrics` that are always logged, and other
+    `defaults` of the run's settings.
+    """
 
     name: str
     maker: registration.EnvSpec | Task | EnvLike
     args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     max_episode_steps: int | None = None
     registrations: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    arguments: type[Settings] | None = None
+    metrics: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    renders: bool = False
 
     @property
     def label(self) -> str:
@@ -63,6 +72,15 @@ class Source:
         if ":" in self.name:
             raise UsageError(f"envpool cannot run your own {self.label}. Use --backend gymnasium.")
         return dataclasses.replace(self, maker=Task.find(self.name))
+
+    def with_args(self, args: Mapping[str, Any]) -> "Source":
+        """Declared arguments are checked and filled in, so that a run records all of them."""
+        source = dataclasses.replace(self, args=args)
+        if self.arguments is None:
+            return source
+        source.check_args()
+        settled = self.arguments(**args).as_dict()
+        return dataclasses.replace(self, args={k: _plain(v) for k, v in settled.items()})
 
     def takes(self, argument: str) -> bool:
         parameters = self.parameters()
@@ -131,10 +149,21 @@ class Source:
 
     def _own_args(self) -> dict[str, Any]:
         # An environment that changes a list it was given must not change its neighbours'.
-        return {
+        args = {
             key: copy.deepcopy(value) if isinstance(value, list | dict | set) else value
             for key, value in self.args.items()
         }
+        if self.renders and (self.arguments or self.takes("render_mode")):
+            args["render_mode"] = self._render_mode()
+        return args
+
+    def _render_mode(self) -> str:
+        """The one that gives every frame between two steps, if the environment has it."""
+        maker = self._loaded()
+        maker = registry.creator(maker) if isinstance(maker, registration.EnvSpec) else maker
+        metadata = getattr(getattr(maker, "func", maker), "metadata", None) or {}
+        offered = metadata.get("render_modes", ())
+        return "rgb_array_list" if "rgb_array_list" in offered else "rgb_array"
 
     def check_args(self) -> None:
         if (parameters := self.parameters()) is not None:
@@ -145,6 +174,8 @@ class Source:
     def parameters(self) -> list[str] | None:
         """The arguments that the environment takes, or None if it may take any."""
         maker = self._loaded()
+        if self.arguments:
+            return list(declared(self.arguments))
         if isinstance(maker, Task):
             return maker.parameters()
         try:
@@ -157,6 +188,11 @@ class Source:
 
     def _loaded(self) -> Any:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
+
+
+def _plain(value: Any) -> Any:
+    """As a person would write it in TOML."""
+    return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
 
 def wrappers(env: gym.Env, kind: type) -> list[Any]:

@@ -16,6 +16,7 @@ from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import Episode, Tally, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
+from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 
@@ -108,6 +109,9 @@ class VectorEnvs(Envs):
 
     def unfinished(self) -> list[Episode]:
         return [self._tallies[row].episode() for row in np.flatnonzero(~self._idle)]
+
+    def render(self) -> Clip:
+        return clip_of(self._env, self.name, first_of_many=True)
 
     def close(self) -> None:
         self._members[:] = [wrapper.env for wrapper in self._members]

@@ -13,6 +13,7 @@ from hotlap.envs.base import Envs, Options, Step, join
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.processes import Remote, close_all
+from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 
 NO_WORKERS_FOR_VECTORS = (
@@ -74,6 +75,10 @@ class WorkerEnvs(Envs):
 
     def unfinished(self) -> list[Episode]:
         return join(self._call("unfinished"))
+
+    def render(self) -> Clip:
+        self._remotes[0].send("render")
+        return self._remotes[0].receive()
 
     def save(self) -> list[dict[str, Any] | None]:
         return join(self._call("save"))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hotlap.core.errors import UsageError, suggest
-from hotlap.core.settings import Settings, declared, setting
+from hotlap.core.settings import Settings, setting
 from hotlap.envs import pool_task
 from hotlap.envs.observations import MIN_IMAGE_SIDE
 from hotlap.envs.pool_task import Rules, Task
@@ -26,9 +26,7 @@ class Arguments(Settings):
 
 class Game(Task):
     on_gymnasium = "For ale-py's own environment, with no preprocessing, put ale_py: before the id."
-
-    def parameters(self) -> list[str]:
-        return list(declared(Arguments))
+    steps_a_second = 15
 
     def rules(self, args: Mapping[str, Any]) -> Rules:
         given = Arguments(**args)
@@ -47,11 +45,10 @@ class Game(Task):
 
 
 def find(text: str) -> Source:
-    """Its arguments are all there from the start, so that a run records them."""
     pool_task.imported(text)
     roms = importlib.import_module("envpool.atari.registration").atari_game_list
     ids = [f"ALE/{''.join(map(str.capitalize, rom.split('_')))}-v5" for rom in roms]
     for name in ids:
         if text.casefold() in (name.casefold(), name.casefold().removesuffix("-v5")):
-            return Source(name, Game(name.removeprefix("ALE/")), Arguments().as_dict())
+            return Source(name, Game(name.removeprefix("ALE/")), arguments=Arguments)
     raise UsageError(f"There is no Atari game {text!r}. {suggest(text, ids)}")

@@ -12,13 +12,14 @@ from hotlap.nets.layers import Linear
 
 Images = Float[Array, "batch height width channels"]
 
-Architecture = Literal["nature", "small"]
+Architecture = Literal["nature", "small", "coarse"]
 
 _LAYERS = {
     # Filters, side, stride and padding. The first is that of Mnih et al. (2015).
     "nature": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
     "small": ((32, 3, 2, 1),) * 4,
 }
+_LAYERS["coarse"] = _LAYERS["nature"]
 _FEATURES = 512
 
 
@@ -94,9 +95,24 @@ def _product(x: Array, weight: Array) -> Array:
     return (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:-1], -1)
 
 
+def _halved(x: Images) -> Images:
+    """The mean of each square of four pixels, padded to `_halved_size`."""
+    rows, columns = (size - size % 2 for size in x.shape[1:3])
+    first, *others = (x[:, i:rows:2, j:columns:2] for i in range(2) for j in range(2))
+    gaps = (_halved_size(size) - size // 2 for size in (rows, columns))
+    padding = [(gap // 2, gap - gap // 2) for gap in gaps]
+    return jnp.pad(sum(others, first) / 4, [(0, 0), *padding, (0, 0)])
+
+
+def _halved_size(size: int) -> int:
+    """The Nature layers read every pixel only of a side of 36, 44, 52 and so on."""
+    return max(size // 2 + (4 - size // 2) % 8, 36)
+
+
 class ImageEncoder(eqx.Module):
     convolutions: tuple[Convolution, ...]
     dense: Linear
+    halves: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -106,6 +122,9 @@ class ImageEncoder(eqx.Module):
         planar: bool,
     ) -> None:
         height, width, channels = shape
+        self.halves = architecture == "coarse"
+        if self.halves:
+            height, width = _halved_size(height), _halved_size(width)
         convolutions = []
         for index, geometry in enumerate(_LAYERS[architecture]):
             convolutions.append(
@@ -116,6 +135,8 @@ class ImageEncoder(eqx.Module):
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)
 
     def __call__(self, x: Images) -> Float[Array, "batch features"]:
+        if self.halves:
+            x = _halved(x)
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))

@@ -18,6 +18,8 @@ class History:
     updates: int = 0
     episodes: int = 0
     seconds: float = 0.0
+    reached: str | None = None
+    """The `stop_at` that an evaluation has met."""
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     reported_metrics: list[str] = dataclasses.field(default_factory=list)
     latest: dict[str, float] = dataclasses.field(default_factory=dict)

@@ -42,7 +42,7 @@ class Monitor:
         self._rates, self._spans, self._metrics = rates, spans, settings.episode_metrics
         self._display, self._stop = Display(settings.steps, quiet), StopRequest()
         self.history = History()
-        self._selection = Selection(settings.best_by, terms)
+        self._selection = Selection(settings, terms)
         self._log_position = self._next_duty = 0
         self._saved_at: int | None = None
         self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
@@ -50,7 +50,8 @@ class Monitor:
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state()
         self.history, self._log_position = History(**saved["history"]), saved["log_position"]
-        self._selection.best, self._saved_at = checkpoint.best, checkpoint.step
+        self._selection.best, self._selection.first = checkpoint.best, checkpoint.first
+        self._saved_at = checkpoint.step
         if restarted := self._trainer.restore(saved["trainer"], checkpoint.step):
             terminal.say(
                 f"{restarted} of the {self._settings.envs} episodes under way could not be played "
@@ -85,8 +86,13 @@ class Monitor:
         return self._stop.signal
 
     @property
+    def has_reached_target(self) -> bool:
+        return self.history.reached is not None and self.history.reached == self._settings.stop_at
+
+    @property
     def finished(self) -> bool:
-        return self.history.step >= self._settings.steps or self.signal is not None
+        has_all_steps = self.history.step >= self._settings.steps
+        return has_all_steps or self.has_reached_target or self.signal is not None
 
     @property
     def steps_per_second(self) -> float:
@@ -130,7 +136,7 @@ class Monitor:
             if "eval" in due:
                 means = self._evaluate()
                 row |= {f"eval/{name}": mean for name, mean in means.items()}
-                if self._selection.consider(history.step, means):
+                if history.step in (self._selection.step, self._selection.first):
                     due.add("checkpoint")
             self._log.write(history.step, row)
         if "checkpoint" in due:
@@ -147,12 +153,18 @@ class Monitor:
         assert self._evaluator is not None
         start = time.perf_counter()
         scores = self._evaluator.for_selection(self._trainer.model)
+        means, step, selection = scores.means(), self.history.step, self._selection
+        cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
+        self._display.note(f"Evaluation at step {step:,}: {terminal.numbers(means)}{cut}")
+        if selection.consider(step, means):
+            self._evaluator.film(self._trainer.model, self._folder.path / "videos" / f"{step:012d}")
+        if selection.is_first(step, means):
+            self._display.note(f"It has the first {self._settings.keep_first}: --checkpoint first")
+        if selection.is_enough(means):
+            self.history.reached = self._settings.stop_at
+            self._display.note(f"That reaches stop_at={self._settings.stop_at}.")
         if not self._trainer.goes_on_alone:
             self._clock += time.perf_counter() - start
-        means = scores.means()
-        told = ", ".join(f"{name} {terminal.number(mean)}" for name, mean in means.items())
-        cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
-        self._display.note(f"Evaluation at step {self.history.step:,}: {told}{cut}")
         return means | {"cut": len(scores.cut)} if scores.cut else means
 
     def _review_best(self) -> None:
@@ -185,6 +197,8 @@ class Monitor:
         checkpoints = self._folder.checkpoints
         with self._trainer.still():
             state["trainer"] = self._trainer.save()
-            checkpoints.write(step, model, state, self._selection.best)
+            checkpoints.write(step, model, state, self._selection.best, self._selection.first)
         self._saved_at = step
-        checkpoints.prune(self._settings.keep_checkpoints, self._selection.step)
+        checkpoints.prune(
+            self._settings.keep_checkpoints, self._selection.step, self._selection.first
+        )

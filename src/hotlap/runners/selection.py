@@ -1,17 +1,22 @@
-"""Which checkpoint is the best."""
+"""What an evaluation means for the run: which checkpoints are kept, and whether it is done."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from hotlap.core import terminal
+from hotlap.runs.settings import RunSettings
 
 
 class Selection:
-    """`best` is what a checkpoint records: a step, its score, and the terms it was earned on."""
+    """`best` is what a checkpoint records: a step, its score, and the terms it was earned on.
 
-    def __init__(self, by: str, terms: str) -> None:
-        self._by, self._terms = by, terms
+    `first` is the step that `keep_first` asks for.
+    """
+
+    def __init__(self, settings: RunSettings, terms: str) -> None:
+        self._settings, self._terms = settings, terms
         self.best: dict[str, Any] | None = None
+        self.first: int | None = None
 
     @property
     def step(self) -> int | None:
@@ -24,13 +29,27 @@ class Selection:
 
     def consider(self, step: int, means: Mapping[str, float]) -> bool:
         """Make this step the best if it is. A tie goes to the weights that have trained longer."""
-        name, sign = self._by.removeprefix("-"), -1 if self._by.startswith("-") else 1
-        if name not in means:
+        by = self._settings.best_by
+        if (name := by.removeprefix("-")) not in means:
             terminal.say(
                 f"No evaluation episode reported {name!r}, so best_by has nothing to go on."
             )
             return False
-        if self.best and sign * means[name] < sign * self.best["score"]:
+        if self.best and not _reaches(means, by, self.best["score"]):
             return False
-        self.best = {"step": step, "by": self._by, "score": means[name], "terms": self._terms}
+        self.best = {"step": step, "by": by, "score": means[name], "terms": self._terms}
         return True
+
+    def is_first(self, step: int, means: Mapping[str, float]) -> bool:
+        if self.first is None and means.get(self._settings.keep_first or "", 0) > 0:
+            self.first = step
+        return self.first == step
+
+    def is_enough(self, means: Mapping[str, float]) -> bool:
+        target = self._settings.target
+        return target is not None and _reaches(means, *target)
+
+
+def _reaches(means: Mapping[str, float], by: str, level: float) -> bool:
+    name, sign = by.removeprefix("-"), -1 if by.startswith("-") else 1
+    return name in means and sign * means[name] >= sign * level

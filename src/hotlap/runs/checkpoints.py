@@ -25,6 +25,7 @@ class Checkpoint:
             files.require_format(self._header["format"], path)
             self.step: int = self._header["step"]
             self.best: dict[str, Any] | None = self._header["best"]
+            self.first: int | None = self._header.get("first")
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -60,11 +61,16 @@ class Checkpoints:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
 
     def open(self, which: str | int | None = None) -> Checkpoint:
-        """`best`, `last` or a step. With None: the best if there is one, else the last."""
+        """`best`, `last`, `first` or a step. With None: the best if there is one, else the last."""
         steps = self.steps()
         if not steps:
             raise UsageError(f"{self._folder.parent} has no checkpoint. Train it again.")
         which = which.lower() if isinstance(which, str) else which
+        if which == "first" and (which := Checkpoint(self._path(steps[-1])).first) is None:
+            raise UsageError(
+                f"No evaluation of {self._folder.parent} has met its keep_first, so there is no "
+                "first checkpoint. Use --checkpoint best or last."
+            )
         if which in (None, "best", "last"):
             last = Checkpoint(self._path(steps[-1]))
             if which == "best" and not last.best:
@@ -85,11 +91,16 @@ class Checkpoints:
         return Checkpoint(self._path(step))
 
     def write(
-        self, step: int, model: Arrays, state: Mapping[str, Any], best: Mapping[str, Any] | None
+        self,
+        step: int,
+        model: Arrays,
+        state: Mapping[str, Any],
+        best: Mapping[str, Any] | None,
+        first: int | None = None,
     ) -> None:
         """`state` is made of dicts, lists, JSON's values and NumPy arrays."""
         arrays: Arrays = {}
-        header = {"format": files.FORMAT, "step": step, "best": best}
+        header = {"format": files.FORMAT, "step": step, "best": best, "first": first}
         header["state"] = stored.take_out(state, arrays)
         partial = self._path(step).with_suffix(files.PARTIAL)
         try:
@@ -107,10 +118,10 @@ class Checkpoints:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Remove all but the newest `keep` and the best."""
+    def prune(self, keep: int, *chosen: int | None) -> None:
+        """Remove all but the newest `keep` and the `chosen`."""
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in chosen:
                 self._path(step).rename(self._path(step).with_suffix(files.PARTIAL))
         self.sweep()
 

@@ -3,13 +3,13 @@
 import ast
 import contextlib
 import dataclasses
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from hotlap.core import tomlfile
 from hotlap.core.errors import UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs.spec import Spec
@@ -56,11 +56,11 @@ class Record:
 
 
 def read(path: Path) -> Config:
-    return _config(_parse(path), path)
+    return _config(tomlfile.read(path), path)
 
 
 def read_run(path: Path) -> tuple[Config, Record]:
-    data = _parse(path)
+    data = tomlfile.read(path)
     try:
         table = data["record"]
         files.require_format(table["format"], path)
@@ -102,17 +102,6 @@ def write_run(path: Path, config: Config, record: Record) -> None:
 
 def stored_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _store(value) for key, value in arguments.items()}
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
 
 
 def _config(data: Mapping[str, Any], path: Path) -> Config:

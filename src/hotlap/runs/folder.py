@@ -68,7 +68,8 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         try:
-            held = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            # Someone who only asks `is_busy` holds it for a moment.
+            held = filelock.FileLock(self.path / _LOCK).acquire(timeout=0.25)
         except filelock.Timeout:
             raise UsageError(
                 f"Another process is training in {self.path}. Wait for it, or use another --out."
@@ -77,6 +78,16 @@ class RunFolder:
             raise UsageError(f"Cannot write in {self.path}: {error.strerror}.") from None
         with held:
             yield
+
+    def is_busy(self) -> bool:
+        """Whether a process is training here."""
+        try:
+            with filelock.FileLock(self.path / _LOCK, blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+        except OSError:
+            return False
 
     def copy_to(self, other: "RunFolder") -> None:
         skip = shutil.ignore_patterns(_LOCK)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal, Self
 
+from hotlap.core import values
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import Settings, setting
 from hotlap.envs.episodes import Metric, parse_metrics
@@ -60,6 +61,15 @@ class RunSettings(Settings):
     best_by: str = setting(
         "return", "What the best checkpoint has most of: return, length or a metric; -NAME: least."
     )
+    stop_at: str | None = setting(
+        None, "Stop when an evaluation reaches this by `best_by`, or NAME:VALUE as in flag:0.9."
+    )
+    keep_first: str | None = setting(
+        None, "Keep the first checkpoint whose evaluation has this metric above 0."
+    )
+    record_best: Literal["none", "mp4", "gif"] = setting(
+        "none", "Film an episode of each new best, into the run's `videos`."
+    )
     checkpoint_every: Interval = setting(
         "auto", "Steps between checkpoints: a tenth of the run; 0 for the end only.", minimum=0
     )
@@ -73,11 +83,26 @@ class RunSettings(Settings):
         if self.mask.lower() in ("auto", "none"):
             object.__setattr__(self, "mask", self.mask.lower())
         names = ["return", "length", *(metric.name for metric in self.episode_metrics)]
-        if (name := self.best_by.removeprefix("-")) not in names:
+        used = {"best_by": self.best_by, "keep_first": self.keep_first}
+        for key, signed in (used | {"stop_at": self.target and self.target[0]}).items():
+            if signed and (name := signed.removeprefix("-")) not in names:
+                raise UsageError(
+                    f"{key}={getattr(self, key)} is not something that episodes record. "
+                    + suggest(name, names, f"Add --metric {name}:last, or choose from {names}.")
+                )
+
+    @property
+    def target(self) -> tuple[str, float] | None:
+        """A name as in `best_by`, and the value at which the run stops."""
+        if self.stop_at is None:
+            return None
+        name, _, value = self.stop_at.rpartition(":")
+        try:
+            return name or self.best_by, values.convert(value, float)
+        except ValueError:
             raise UsageError(
-                f"best_by={self.best_by} is not something that episodes record. "
-                + suggest(name, names, f"Add --metric {name}:last, or choose from {names}.")
-            )
+                f"stop_at must be a number, or NAME:VALUE, but it is {self.stop_at!r}."
+            ) from None
 
     @property
     def episode_metrics(self) -> tuple[Metric, ...]:

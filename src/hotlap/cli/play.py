@@ -1,0 +1,54 @@
+"""`hotlap play`."""
+
+from typing import Annotated
+
+import typer
+
+import hotlap
+from hotlap.cli import options
+from hotlap.cli.options import Text, flag, text
+from hotlap.core import terminal
+
+
+def command(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="The run's folder; with --random, an environment.")
+    ],
+    video: Annotated[Text, text("--video", "FILE.mp4|.gif", "Write a video; no window.")] = None,
+    random: Annotated[bool, flag("--random", "Play an environment at random.")] = False,
+    follow: Annotated[bool, flag("--follow", "Watch a run as it learns.")] = False,
+    show_observation: Annotated[
+        bool, flag("--show-observation", "Show the policy's own frames beside the game.")
+    ] = False,
+    episodes: Annotated[str, text("--episodes", "N", "Episodes to play: 1.")] = "1",
+    seed: options.EpisodeSeed = "0",
+    checkpoint: options.Checkpoint = None,
+    sample: options.Sample = False,
+    max_steps: options.MaxSteps = None,
+    env: options.Env = None,
+    env_arg: options.EnvArg = None,
+    algo: options.OwnAlgo = None,
+    network: options.Network = None,
+) -> None:
+    """Watch a policy in a window, or film it."""
+    scores = hotlap.play(
+        run,
+        env,
+        video=video,
+        random=random,
+        follow=follow,
+        show_observation=show_observation,
+        episodes=episodes,
+        seed=seed,
+        sample=sample,
+        env_args=options.arguments("--env-arg", env_arg),
+        eval_max_steps=max_steps,
+        checkpoint=checkpoint,
+        algo=algo,
+        network=network,
+    )
+    if scores and not follow:
+        cut = f" ({len(scores.cut)} cut at the cap)" if scores.cut else ""
+        terminal.say(f"Played {len(scores.returns)}{cut}: {terminal.numbers(scores.means())}")
+    if video:
+        terminal.say(f"The video is {video}.")

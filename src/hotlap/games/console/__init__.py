@@ -1,0 +1,1 @@
+"""What the games with a screen and a controller share."""

@@ -1,0 +1,128 @@
+"""stable-retro's emulator, of which a process can have only one, as any number of consoles."""
+
+import hashlib
+import importlib
+import threading
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from hotlap.core import extras
+from hotlap.core.errors import UsageError
+from hotlap.games.console.moves import Buttons
+
+_LARGEST_ROM = 2**28
+_NES_HEADER = 16
+
+
+def imported(needed_by: str) -> Any:
+    extras.require("retro", needed_by, "stable_retro")
+    return importlib.import_module("stable_retro")
+
+
+def check_rom(path: Path, game: str, digests: Collection[str]) -> None:
+    """Another revision of a game keeps its variables elsewhere, and would be silently misread."""
+    if not path.is_file():
+        raise UsageError(f"There is no ROM {path}. Give its path with --env-arg rom=PATH.")
+    suffixes = imported(game).data.EMU_EXTENSIONS
+    if path.suffix not in suffixes:
+        raise UsageError(
+            f"The name of the ROM {path} has to say which console it is for, by ending in one of "
+            f"{' '.join(sorted(suffixes))}. Unpack or rename it."
+        )
+    with path.open("rb") as file:
+        file.seek(_NES_HEADER if path.suffix == ".nes" else 0)
+        digest = hashlib.sha1(file.read(_LARGEST_ROM), usedforsecurity=False).hexdigest()
+    if digest not in digests:
+        raise UsageError(
+            f"{path} is not the ROM of {game}: its SHA-1 is {digest}, and "
+            f"{' or '.join(sorted(digests))} is expected."
+        )
+
+
+class Console:
+    """Between `with console:` blocks, it is only a saved state.
+
+    The state is loaded and saved around every block, which takes microseconds. So a game runs
+    the same whether or not another shares its process.
+    """
+
+    _lock: ClassVar = threading.Lock()
+    _emulator: ClassVar[Any] = None
+    _last: ClassVar["Console | None"] = None
+    """The emulator holds its ROM, and points into its `data`."""
+
+    def __init__(self, rom: Path) -> None:
+        self._retro, self._rom = imported(rom.name), rom
+        self.data = self._retro.data.GameData()
+        self.layout = self._retro.get_system_info(self._retro.get_romfile_system(str(rom)))[
+            "buttons"
+        ]
+        self.buttons = [name for name in self.layout if name]
+        self._masks: dict[Buttons, np.ndarray] = {}
+        with self._lock:
+            self._insert_rom()
+            self._emulator.step()
+            self._state = self._emulator.get_state()
+
+    def __enter__(self) -> Self:
+        self._lock.acquire()
+        try:
+            if Console._last is None or Console._last._rom != self._rom:
+                self._insert_rom()
+            elif Console._last is not self:
+                self._connect()
+            self.load(self._state)
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._state = self.save()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        """Leave the process free to make an emulator of its own."""
+        with self._lock:
+            if Console._last is self:
+                Console._emulator = Console._last = None
+
+    # These are for inside a `with` block.
+
+    def save(self) -> bytes:
+        return self._emulator.get_state()
+
+    def load(self, state: bytes) -> None:
+        self._emulator.set_state(state)
+
+    def run_frame(self, held: Buttons = frozenset()) -> None:
+        if held not in self._masks:
+            self._masks[held] = np.array([name in held for name in self.layout], np.uint8)
+        self._emulator.set_button_mask(self._masks[held], 0)
+        self._emulator.step()
+
+    def screen(self) -> np.ndarray:
+        screen = self._emulator.get_screen()
+        x, y, width, height = self.data.crop_info(0)
+        screen = screen[y : y + height if height else None, x : x + width if width else None]
+        return np.rot90(screen, self._emulator.get_rotation())
+
+    def _insert_rom(self) -> None:
+        Console._emulator = Console._last = None
+        try:
+            Console._emulator = self._retro.RetroEmulator(str(self._rom))
+        except RuntimeError as error:
+            raise UsageError(
+                f"stable-retro could not start {self._rom}: {error}. "
+                "If this program has an environment of stable-retro's own open, close it first."
+            ) from None
+        self._connect()
+
+    def _connect(self) -> None:
+        self._emulator.configure_data(self.data)
+        Console._last = self

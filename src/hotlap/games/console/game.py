@@ -1,0 +1,128 @@
+"""A game's screen and controller as a Gymnasium environment, with the usual preprocessing."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image, ImageChops
+
+from hotlap.core.settings import Settings, setting
+from hotlap.envs.observations import MIN_IMAGE_SIDE
+from hotlap.games.console import moves
+from hotlap.games.console.moves import Buttons
+
+_STACK = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(Settings):
+    """A run records the ROM's whole path and the macros themselves, so it opens from anywhere."""
+
+    rom: str | None = setting(None, "The ROM's path.")
+    actions: tuple[str, ...] = setting(("all",), "Sets of actions, and moves such as RIGHT+A.")
+    macros: Any = setting(None, "A TOML file of named moves, which become further actions.")
+    repeat: int = setting(4, "The frames that a move with no counts lasts.", minimum=1, maximum=60)
+    random_start: int = setting(
+        30, "An episode begins with one random action, for up to this many frames.", minimum=0
+    )
+    size: int = setting(84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=256)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "macros", moves.read_macros(self.macros) or None)
+        if self.rom is not None:
+            object.__setattr__(self, "rom", str(Path(self.rom).expanduser().resolve()))
+
+
+class Game(gym.Env, abc.ABC):
+    """A step is one move. Its picture is the maximum of its last two frames, grey and square."""
+
+    metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 60}  # noqa: RUF012
+    stacks_frames = True
+    frames_in_a_tick: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        given: Arguments,
+        render_mode: str | None,
+        *,
+        buttons: Sequence[str],
+        sets: Mapping[str, Sequence[str]],
+    ) -> None:
+        built = moves.build(
+            given.actions, given.macros or {}, sets=sets, buttons=buttons, repeat=given.repeat
+        )
+        self.action_names = [move.name for move in built]
+        self._moves = [move.frames[:: self.frames_in_a_tick] for move in built]
+        self._size, self._random_start = given.size, given.random_start // self.frames_in_a_tick
+        self.action_space = gym.spaces.Discrete(len(built))
+        self.observation_space = gym.spaces.Box(0, 255, (_STACK, given.size, given.size), np.uint8)
+        self.render_mode = render_mode
+        self._screens: list[np.ndarray] = []
+
+    @abc.abstractmethod
+    def _restart(self) -> None:
+        """Go to the start of an episode."""
+
+    @abc.abstractmethod
+    def _tick(self, held: Buttons) -> tuple[float, bool]:
+        """Run a frame. Returns its reward, and whether the game has ended."""
+
+    @abc.abstractmethod
+    def _screen(self) -> np.ndarray:
+        """The frame that was just run, in colour."""
+
+    @abc.abstractmethod
+    def _info(self) -> dict[str, Any]: ...
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._restart()
+        self._screens = []
+        # The game itself is deterministic, and a policy could learn one episode by heart.
+        move = self._moves[self.np_random.integers(len(self._moves))]
+        length = self.np_random.integers(self._random_start + 1)
+        frames = [frozenset(), *(move[index % len(move)] for index in range(length))]
+        self._stack = np.repeat(self._run(frames)[0], _STACK, axis=0)
+        return self._stack, self._info()
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not 0 <= action < len(self._moves):
+            raise ValueError(f"The action {action} is not one of 0 to {len(self._moves) - 1}.")
+        picture, reward, ended = self._run(self._moves[action])
+        self._stack = np.concatenate([self._stack[1:], picture])
+        return self._stack, reward, ended, False, self._info()
+
+    def render(self) -> Any:
+        if self.render_mode == "rgb_array_list":
+            screens, self._screens = self._screens, []
+            return screens
+        return self._screens[-1] if self.render_mode == "rgb_array" else None
+
+    def _run(self, frames: Sequence[Buttons]) -> tuple[np.ndarray, float, bool]:
+        keeps_all = self.render_mode == "rgb_array_list"
+        total, ended, screens = 0.0, False, []
+        for index, held in enumerate(frames):
+            reward, ended = self._tick(held)
+            total += reward
+            if index >= len(frames) - 2 or ended or keeps_all:
+                screens.append((index, self._screen()))
+            if ended:
+                break
+        self._screens = self._screens * keeps_all + [screen for _, screen in screens]
+        # What is seen must not depend on whether it is being filmed.
+        seen = [screen for index, screen in screens[-2:-1] if index >= len(frames) - 2]
+        return self._picture(screens[-1][1], *seen), total, ended
+
+    def _picture(self, screen: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
+        grey = Image.fromarray(screen).convert("L")
+        # Consoles show some sprites only in every other frame, and some change their resolution.
+        if before is not None and before.shape == screen.shape:
+            grey = ImageChops.lighter(grey, Image.fromarray(before).convert("L"))
+        return np.asarray(grey.resize((self._size, self._size), Image.Resampling.BOX))[None]

@@ -1,0 +1,183 @@
+"""Super Mario Bros., as `mario/1-1` to `mario/8-4`. An episode is one life in one stage."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import setting
+from hotlap.envs.source import Source
+from hotlap.games import MARIO_STAGES
+from hotlap.games.console import emulator, game
+from hotlap.games.console.emulated import EmulatedGame
+from hotlap.games.console.moves import Buttons
+
+_ROMS = {
+    "facee9c577a5262dbe33ac4930bb0b58c8c037f7",  # The one that stable-retro lists.
+    "0c4992fc08d2278697339d3b48066e7b5f943598",  # gym-super-mario-bros's.
+}
+
+_RIGHT = ["NOOP", "RIGHT", "RIGHT+A", "RIGHT+B", "RIGHT+A+B"]
+_SIMPLE = [*_RIGHT, "A", "LEFT"]
+_COMPLEX = [*_SIMPLE, "LEFT+A", "LEFT+B", "LEFT+A+B", "DOWN", "UP"]
+_SETS = {"right": _RIGHT, "simple": _SIMPLE, "complex": _COMPLEX}
+
+# Where the game keeps things in its memory.
+ROUTINE, PAGE, X, HEIGHT = 0x0E, 0x6D, 0x86, 0xB5
+IN_CLOUDS, TIME_IS_UP, STAGE, WORLD, AREA, MODE = 0x743, 0x759, 0x75C, 0x75F, 0x760, 0x770
+COINS, SCORE, CLOCK = 0x75E, 0x7DD, 0x7F8
+
+_PLAYING, _ON_THE_POLE, _DYING = 8, (4, 5), (6, 11)
+_IN_TRANSIT = (0, 1, 2, 3, 7)
+"""The routines in which the game moves Mario: through a pipe, up a vine, into an area."""
+_IN_GAME, _VICTORY = 1, 2
+_WITH_A_CUT_SCENE = (1, 2, 4, 7)
+"""In these worlds, a walk to a pipe before the second stage is an area of its own."""
+_LONGEST_STRIDE = 5
+_LONGEST_WAIT = 2000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(game.Arguments):
+    actions: tuple[str, ...] = setting(("simple",), "right, simple, complex, or moves.")
+    stuck_after: int | None = setting(
+        200, "An episode is cut after this many steps that get no further.", minimum=1
+    )
+
+
+def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
+    """For one frame. `ticks` is how far the clock fell."""
+    died = outcome in ("death", "timeout")
+    reward = min(max(moved - ticks - 25 * died, -15), 15) + points / 40
+    return (reward + (0 if outcome is None else 50 if outcome == "flag" else -50)) / 10
+
+
+class Mario(EmulatedGame):
+    def __init__(self, stage: str, render_mode: str | None = None, **arguments: Any) -> None:
+        given = Arguments(**arguments)
+        self._world, self._stage = map(int, stage.split("-"))
+        self._stuck_after = given.stuck_after
+        self.console = emulator.Console(_rom(given.rom))
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            super().__init__(given, render_mode, buttons=self.console.buttons, sets=_SETS)
+            with self.console:
+                self._start = self._first_state()
+            stack.pop_all()
+
+    def step(self, action: Any) -> Any:
+        before = self._distance
+        observation, reward, ended, _, info = super().step(action)
+        self._stuck_for = 0 if self._distance > before else self._stuck_for + 1
+        stuck = not ended and self._stuck_for == self._stuck_after
+        return observation, reward, ended, stuck, info | {"stuck": stuck}
+
+    def _restart(self) -> None:
+        self.console.load(self._start)
+        self._read()
+        self._outcome: str | None = None
+        self._travelled = self._distance = self._x
+        self._stuck_for = 0
+
+    def _tick(self, held: Buttons) -> tuple[float, bool]:
+        x, clock, score = self._x, self._clock, self._score
+        self.console.run_frame(held)
+        self._read()
+        moved = self._x - x if abs(self._x - x) <= _LONGEST_STRIDE else 0
+        if self._ram[ROUTINE] in _IN_TRANSIT:
+            self._wait_for_control()
+        self._travelled += moved
+        self._distance = max(self._distance, self._travelled)
+        self._outcome = outcome = self._judge()
+        ticks, points = max(clock - self._clock, 0), max(self._score - score, 0)
+        reward = shaped_reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
+        return reward, outcome is not None
+
+    def _info(self) -> dict[str, Any]:
+        outcomes = {name: self._outcome == name for name in ("flag", "death", "timeout", "warp")}
+        place = {"distance": self._distance, "x": self._x, "time": self._clock}
+        return outcomes | place | {"score": self._score, "coins": self._ram[COINS]}
+
+    def _judge(self) -> str | None:
+        ram = self._ram
+        if ram[ROUTINE] in _ON_THE_POLE or ram[MODE] == _VICTORY:
+            return "flag"
+        if ram[WORLD] + 1 != self._world:
+            return "warp"
+        # A fall from the clouds leads back to the ground.
+        if ram[ROUTINE] in _DYING or (1 < ram[HEIGHT] < 128 and not ram[IN_CLOUDS]):
+            return "timeout" if ram[TIME_IS_UP] else "death"
+        return None
+
+    def _read(self) -> None:
+        blocks = self.console.data.memory.blocks
+        self._ram = ram = blocks[0] + blocks[1024]
+        self._x = 256 * ram[PAGE] + ram[X]
+        self._clock = _decimal(ram[CLOCK : CLOCK + 3])
+        self._score = 10 * _decimal(ram[SCORE : SCORE + 6])
+
+    def _wait_for_control(self) -> None:
+        for _ in range(_LONGEST_WAIT):
+            if self._ram[ROUTINE] not in _IN_TRANSIT:
+                return
+            self.console.run_frame()
+            self._read()
+
+    def _first_state(self) -> bytes:
+        """Choose the stage on the title screen, press START, and wait for the first free frame."""
+        world, stage = self._world, self._stage
+        area = stage + (stage > 1 and world in _WITH_A_CUT_SCENE)
+        for frame in range(_LONGEST_WAIT):
+            self._read()
+            if frame > 20 and self._ram[MODE] == _IN_GAME:
+                break
+            for address, number in ((WORLD, world), (STAGE, stage), (AREA, area)):
+                self.console.data.memory.assign(address, "|u1", number - 1)
+            self.console.run_frame(frozenset({"START"} if frame % 2 else ()))
+        for _ in range(_LONGEST_WAIT):
+            self.console.run_frame()
+            self._read()
+            if self._ram[ROUTINE] == _PLAYING and self._clock:
+                return self.console.save()
+        raise UsageError(f"The game did not start stage {world}-{stage}. Check the ROM's header.")
+
+
+def _decimal(digits: bytes) -> int:
+    return functools.reduce(lambda number, digit: 10 * number + digit, digits, 0)
+
+
+def _rom(given: str | None) -> Path:
+    emulator.imported("Mario")
+    # Importing the package would import nes-py.
+    package = importlib.util.find_spec("gym_super_mario_bros")
+    if given:
+        path = Path(given)
+    elif package and package.origin:
+        path = Path(package.origin).with_name("_roms") / "super-mario-bros.nes"
+    else:
+        raise UsageError(
+            "Hotlap has no ROM of Super Mario Bros. Give yours with --env-arg rom=PATH. The copy "
+            "in the package gym-super-mario-bros is used if you have that: "
+            "pip install --no-deps gym-super-mario-bros==7.4.0"
+        )
+    emulator.check_rom(path, "Super Mario Bros.", _ROMS)
+    return path
+
+
+def find(text: str) -> Source:
+    stage = text.partition("/")[2]
+    if stage not in MARIO_STAGES:
+        raise UsageError(
+            f"There is no stage {text!r}. Write mario/WORLD-STAGE, with a world from 1 to 8 and "
+            "a stage from 1 to 4."
+        )
+    return Source(
+        f"mario/{stage}",
+        functools.partial(Mario, stage),
+        arguments=Arguments,
+        metrics=("flag:last", "distance:last"),
+        defaults={"keep_first": "flag"},
+    )

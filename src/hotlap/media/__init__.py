@@ -1,0 +1,1 @@
+"""Pictures for a person: windows and videos."""

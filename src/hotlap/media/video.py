@@ -1,0 +1,94 @@
+"""Video files. One appears when it is whole; after Ctrl-C, with what had been played."""
+
+import abc
+import contextlib
+import math
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from hotlap.core.errors import RunError, UsageError
+from hotlap.media.screen import Screen, enlarged_size
+from hotlap.runs import files
+
+_FASTEST_GIF = 25
+"""Frames a second. A gif counts time in hundredths, and browsers slow down the shortest."""
+
+
+class Video(Screen):
+    def __init__(self, path: Path, show_observation: bool) -> None:
+        super().__init__(show_observation)
+        self._path, self._frames, self._open = path, 0, contextlib.ExitStack()
+        self._partial = self._open.enter_context(files.replacing(path))
+        try:
+            if path.is_dir():
+                raise UsageError(f"{path} is a folder. Name a file for the video.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._partial.touch()
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+    @abc.abstractmethod
+    def _write(self, picture: Image.Image, rate: float) -> None: ...
+
+    @abc.abstractmethod
+    def _finish(self) -> None: ...
+
+    def _show(self, picture: Image.Image, rate: float) -> None:
+        try:
+            self._write(picture, rate)
+        except OSError as error:
+            raise RunError(f"Cannot write {self._path}: {error}.") from None
+        self._frames += 1
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if not self._frames or (kind and issubclass(kind, Exception)):
+            self._open.__exit__(kind or RunError, *details)
+            return
+        try:
+            with self._open:
+                self._finish()
+        except OSError as error:
+            raise RunError(f"Cannot write {self._path}: {error}.") from None
+
+
+class _Mp4(Video):
+    def _write(self, picture: Image.Image, rate: float) -> None:
+        import av
+
+        if not self._frames:
+            self._file = self._open.enter_context(av.open(self._partial.resolve(), "w", "mp4"))
+            self._stream = self._file.add_stream("h264", Fraction(rate).limit_denominator(1000))
+            # Players want yuv420p, which needs even sides.
+            width, height = (side + side % 2 for side in enlarged_size(picture))
+            self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
+            self._stream.options = {"preset": "veryfast", "crf": "20"}
+        size = self._stream.width, self._stream.height
+        frame = av.VideoFrame.from_image(picture.resize(size, Image.Resampling.NEAREST))
+        self._file.mux(self._stream.encode(frame))
+
+    def _finish(self) -> None:
+        self._file.mux(self._stream.encode())
+
+
+class _Gif(Video):
+    def _write(self, picture: Image.Image, rate: float) -> None:
+        if not self._frames:
+            self._kept: list[Image.Image] = []
+            self._size, self._every = picture.size, math.ceil(rate / _FASTEST_GIF)
+            self._milliseconds = round(100 * self._every / rate) * 10
+        if self._frames % self._every == 0:
+            self._kept.append(picture.resize(self._size).quantize(method=Image.Quantize.FASTOCTREE))
+
+    def _finish(self) -> None:
+        first, *rest = self._kept
+        first.save(self._partial, "gif", append_images=rest, duration=self._milliseconds, loop=0)
+
+
+def open_video(path: Path, show_observation: bool = False) -> Video:
+    kinds: dict[str, type[Video]] = {".mp4": _Mp4, ".gif": _Gif}
+    if path.suffix.lower() not in kinds:
+        raise UsageError(f"The video {path} has to end in .mp4 or .gif.")
+    return kinds[path.suffix.lower()](path, show_observation)

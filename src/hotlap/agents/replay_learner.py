@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -111,7 +112,7 @@ class ReplayLearner:
         """The number of gradient steps taken, and the metrics of the last call."""
         before = self.updates
         metrics: dict[str, float] = {}
-        while self.is_due:
+        while self.is_due and all(map(math.isfinite, metrics.values())):
             metrics = self.learn_once(rates)
         return self.updates - before, metrics
 

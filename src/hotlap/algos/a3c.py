@@ -80,7 +80,7 @@ class A3C(ActorCritic):
 
     def value_targets(self, state: State, rollout: Rollout, judged: Judged) -> Array:
         if self.tau:
-            judged = state.model._replace(networks=state.extra).judge(rollout)
+            judged = state.model._replace(networks=state.extra).judge(rollout._replace(notes=None))
         return super().value_targets(state, rollout, judged)
 
     def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:

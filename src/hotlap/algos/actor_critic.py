@@ -145,6 +145,13 @@ class ActorCritic(OnPolicy):
         action = outputs.policy.mode() if noise is None else outputs.policy.sample(noise)
         return action, model.networks.next_carry(outputs, action)
 
+    def act_and_note(
+        self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any, Any]:
+        action, after = self.act(model, observation, mask, carry, noise)
+        held = noise[1] if isinstance(noise, tuple) else None
+        return action, after, model.note(observation, mask, carry, held, action)
+
     def value(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
         return model(observation, mask, carry).value * model.reward_scale
 

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from hotlap.algos.base import Rollout
 from hotlap.algos.samples import join_axes
+from hotlap.envs.observations import Field
 from hotlap.nets.actor_critic import Networks, Outputs
 from hotlap.nets.statistics import Moments, Normaliser, map_moments, merge
 
@@ -42,30 +43,57 @@ class Model(NamedTuple):
     def __call__(self, observation: Any, mask: Any, carry: Any, noise: Any = None) -> Outputs:
         return self.networks(self.normaliser(observation), mask, carry, noise)
 
+    def note(self, observation: Any, mask: Any, carry: Any, noise: Any, action: Array) -> Any:
+        """What spares `judge` a second pass over images. XLA shares the work with `act`.
+
+        For a small network, one pass afterwards costs less than a bit more at every step. And
+        anything but an image is normalised anew before the first update.
+        """
+        if any(field.kind != "image" for field in self._inputs):
+            return None
+        outputs = self(observation, mask, carry, noise)
+        columns = outputs.policy.log_prob(action), outputs.value, carry
+        return jnp.column_stack([column for column in columns if column is not None])
+
     def judge(self, rollout: Rollout) -> Judged:
-        """Acting computed none of this: one pass afterwards costs far less than a bit a step."""
-
-        def step(carry: Any, now: Rollout, looks_ahead: Any = True) -> tuple[Any, Judged]:
-            outputs = self(now.observation, now.mask, carry, now.held_noise)
-            after = self.networks.next_carry(outputs, now.action)
-
-            def ahead() -> Array:
-                return self(now.next_observation, None, after).value
-
-            next_value = jax.lax.cond(looks_ahead, ahead, lambda: outputs.value)
-            judged = Judged(outputs.policy.log_prob(now.action), outputs.value, next_value, carry)
-            return None if after is None else after * now.goes_on[:, None], judged
-
+        """The rollout's `notes`, if it has them, must be this model's."""
         steps = rollout._replace(carry=None)
-        images = any(field.kind == "image" for field in self.networks.actor.torso.encoder.fields)
-        if not images and rollout.carry is None:
-            _, judged = step(None, join_axes(steps))
+        if rollout.carry is None and all(field.kind != "image" for field in self._inputs):
+            _, judged = self._judge_step(None, (join_axes(steps), True))
             return jax.tree.map(lambda x: x.reshape(rollout.reward.shape), judged)
         # Unless an episode is cut there, a step's next value is the next step's value.
         own = jnp.any(rollout.truncated, axis=1).at[-1].set(True)
-        _, judged = jax.lax.scan(lambda carry, x: step(carry, *x), rollout.carry, (steps, own))
+        if rollout.notes is None:
+            _, judged = jax.lax.scan(self._judge_step, rollout.carry, (steps, own))
+        else:
+            judged = jax.lax.map(self._read_notes, (steps, own))
         following = jnp.roll(judged.value, -1, axis=0)
         return judged._replace(next_value=jnp.where(own[:, None], judged.next_value, following))
+
+    @property
+    def _inputs(self) -> tuple[Field, ...]:
+        return self.networks.actor.torso.encoder.fields
+
+    def _judge_step(self, carry: Any, step: tuple[Rollout, Any]) -> tuple[Any, Judged]:
+        now, looks_ahead = step
+        outputs = self(now.observation, now.mask, carry, now.held_noise)
+        after = self.networks.next_carry(outputs, now.action)
+        next_value = jax.lax.cond(
+            looks_ahead,
+            lambda: self(now.next_observation, None, after).value,
+            lambda: outputs.value,
+        )
+        judged = Judged(outputs.policy.log_prob(now.action), outputs.value, next_value, carry)
+        return None if after is None else after * now.goes_on[:, None], judged
+
+    def _read_notes(self, step: tuple[Rollout, Any]) -> Judged:
+        now, looks_ahead = step
+        log_prob, value = now.notes[:, 0], now.notes[:, 1]
+        carry = now.notes[:, 2:] if self.networks.carry_size else None
+        next_value = jax.lax.cond(
+            looks_ahead, lambda: self._judge_step(carry, (now, True))[1].next_value, lambda: value
+        )
+        return Judged(log_prob, value, next_value, carry)
 
     def before_update(self, new: Statistics) -> "Model":
         """The first update must not see raw observations, which may be of any size.

@@ -12,6 +12,7 @@ from hotlap import presets
 from hotlap.core import schedules
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import Settings
+from hotlap.envs.base import goes_on
 from hotlap.envs.spec import Spec
 from hotlap.nets.encoders import Network
 
@@ -112,6 +113,12 @@ class Algorithm(Settings, abc.ABC):
     ) -> tuple[Array, Any]:
         """The actions and the next carry. With None for noise, the best actions."""
 
+    def act_and_note(
+        self, model: Any, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any, Any]:
+        """`act`, and a float32 row for each action that a rollout keeps as `notes`, or None."""
+        return *self.act(model, observation, mask, carry, noise), None
+
     @abc.abstractmethod
     def value(self, model: Any, observation: Any, mask: Any, carry: Any) -> Array:
         """The expected discounted return, in the environment's reward units."""
@@ -140,11 +147,11 @@ class Rollout(NamedTuple):
     action: Any
     held_noise: Any
     carry: Any
+    notes: Any = None
 
     @property
     def goes_on(self) -> Any:
-        """Whether each step's episode continues in the next."""
-        return self.valid & ~(self.terminated | self.truncated)
+        return goes_on(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

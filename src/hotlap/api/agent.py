@@ -105,9 +105,9 @@ class Agent:
 
     def learn(self) -> dict[str, float]:
         """Take the gradient steps that are due. Returns their metrics: none if none was due."""
-        if self.steps > self._run.steps and (stalled := self._algo.stalling()):
+        if self._stalling and self.steps > self._run.steps:
             raise UsageError(
-                f"{stalled[0]} has fallen to zero, so nothing is learned after step "
+                f"{self._stalling[0]} has fallen to zero, so nothing is learned after step "
                 f"{self._run.steps:,}. Give the Agent more steps=, or a rate that ends above zero."
             )
         updates, metrics = self._core.learn(self._rates())
@@ -191,7 +191,7 @@ class Agent:
         place = devices.choose(run.device, "auto", model)
         self._core = ReplayLearner(algo, spec, model, 1, run.seed, place)
         self._rng = seeds.generator(run.seed, "explore")
-        self._schedules = algo.rates()
+        self._schedules, self._stalling = algo.rates(), algo.stalling()
         self._spans = dict.fromkeys(self._schedules, (0, run.steps))
         self._uses_masks = False
         self._mask_key: str | None = None

@@ -36,6 +36,11 @@ class Step(NamedTuple):
         return steps[0] if len(steps) == 1 else cls(*map(join, zip(*steps, strict=True)))
 
 
+def goes_on(steps: Any) -> Any:
+    """Whether each step's episode continues in the next, for a `Step` or a batch of them."""
+    return steps.valid & ~(steps.terminated | steps.truncated)
+
+
 def join(parts: Sequence[Any]) -> Any:
     """Several batches of arrays, lists or observations, end to end."""
     match parts[0]:

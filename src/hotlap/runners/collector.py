@@ -1,14 +1,22 @@
 """Stepping environments with a model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotlap.agents.compiled import Bound
 from hotlap.algos.base import Algorithm
 from hotlap.core import seeds
-from hotlap.envs.base import Envs, Step
+from hotlap.envs.base import Envs, Step, goes_on
+
+
+class Taken(NamedTuple):
+    """One step of every environment, and what the algorithm chose and noted."""
+
+    step: Step
+    action: np.ndarray
+    notes: np.ndarray | None = None
 
 
 class Collector:
@@ -22,29 +30,34 @@ class Collector:
         self.held_noise = algo.held_noise(spare, model, envs.size)
         noise = algo.noise(spare, model, algo.final_rates(), envs.size)
         example = envs.observation, envs.mask, self.carry, self._with_held(noise)
-        self._act = Bound(algo, "act", model, *example)
-        self._act(*example)  # Compiles it, before the clock starts.
+        self._act = Bound(algo, "act_and_note", model, *example)
+        self.example_notes = self._act(*example)[2]  # Compiles it, before the clock starts.
 
     def use(self, weights: Sequence[Any]) -> None:
         self._act.use(weights)
 
-    def collect(self, length: int, rates: Mapping[str, float]) -> Iterator[tuple[Step, np.ndarray]]:
-        """`length` steps of every environment, each with the actions that the algorithm chose."""
+    def collect(self, length: int, rates: Mapping[str, float]) -> Iterator[Taken]:
         envs, act, decode = self._envs, self._act, self._envs.spec.actions.decode
         self.held_noise = self._algo.held_noise(self._rng, self._shapes, envs.size)
         for noise in self._algo.noise(self._rng, self._shapes, rates, length, envs.size):
-            action, carry = act(envs.observation, envs.mask, self.carry, self._with_held(noise))
+            action, carry, notes = act(
+                envs.observation, envs.mask, self.carry, self._with_held(noise)
+            )
             step = envs.step(decode(action))
             if carry is not None:
-                goes_on = step.valid & ~(step.terminated | step.truncated)
-                self.carry = carry * goes_on[:, None]
-            yield step, action
+                self.carry = carry * goes_on(step)[:, None]
+            yield Taken(step, action, notes)
 
-    def wander(self) -> tuple[Step, np.ndarray]:
-        """One step of every environment, with legal actions that are uniformly random."""
+    def for_replay(
+        self, steps: int, rates: Mapping[str, float], at_random: bool
+    ) -> tuple[Sequence[Step], Sequence[np.ndarray]]:
+        """At least `steps` over all environments; or one in each, with random legal actions."""
         envs, actions = self._envs, self._envs.spec.actions
-        action = actions.random(self._rng, envs.size, envs.mask)
-        return envs.step(actions.decode(action)), action
+        if at_random:
+            action = actions.random(self._rng, envs.size, envs.mask)
+            return [envs.step(actions.decode(action))], [action]
+        taken, chosen, _ = zip(*self.collect(-(-steps // envs.size), rates), strict=True)
+        return taken, chosen
 
     def save(self) -> dict[str, Any]:
         return {

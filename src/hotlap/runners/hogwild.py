@@ -7,7 +7,6 @@ import collections
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,8 @@ from hotlap.envs.episodes import Episode
 from hotlap.envs.processes import Remote, close_all
 from hotlap.runners.job import Job
 from hotlap.runners.shared_memory import SharedArrays
-from hotlap.runners.trainer import Advance, Trainer, wait_for_duty
+from hotlap.runners.shared_trainer import SharedTrainer
+from hotlap.runners.trainer import Advance, wait_for_duty
 from hotlap.runners.worker import IndependentWorker
 
 
@@ -78,11 +78,11 @@ class _Worker(IndependentWorker):
         learner.absorb(learner.first_packs(), *learner.blanks(), self._algo.final_rates())
 
 
-class HogwildTrainer(Trainer):
+class HogwildTrainer(SharedTrainer):
     goes_on_alone = True
 
     def __init__(self, job: Job, learner: SharedLearner) -> None:
-        self._job, self._learner, self._packs = job, learner, learner.first_packs()
+        super().__init__(job, learner)
         self._reports, self._step = 0, job.first_step
         counts = np.zeros(job.workers, np.int64)
         memory = SharedArrays.like([counts, counts, np.zeros((), np.int64), *self._packs])
@@ -96,11 +96,6 @@ class HogwildTrainer(Trainer):
             for remote in self._remotes:
                 remote.receive()
             stack.pop_all()
-
-    @property
-    def model(self) -> Any:
-        """As it was at the last advance, so that a checkpoint holds what was evaluated."""
-        return self._learner.model(self._packs)
 
     def advance(self, rates: Mapping[str, float]) -> Advance:
         if not self._reports:
@@ -125,13 +120,6 @@ class HogwildTrainer(Trainer):
             {n: sum(r.metrics.get(n, 0) for r in reports) / updates for n in sorted(names)},
             by_worker=tuple(enumerate(report.steps for report in reports)),
         )
-
-    def save(self) -> dict[str, Any]:
-        return {"learner": self._learner.save(self._packs)}
-
-    def restore(self, saved: dict[str, Any], step: int) -> int:
-        self._packs = self._learner.restore(self._packs, saved["learner"])
-        return self._job.run.envs
 
     def close(self) -> None:
         self._board.reports_asked[...] = np.iinfo(np.int64).max

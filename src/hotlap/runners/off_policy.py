@@ -15,7 +15,7 @@ class OffPolicyTrainer(Trainer):
     def __init__(self, algo: OffPolicy, model: Any, envs: Envs, seed: int, place: Place) -> None:
         self._core = ReplayLearner(algo, envs.spec, model, envs.size, seed, place)
         self._collector = Collector(algo, self.model, envs, seed)
-        self._train_freq, self._size = algo.train_freq, envs.size
+        self._train_freq = algo.train_freq
 
     @property
     def model(self) -> Any:
@@ -25,9 +25,7 @@ class OffPolicyTrainer(Trainer):
         core, collector = self._core, self._collector
         before, warming_up = core.steps, core.warming_up
         until_update = self._train_freq - before % self._train_freq
-        length = -(-until_update // self._size)
-        taken = [collector.wander()] if warming_up else collector.collect(length, rates)
-        steps, actions = zip(*taken, strict=True)
+        steps, actions = collector.for_replay(until_update, rates, at_random=warming_up)
         core.observe(steps, actions)
         episodes = [episode for step in steps for episode in step.episodes]
         updates, metrics = core.learn(rates)

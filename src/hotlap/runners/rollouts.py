@@ -30,6 +30,7 @@ class Rollouts:
         """A rollout of the right shapes, in which no step counts."""
         spec, shape = self._envs.spec, (self._length, self._envs.size)
         held, carry = self.collector.held_noise, self.collector.carry
+        notes = self.collector.example_notes
         return Rollout(
             observation=spec.observations.zeros(*shape),
             mask=spec.all_legal(*shape),
@@ -41,17 +42,19 @@ class Rollouts:
             action=spec.actions.zeros(*shape),
             held_noise=None if held is None else np.zeros((self._length, *held.shape), held.dtype),
             carry=None if carry is None else np.zeros_like(carry),
+            notes=None if notes is None else np.zeros((self._length, *notes.shape), notes.dtype),
         )
 
     def gather(self, rates: Mapping[str, float]) -> Gathered:
         carry = self.collector.carry
-        steps, actions = zip(*self.collector.collect(self._length, rates), strict=True)
+        steps, actions, notes = zip(*self.collector.collect(self._length, rates), strict=True)
         columns = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
         rollout = Rollout(
             **{name: _stack(columns[name]) for name in _FROM_STEPS},
             action=np.array(actions),
             held_noise=_stack((self.collector.held_noise,) * self._length),
             carry=carry,
+            notes=_stack(notes),
         )
         episodes = [episode for step in steps for episode in step.episodes]
         return Gathered(rollout, int(np.count_nonzero(rollout.valid)), episodes)
@@ -78,12 +81,16 @@ class WholeEpisodes(Rollouts):
         self._growing: list[dict[str, Any] | None] = [None] * envs.size
         self._finished: list[dict[str, Any]] = []
 
+    def blank(self) -> Rollout:
+        # An episode may outlast the weights that it began with, whose notes would be stale.
+        return super().blank()._replace(notes=None)
+
     def gather(self, rates: Mapping[str, float]) -> Gathered:
         collector, size = self.collector, self._envs.size
         count, episodes = 0, []
         while len(self._finished) < size:
             carry = collector.carry
-            for step, action in collector.collect(self._length, rates):
+            for step, action, _ in collector.collect(self._length, rates):
                 self._write(step, action, carry)
                 count, carry = count + int(np.count_nonzero(step.valid)), collector.carry
                 episodes += step.episodes

@@ -35,8 +35,8 @@ class ActorSharerLearner(Trainer):
         placed = jax.device_put(model, devices.choose(wanted, 1, model, role="actor").device)
         self._collector = Collector(algo, placed, envs, run.seed, job.first_step)
 
-        self._length = -(-algo.train_freq // envs.size)
-        earned = -(-self._length * envs.size // algo.train_freq) * algo.gradient_steps
+        self._turn = -(-algo.train_freq // envs.size) * envs.size
+        earned = -(-self._turn // algo.train_freq) * algo.gradient_steps
         # While the learner works off one turn of the actor's, the next is ready behind it.
         self._sharer = Sharer(core, run.steps, lead=2 * earned)
         self._report = self._sharer.take_report()
@@ -97,12 +97,8 @@ class ActorSharerLearner(Trainer):
             if (weights := sharer.weights).version != version:
                 version = weights.version
                 collector.use(weights.leaves)
-            if self._core.warming_up:
-                taken: Any = [collector.wander()]
-            else:
-                taken = collector.collect(self._length, self._rates_now())
-            steps, actions = zip(*taken, strict=True)
-            sharer.give(steps, actions, weights.version)
+            taken = collector.for_replay(self._turn, self._rates_now(), self._core.warming_up)
+            sharer.give(*taken, weights.version)
 
     def _learn(self) -> None:
         sharer, core = self._sharer, self._core

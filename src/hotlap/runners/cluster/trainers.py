@@ -16,32 +16,22 @@ from hotlap.algos.ppo import PPO
 from hotlap.runners.cluster import connection
 from hotlap.runners.cluster.crew import Crew
 from hotlap.runners.job import Job
-from hotlap.runners.trainer import Advance, Trainer
+from hotlap.runners.shared_trainer import SharedTrainer
+from hotlap.runners.trainer import Advance
 from hotlap.runners.worker import Collected, IndependentWorker, LockstepWorker, Worker
 
 
-class _Master(Trainer):
+class _Master(SharedTrainer):
     def __init__(
         self, kind: type[Worker], job: Job, learner: SharedLearner, address: str | None
     ) -> None:
-        self._job, self._learner, self._packs = job, learner, learner.first_packs()
+        super().__init__(job, learner)
         self._crew = Crew(kind, job)
         with contextlib.ExitStack() as stack:
             stack.enter_context(connection.connected(address, job.workers))
             stack.callback(self._crew.close)
             self._crew.start()
             self._open = stack.pop_all()
-
-    @property
-    def model(self) -> Any:
-        return self._learner.model(self._packs)
-
-    def save(self) -> dict[str, Any]:
-        return {"learner": self._learner.save(self._packs)}
-
-    def restore(self, saved: dict[str, Any], step: int) -> int:
-        self._packs = self._learner.restore(self._packs, saved["learner"])
-        return self._job.run.envs
 
     def close(self) -> None:
         self._open.close()

@@ -220,3 +220,28 @@ def make_counter(length=3):
 
 def name_the_sign(observation):
     return int(observation[0] > 0)
+
+
+class Film(Counter):
+    """Its picture, which is also its observation, gets brighter with each step and each action."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, length=3, truncate=False, render_mode=None):
+        super().__init__(length, truncate)
+        self.observation_space = spaces.Box(0, 255, (37, 41, 3), np.uint8)
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._picture(0), {}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return self._picture(action), *rest
+
+    def render(self):
+        return self._picture(0) if self.render_mode == "rgb_array" else None
+
+    def _picture(self, action):
+        return np.full((37, 41, 3), 40 * self.count[0] + 9 * action, np.uint8)

@@ -15,7 +15,7 @@ from hotlap.nets.cells import GRU, LSTM
 from hotlap.runners.rollouts import open_rollouts
 
 from helpers import opened, same_weights, train, weights
-from toy_envs import AnySpaces, Doors, Masked
+from toy_envs import AnySpaces, Doors, Film, Masked
 
 ALL = {"previous_action": True, "noisy": True, "recurrent_size": 8, "hidden": [8]}
 
@@ -83,6 +83,20 @@ def test_the_ratio_is_1_before_the_first_update(env, options):
         return metrics["clip_fraction"], batch.valid.sum()
 
     assert first_metrics(algo.init(model, 2), rollout) == (0, rollout.valid.sum())
+
+
+@pytest.mark.parametrize("options", [{}, {"recurrent": "gru", "previous_action": 1, "noisy": 1}])
+def test_the_notes_on_images_give_what_a_second_pass_would(options):
+    envs = opened(Film, 2, args={"truncate": True})
+    algo = PPO(n_steps=7, cnn="small", **options).fit(envs.spec, 2, set())
+    model = algo.build(envs.spec, np.random.default_rng(0), None)
+    rollouts = open_rollouts(algo, model, envs, 0)
+    rollouts.gather({})
+    rollout, judge = rollouts.gather({}).rollout, jax.jit(type(model).judge)
+    assert rollout.notes is not None
+    noted, passed = judge(model, rollout), judge(model, rollout._replace(notes=None))
+    for first, second in zip(*map(jax.tree.leaves, (noted, passed)), strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-5)
 
 
 def test_a_time_limit_bootstraps_from_the_episodes_own_last_observation_and_memory():

@@ -28,8 +28,11 @@ def test_cartpole_is_solved_with_no_settings():
 
 @pytest.mark.parametrize("preset", presets.every(), ids=lambda preset: preset.name)
 def test_every_preset_is_valid_for_a_registered_id(preset):
-    assert resolve(preset.env.replace("*", "Pong")).name.startswith(preset.env.rstrip("*"))
+    members = {"ALE/*": "ALE/Pong", "mario/*": "mario/1-1", "football/*": "football/5_vs_5"}
+    source = resolve(members.get(preset.env, preset.env))
+    assert preset.is_for(source.name)
     for name in preset.algorithms:
+        source.with_args(preset.env_args(name))
         settings = preset.settings(name)
         assert split_settings(ALGORITHMS[name], settings)[1].steps == settings["steps"]
 

@@ -38,7 +38,7 @@ def test_help_and_presets_do_not_import_jax(words):
 
 
 def test_presets_are_listed_with_their_settings(hotlap):
-    assert re.search(r"halfcheetah +HalfCheetah-v5 +ppo", hotlap("presets")[1])
+    assert re.search(r"halfcheetah +ppo +500,000 +HalfCheetah-v5", hotlap("presets")[1])
     assert "gamma = " in hotlap("presets", "CartPole-v1")[1]
 
 

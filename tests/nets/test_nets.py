@@ -32,6 +32,13 @@ def test_the_encoders_have_their_published_sizes(name, features):
     assert encoder.dense.weight.shape == (features, 512)
 
 
+@pytest.mark.parametrize("shape", [(84, 84, 1), (72, 96, 1), (36, 38, 1)])
+def test_the_coarse_encoder_reads_every_pixel(shape):
+    encoder = ImageEncoder(np.random.default_rng(0), shape, "coarse", False)
+    positive = jax.tree.map(np.abs, encoder)
+    assert jax.jit(jax.grad(lambda x: positive(x).sum()))(np.ones((1, *shape), np.float32)).all()
+
+
 def test_running_moments_match_all_the_valid_samples_far_from_zero():
     rng = np.random.default_rng(0)
     x = (1000 + rng.standard_normal((40, 50, 2)) * [0.01, 3]).astype(np.float32)

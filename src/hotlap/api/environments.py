@@ -27,7 +27,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Sp
 
     Where workers build their own, one is built here only to be looked at.
     """
-    run = choice.fit(plan.run, plan.algo, plan.given)
+    run = choice.fit(plan.run, plan.algo, plan.given, plan.source.is_slow)
     options = Options(run.mask, run.episode_metrics)
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs

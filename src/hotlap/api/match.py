@@ -71,7 +71,8 @@ class Match:
             chosen.pop("workers", None)
         chosen["metrics"] = self.subject.metrics if isinstance(self.subject, Policy) else ()
         chosen |= {name: value for name, value in given.items() if value is not None}
-        self.terms = Terms(**chosen | {"metrics": plan.metrics_of(source, chosen["metrics"])})
+        chosen["metrics"] = plan.metrics_of(source, chosen["metrics"])
+        self.terms = Terms(**chosen)
         self.source = dataclasses.replace(
             source.with_args(arguments), max_episode_steps=self.terms.max_episode_steps
         )

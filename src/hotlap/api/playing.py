@@ -90,7 +90,7 @@ def _newest(run: PathLike, algo: Any, network: Any, repeats: bool) -> Iterator[P
     shown = None
     while True:
         folder = RunFolder.existing(run)
-        training = folder.is_busy()
+        training = RunFolder(run).is_busy()
         newest = folder.path, folder.checkpoints.steps()[-1]
         if newest != shown:
             try:

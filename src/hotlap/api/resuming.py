@@ -6,16 +6,17 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from hotlap.api import code
+from hotlap.api import code, curriculum
 from hotlap.api.plan import Plan, make_plan, split_settings
 from hotlap.api.session import Run, Session
-from hotlap.api.training import merge_settings
+from hotlap.api.training import merge_settings, train
 from hotlap.core import schedules, terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
 from hotlap.runs import config as configs
 from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.series import Series
 from hotlap.runs.settings import RunSettings
 
 
@@ -40,8 +41,13 @@ def resume(
     and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again.
     """
     started = time.perf_counter()
-    folder = RunFolder.existing(run)
     changes = merge_settings({"steps": steps}, set, settings)
+    if series := Series.at(RunFolder(run).path):
+        return curriculum.go_on(
+            train, resume, series, set=changes, out=out, address=address, env=env,
+            env_args=env_args, eval_env_args=eval_env_args, algo=algo, network=network, quiet=quiet,
+        )  # fmt: skip
+    folder = RunFolder.existing(run)
     fork = None if out is None else RunFolder(out)
     if fork:
         fork.require_free()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hotlap.api import curriculum
 from hotlap.api.code import AlgoLike, NetworkLike
 from hotlap.api.plan import make_plan
 from hotlap.api.session import Run, Session
@@ -16,7 +17,7 @@ from hotlap.runs.folder import PathLike, RunFolder
 
 
 def train(
-    env: EnvLike | None = None,
+    env: EnvLike | Sequence[EnvLike] | None = None,
     algo: AlgoLike | None = None,
     *,
     runner: str | None = None,
@@ -46,6 +47,8 @@ def train(
     the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
     `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
 
+    A list of environments is a curriculum: a run for each, from the weights of the one before.
+
     Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
     """
     started = time.perf_counter()
@@ -53,6 +56,13 @@ def train(
         runner = runner or "ray"
     flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
     flags |= {"backend": backend, "device": device}
+    settings = merge_settings({**flags, "metrics": metrics}, set, settings)
+    if isinstance(env, Sequence) and not isinstance(env, str):
+        return curriculum.start(
+            train, env, out, algo=algo, address=address, preset=preset, config=config, set=settings,
+            env_args=env_args, eval_env_args=eval_env_args, network=network, init_from=init_from,
+            quiet=quiet,
+        )  # fmt: skip
     file = configs.read(Path(config).expanduser()) if config else configs.Config()
     home = Path(config).expanduser().parent if config else None
     plan = make_plan(
@@ -62,7 +72,7 @@ def train(
         algo=algo,
         network=network,
         preset=preset,
-        settings=merge_settings({**flags, "metrics": metrics}, set, settings),
+        settings=settings,
         env_args=env_args,
         eval_env_args=eval_env_args,
     )
@@ -84,7 +94,7 @@ def train(
             platform=session.platform(),
             init_from=str(weights.path) if weights else None,
         )
-        name = f"{plan.source.label}-{type(plan.algo).__name__}".lower()
+        name = f"{plan.source.label}-{type(plan.algo).__name__}"
         folder = RunFolder.unused(name) if out is None else RunFolder(out)
         stack.enter_context(folder.created())
         configs.write_run(folder.config, session.plan.as_config(), record)

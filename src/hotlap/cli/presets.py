@@ -19,9 +19,9 @@ def command(
     if as_json:
         output.print_json({p.name: {"env": p.env, **p.algorithms} for p in chosen})
         return
-    print(f"{'PRESET':<18}{'ENVIRONMENT':<26}{'ALGORITHM':<11}STEPS")
+    print(f"{'PRESET':<18}{'ALGORITHM':<11}{'STEPS':>10}  ENVIRONMENT")
     for preset in chosen:
         for algorithm, settings in preset.algorithms.items():
-            print(f"{preset.name:<18}{preset.env:<26}{algorithm:<11}{settings['steps']:,}")
+            print(f"{preset.name:<18}{algorithm:<11}{settings['steps']:>10,}  {preset.env}")
             if name:
                 print("\n".join(f"    {key} = {value}" for key, value in settings.items()))

@@ -10,8 +10,12 @@ from hotlap.cli.options import Text, text
 
 
 def command(
-    env: Annotated[
-        Text, typer.Argument(metavar="ENV", help="A Gymnasium id, FILE.py:Class or module:factory.")
+    stages: Annotated[
+        options.Texts,
+        typer.Argument(
+            metavar="ENV...",
+            help="An id, a game, FILE.py:Class or module:factory. Several are a curriculum.",
+        ),
     ] = None,
     algo: Annotated[
         Text, text("--algo", "NAME", "ppo, a3c, dqn, td3, sac or FILE.py:Class.")
@@ -37,9 +41,10 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train a policy, and keep it in a new run folder."""
+    env = stages[-1] if stages else None
     output.report(
         lambda: hotlap.train(
-            env,
+            stages if stages and len(stages) > 1 else env,
             algo,
             runner=runner,
             steps=steps,

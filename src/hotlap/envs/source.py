@@ -37,7 +37,7 @@ class Source:
     """Builds one environment. `name` is what the run folder records.
 
     A built-in game declares its `arguments`, the `metrics` that are always logged, and other
-    `defaults` of the run's settings.
+    `defaults` of the run's settings. One that `is_slow` is worth a worker process on each core.
     """
 
     name: str
@@ -48,6 +48,7 @@ class Source:
     arguments: type[Settings] | None = None
     metrics: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_slow: bool = False
     renders: bool = False
 
     @property

@@ -18,7 +18,7 @@ from hotlap.core.errors import UsageError, choose
 from hotlap.core.settings import setting
 from hotlap.envs.source import Source
 from hotlap.games.console import game, moves
-from hotlap.games.console.fight import Fight
+from hotlap.games.console.fight import net_damage
 from hotlap.games.console.moves import Buttons
 
 _NAME, _ROM_SET = "mame/StreetFighterIII", "sfiii3n"
@@ -57,7 +57,6 @@ class StreetFighter(game.Game):
             self._arcade = None
 
     def _restart(self) -> None:
-        self._fight = Fight()
         if self._arcade is not None and self._arcade.game_done:
             self._arcade.reset()
             return
@@ -82,12 +81,13 @@ class StreetFighter(game.Game):
             arcade.reset()
         # Its `step` takes only its own list of moves. This is the same for any buttons.
         pressed = [self._toolkit.Actions[_BUTTONS[name]] for name in sorted(held)]
+        before = arcade.expected_health["P1"], arcade.expected_health["P2"]
         seen = arcade.gather_frames(pressed)
-        self._frame = seen["frame"]
-        reward = self._fight.reward(seen["healthP1"], seen["healthP2"])
+        self._frame, reward = (
+            seen["frame"],
+            net_damage(before, [seen["healthP1"], seen["healthP2"]]),
+        )
         arcade.check_done(seen)
-        if arcade.round_done:
-            self._fight = Fight()
         return reward, arcade.game_done or arcade.stage > _STAGES
 
     def _screen(self) -> np.ndarray:
@@ -129,5 +129,10 @@ def find(text: str) -> Source:
     name = choose(text, [_NAME], "game")
     defaults = {"best_by": "stage"}
     return Source(
-        name, StreetFighter, arguments=Arguments, metrics=("stage:max",), defaults=defaults
+        name,
+        StreetFighter,
+        arguments=Arguments,
+        metrics=("stage:max",),
+        defaults=defaults,
+        is_slow=True,
     )

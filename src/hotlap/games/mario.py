@@ -56,6 +56,8 @@ def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -
 
 
 class Mario(EmulatedGame):
+    _stuck_for = 0
+
     def __init__(self, stage: str, render_mode: str | None = None, **arguments: Any) -> None:
         given = Arguments(**arguments)
         self._world, self._stage = map(int, stage.split("-"))
@@ -179,5 +181,6 @@ def find(text: str) -> Source:
         functools.partial(Mario, stage),
         arguments=Arguments,
         metrics=("flag:last", "distance:last"),
+        is_slow=True,
         defaults={"keep_first": "flag"},
     )

@@ -130,24 +130,26 @@ class RetroGame(EmulatedGame):
         console.data.reset()
         console.data.update_ram()
         self._lives = console.data["lives"] if self._given.one_life else 0
-        self._fight = Fight()
+        self._fight = Fight(*self._fighters()) if self._given.reward == "damage" else None
+
+    def _fighters(self) -> tuple[int, int, int]:
+        values = self.console.data.lookup_all()
+        return values["health"], values["enemy_health"], values.get("matches_won", 0)
 
     def _tick(self, held: Buttons) -> tuple[float, bool]:
         data = self.console.data
         self.console.run_frame(held)
         data.update_ram()
         reward, ended = data.current_reward(), data.is_done()
-        if self._given.reward == "damage":
-            values = data.lookup_all()
-            reward = self._fight.reward(values["health"], values["enemy_health"])
-            self._fight.count(values.get("matches_won", 0))
+        if self._fight:
+            reward = self._fight.follow(*self._fighters())
         if self._given.one_life:
             before, self._lives = self._lives, data["lives"]
             ended |= self._lives < before
         return reward, ended
 
     def _info(self) -> dict[str, Any]:
-        stage = {"stage": self._fight.stage} if self._given.reward == "damage" else {}
+        stage = {"stage": self._fight.stage} if self._fight else {}
         return self.console.data.lookup_all() | stage
 
 
@@ -164,4 +166,4 @@ def find(text: str) -> Source:
         hint = suggest(wanted, [*titles, *games], "stable_retro.data.list_games() lists them.")
         raise UsageError(f"stable-retro has no game {wanted!r}. {hint}")
     maker = functools.partial(RetroGame, found[0])
-    return Source(f"retro/{found[0]}", maker, arguments=Arguments)
+    return Source(f"retro/{found[0]}", maker, arguments=Arguments, is_slow=True)

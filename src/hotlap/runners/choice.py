@@ -33,7 +33,7 @@ _TRAINS: dict[str, tuple[type[Algorithm], ...]] = {
 _ENVS_OF_AN_ACTOR = 16
 
 
-def fit(run: RunSettings, algo: Algorithm, given: Set[str]) -> RunSettings:
+def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> RunSettings:
     """With a number of workers and of environments. Refuses what the runner cannot do."""
     name = type(algo).__name__
     if not isinstance(algo, _TRAINS[run.runner]):
@@ -50,6 +50,9 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str]) -> RunSettings:
         raise UsageError(f"The {run.runner} runner needs a worker. Or use --runner sync.")
     if run.is_distributed and run.device == "gpu":
         raise UsageError(f"The {run.runner} runner works on CPUs. For a GPU use --runner sync.")
+    if slow_envs and run.workers == "auto" and run.runner == "sync":
+        count = min(machine.cores(), run.envs)
+        run = dataclasses.replace(run, workers=count if count > 1 else 0)
     run = _count_workers(run, run.runner == "ray" and isinstance(algo, PPO), "envs" in given)
     if run.gradients_per_update > 1 and not (run.runner == "ray" and isinstance(algo, A3C)):
         raise UsageError("gradients_per_update is for A3C on the ray runner. Leave it out.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,12 @@ FORMAT = 1
 """The version of everything stored in a run folder."""
 
 PARTIAL = ".partial"
+CONFIG = "config.toml"
+
+
+def slug(name: str) -> str:
+    """A name that is safe for a folder."""
+    return re.sub(r"[^\w.-]+", "-", name).strip("-").lower()
 
 
 def require_format(version: object, path: Path) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,9 @@ import filelock
 
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
+from hotlap.runs import files
 from hotlap.runs.checkpoints import Checkpoints
+from hotlap.runs.series import Series
 
 PathLike = str | os.PathLike[str]
 
@@ -22,12 +23,15 @@ _LOCK = ".lock"
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
-        self.config = self.path / "config.toml"
+        self.config = self.path / files.CONFIG
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunFolder":
+        """A curriculum stands for its latest run."""
         folder = cls(path)
+        if (series := Series.at(folder.path)) and series.begun:
+            return cls(series.begun[-1])
         if not folder.config.is_file():
             inside = sorted(folder.path.glob("*/config.toml"))
             hint = f"Did you mean {inside[-1].parent}?" if inside else "Check the path."
@@ -37,15 +41,14 @@ class RunFolder:
     @classmethod
     def unused(cls, name: str) -> "RunFolder":
         """A new folder under `runs`, taken at once, so that two runs never get the same."""
-        stem = re.sub(r"[^\w.-]+", "-", name).strip("-")
         for number in itertools.count(1):
-            folder = cls(Path("runs", f"{stem}-{number}"))
+            folder = cls(Path("runs", f"{files.slug(name)}-{number}"))
             if not folder.path.exists() and folder._make():
                 break
         return folder
 
     def require_free(self) -> None:
-        if self.config.exists():
+        if self.config.exists() or Series.at(self.path):
             raise UsageError(
                 f"{self.path} already holds a run. Choose another --out, or go on with it: "
                 + terminal.command("hotlap", "resume", self.path)
@@ -64,6 +67,11 @@ class RunFolder:
         with self.locked():
             self.require_free()
             yield
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            if all(path.name == _LOCK for path in self.path.iterdir()):
+                shutil.rmtree(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

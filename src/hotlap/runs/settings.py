@@ -21,7 +21,9 @@ class RunSettings(Settings):
         "sync", "When and where the work is done; hogwild by default for A3C.", fixed=True
     )
     backend: Literal["auto", "gymnasium", "envpool"] = setting(
-        "auto", "What steps the environments: envpool for Atari, else gymnasium.", fixed=True
+        "auto",
+        "What steps the environments: envpool for Atari and football, else gymnasium.",
+        fixed=True,
     )
     device: Device = setting("auto", "Where the networks run.")
     actor_device: Device = setting("auto", "For asl: where the actor runs, if not on `device`.")
@@ -36,7 +38,7 @@ class RunSettings(Settings):
     envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)
     workers: Literal["auto"] | int = setting(
         "auto",
-        "Processes that step them: one for each core on hogwild and ray, else none.",
+        "Processes that step them: one a core on hogwild and ray or for a console, else none.",
         minimum=0,
     )
     gradients_per_update: int = setting(

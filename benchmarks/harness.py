@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import venv
 from importlib import metadata
 from pathlib import Path
 
@@ -24,20 +24,29 @@ PEERS = {
 }
 
 
-def peers_python():
-    """The interpreter of the peers' virtual environment, which is made on first use."""
-    python = PEERS_FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    requirements, installed = HERE / "peers.txt", PEERS_FOLDER / "installed.txt"
+def environment_for(requirements, folder, base=sys.executable):
+    """The interpreter of a virtual environment, which is made on first use."""
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    requirements, installed = HERE / requirements, folder / "installed.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
-        print(f"Installing the peers in {PEERS_FOLDER}", file=sys.stderr)
-        venv.create(PEERS_FOLDER, with_pip=True)
+        print(f"Installing {requirements.name} in {folder}", file=sys.stderr)
+        subprocess.run([base, "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
         installed.write_text(requirements.read_text())
     return python
 
 
+def peers_python():
+    return environment_for("peers.txt", PEERS_FOLDER)
+
+
+def spread(values, form):
+    low, middle, high = (format(f(values), form) for f in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})"
+
+
 def run_peer(name, job):
-    return _last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
+    return last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
 
 
 @contextlib.contextmanager
@@ -46,7 +55,7 @@ def train_hotlap(env, settings, *arguments):
     pairs = [f"--set={name}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as out:
         command = sys.executable, "-m", "hotlap", "train", env, *pairs, *arguments
-        yield _last_json([*command, "--out", out, "--json"])
+        yield last_json([*command, "--out", out, "--json"])
 
 
 def describe_machine():
@@ -58,7 +67,7 @@ def describe_machine():
     return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
 
 
-def _last_json(command):
+def last_json(command):
     # Everyone starts from compiled bytecode, as they do after a normal installation.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     start = time.perf_counter()

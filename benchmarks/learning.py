@@ -3,7 +3,6 @@
 python benchmarks/learning.py defaults    # no preset, beside Stable-Baselines3's defaults
 python benchmarks/learning.py presets
 python benchmarks/learning.py features    # runners, memory, priorities and baselines
-python benchmarks/learning.py games       # hours
 """
 
 import argparse
@@ -19,6 +18,7 @@ from scoring import score
 
 import hotlap
 from hotlap import presets
+from hotlap.envs import registry
 from hotlap.games import scheduling
 
 DEFAULTS_STEPS = {
@@ -71,7 +71,7 @@ def defaults():
 
 def tuned():
     for preset in presets.every():
-        for algo in () if preset.env.startswith("ALE/") else preset.algorithms:
+        for algo in () if registry.family_of(preset.env) else preset.algorithms:
             five = preset.name == "cartpole" and algo in ("ppo", "a3c")
             yield ours(preset.env, f"--algo={algo} --preset={preset.name}", 5 if five else 3)
 
@@ -92,19 +92,8 @@ def features():
         yield Case(f"{env} {rule.__name__}", lambda _, rule=rule: score(rule, env, 100), seeds=1)
 
 
-def game_score(env, seed):
-    """On envpool, which is where the preprocessing is."""
-    with harness.train_hotlap(env, {"seed": seed}) as result:
-        print(f"  {result['steps']:,} steps in {result['seconds'] / 60:.0f} minutes")
-        return hotlap.evaluate(result["out"], episodes=20, checkpoint="last").mean
-
-
-def games():
-    yield Case("ALE/Pong-v5", functools.partial(game_score, "ALE/Pong-v5"), seeds=1)
-
-
 def main():
-    suites = {"defaults": defaults, "presets": tuned, "features": features, "games": games}
+    suites = {"defaults": defaults, "presets": tuned, "features": features}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--seeds", type=int, help="use seeds 0 to this less one")

@@ -7,6 +7,7 @@ import argparse
 import statistics
 
 import harness
+from harness import spread
 from workloads import WORKLOADS
 
 
@@ -31,11 +32,6 @@ def one_round(workload, seed):
     if workload.whole_command:
         return {name: workload.steps / r["command_seconds"] for name, r in results.items()}
     return {name: r["steps_per_second"] for name, r in results.items()}
-
-
-def spread(values, form):
-    low, middle, high = (format(f(values), form) for f in (min, statistics.median, max))
-    return f"{middle} ({low} to {high})"
 
 
 def report(name, workload, rounds):

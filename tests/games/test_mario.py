@@ -60,14 +60,12 @@ def finish(env, action, before_step=lambda info: None):
     raise AssertionError(f"the episode did not end: {info}")
 
 
-def fly(env, until):
-    """Carry Mario above the screen, where nothing touches him, and drop him at `until`."""
+def fly(env, until, low):
+    """Carry Mario above the screen, where nothing touches him, and from `until` at `low`."""
 
     def before_step(info):
-        if info["x"] < until:
-            poke(env, {mario.HEIGHT: 0, Y: 200, FALLING: 0})
-        elif env._ram[mario.HEIGHT] == 0:
-            poke(env, {mario.HEIGHT: 1, Y: 112})
+        screen, y = (0, 200) if info["x"] < until else (1, low)
+        poke(env, {mario.HEIGHT: screen, Y: y, FALLING: 0})
 
     return before_step
 
@@ -82,10 +80,10 @@ def test_every_stage_starts_in_its_own_place(make):
         assert (terminated, info["x"], info["time"] in (300, 400)) == (False, 40, True), stage
 
 
-@pytest.mark.parametrize(("stage", "drop_at"), [("1-1", 3125), ("1-4", 2235)])
+@pytest.mark.parametrize(("stage", "drop_at"), [("1-1", 3125), ("1-4", 2250)])
 def test_the_flagpole_and_a_castles_axe_clear_the_stage(stage, drop_at, make):
     env = make(stage)
-    reward, outcomes, info = finish(env, RUN, fly(env, drop_at))
+    reward, outcomes, info = finish(env, RUN, fly(env, drop_at, low=100))
     assert outcomes == ["flag"]
     assert reward > 5
     assert drop_at < info["distance"] == info["x"]

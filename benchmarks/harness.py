@@ -59,12 +59,10 @@ def train_hotlap(env, settings, *arguments):
 
 
 def describe_machine():
-    cpu = platform.processor() or platform.machine()
-    if (info := Path("/proc/cpuinfo")).exists():
-        names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
-        cpu = names[0].partition(":")[2].strip() if names else cpu
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "gymnasium"))
-    return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+    from hotlap.core.machine import processor  # The peers, which import this file, lack Hotlap.
+
+    return f"{processor()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
 
 
 def last_json(command):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hotlap.algos.sac import SAC
     from hotlap.algos.td3 import TD3
     from hotlap.api.agent import Agent
+    from hotlap.api.checking import check
     from hotlap.api.evaluating import evaluate
     from hotlap.api.loading import load
     from hotlap.api.playing import play
@@ -42,6 +43,7 @@ __all__ = [
     "RunError",
     "Scores",
     "UsageError",
+    "check",
     "evaluate",
     "load",
     "play",
@@ -59,6 +61,7 @@ _HOMES = {
     "Policy": "agents.policy",
     "Run": "api.session",
     "Scores": "agents.scores",
+    "check": "api.checking",
     "evaluate": "api.evaluating",
     "load": "api.loading",
     "play": "api.playing",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hotlap
-from hotlap import Interrupted, UsageError
+from hotlap import Interrupted, UsageError, presets
 from hotlap.runs.folder import RunFolder
 
 from helpers import TOYS, config_of, rows, same_weights, train, weights
@@ -54,11 +54,32 @@ def test_a_run_stops_at_the_first_evaluation_that_reaches_its_target(target, out
 
 
 def test_the_first_checkpoint_that_succeeds_is_kept(out):
-    options = {"metrics": "success:last", "keep_first": "success", "keep_checkpoints": 1}
+    options = {
+        "metrics": "success:last,success:sum",
+        "keep_first": "success",
+        "keep_checkpoints": 1,
+    }
     train(Late, out, steps=160, eval_every=32, **options)
     assert RunFolder(out).checkpoints.steps() == [96, 160]
     hotlap.resume(out, env=Late, steps=192, eval_every=32, quiet=True)
     assert same_weights(weights(out, "first"), weights(out, 96))
+
+
+def test_a_presets_value_that_has_no_effect_is_not_refused_on_resume(out, monkeypatch):
+    tuned = {"eval_sample": True, "recurrent_size": 8, "steps": 64}
+    monkeypatch.setattr(presets, "every", lambda: [presets.Preset("mine", "*", {"ppo": tuned})])
+    train(Counter, out, preset="mine", eval_episodes=0)
+    assert hotlap.resume(out, steps=96, quiet=True).steps == 96
+    with pytest.raises(UsageError, match="eval_sample has no effect"):
+        hotlap.resume(out, steps=128, eval_sample=True)
+
+
+def test_a_run_that_was_evaluated_by_sampling_is_scored_that_way(out):
+    run = train(Guess, out, eval_sample=True, eval_episodes=10)
+    sampled, greedy = (
+        hotlap.evaluate(run, episodes=10, checkpoint="last", sample=s) for s in (None, False)
+    )
+    assert sampled.mean == run.eval_mean != greedy.mean
 
 
 def test_a_run_with_no_success_has_no_first_checkpoint(guess_run):
@@ -111,6 +132,7 @@ def test_a_curriculum_that_is_interrupted_resumes_as_one(tmp_path, monkeypatch):
     [
         ([Guess, "CartPoll-v1"], {}, "Did you mean CartPole"),
         ([Guess, Counter], {"gamma": 2}, "at most 1"),
+        ([Guess, "CartPole-v1"], {}, "observations of CartPole-v1"),
         ([], {}, "is empty"),
     ],
 )

@@ -110,6 +110,23 @@ def test_following_plays_each_new_checkpoint_until_training_ends(out, capsys):
     assert Path("all.gif").exists()
 
 
+def test_following_a_curriculum_moves_on_to_the_next_stages_environment(out, monkeypatch, capsys):
+    train(["CartPole-v1", "CartPole-v0"], out, eval_episodes=0)
+    second, steps = out / "02-cartpole-v0", []
+    (second / "config.toml").rename("config.toml")
+    (second / "checkpoints").rename("checkpoints")
+
+    def go_on(_):
+        steps.append(name := ("config.toml", "checkpoints")[len(steps)])
+        Path(name).rename(second / name)
+
+    monkeypatch.setattr(RunFolder, "is_busy", lambda _: len(steps) < 2)
+    monkeypatch.setattr("hotlap.api.playing.time.sleep", go_on)
+    hotlap.play(out, follow=True, video="all.gif", eval_max_steps=1)
+    told = [line.split()[1] for line in capsys.readouterr().err.splitlines() if "Playing" in line]
+    assert told == ["CartPole-v1", "CartPole-v0"]
+
+
 def test_each_new_best_is_filmed_during_training(out):
     train("CartPole-v1", out, steps=128, eval_every=32, record_best="gif", eval_max_steps=12)
     scores = {row["step"]: row["eval/return"] for row in rows(out) if "eval/return" in row}
@@ -139,6 +156,7 @@ def test_ctrl_c_keeps_what_was_filmed_and_a_failure_keeps_the_old_video():
     [
         (Film, {}, "no display.*--video"),
         (Film, {"video": "film.avi"}, "end in .mp4 or .gif"),
+        (Film, {"video": f"{__file__}/film.gif"}, "Cannot write"),
         (Film, {"video": "film.gif", "follow": True}, "newest checkpoint of a run"),
         (Film, {"video": "film.gif", "sample": True}, "for a trained policy"),
         (Counter, {"video": "film.mp4"}, "Counter rendered nothing"),

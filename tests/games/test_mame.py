@@ -81,6 +81,11 @@ def test_the_presets_macros_and_the_difficulty_reach_the_emulator(make):
     assert env._arcade.emu.pressed[-3:] == expected
 
 
+def test_a_press_that_the_toolkit_would_miss_is_refused(make):
+    with pytest.raises(UsageError, match="every 3 frames"):
+        make(macros={"quick": "DOWN:2 RIGHT:2 HP:2"})
+
+
 @pytest.mark.parametrize(
     ("rom", "says"),
     [

@@ -173,15 +173,22 @@ def test_starts_vary_with_the_seed_and_filming_changes_nothing(make):
     assert "gym_super_mario_bros" not in sys.modules
 
 
+def test_a_long_random_start_never_ends_the_episode(make):
+    env = make(random_start=300, actions="RIGHT,RIGHT+B")
+    assert not any(env.reset(seed=seed)[1]["death"] for seed in range(3))
+
+
 def test_a_run_resumes_exactly_in_mid_episode_with_any_number_of_workers(tmp_path, rom):
     shutil.copy(rom, "my rom.nes")
     options = {"cnn": "small", "learning_rate": 1e-3, "eval_episodes": 0, "max_episode_steps": 20}
-    options["env_args"] = {"size": 36, "rom": "my rom.nes"}
+    options["env_args"] = {"size": 36, "rom": "my rom.nes", "actions": "right"}
     whole = train("mario/2-1", tmp_path / "whole", **options)
     train("mario/2-1", tmp_path / "parts", steps=32, workers=0, **options)
     parts = hotlap.resume(tmp_path / "parts", steps=64, quiet=True)
     assert same_weights(weights(whole), weights(parts))
     assert rows(parts)[-1]["episode/flag"] == 0 < rows(parts)[-1]["episode/distance"]
+    scores = hotlap.evaluate(hotlap.load(parts), "mario/1-2", episodes=1, eval_max_steps=2)
+    assert scores.lengths == [2], "the policy brings its actions and size"
     assert config_of(parts)["env_args"]["rom"] == str(Path("my rom.nes").resolve())
 
 

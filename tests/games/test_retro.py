@@ -11,6 +11,7 @@ import stable_retro
 import hotlap
 from hotlap import UsageError, presets
 from hotlap.envs.source import CannotBuildAnother
+from hotlap.games import retro
 from hotlap.games.console import moves
 from hotlap.games.console.fight import Fight
 from hotlap.games.mario import Mario
@@ -118,6 +119,17 @@ def test_refilling_and_emptying_the_bars_between_rounds_is_not_damage():
     assert [fight.follow(*pair, 0) for pair in bars] == [0, -60, -100, 0, 0, -40, 0, 0]
 
 
+def test_a_fighter_with_no_health_left_can_still_deal_damage():
+    assert Fight(100, 0, 0).follow(60, 0, 0) == -40
+
+
+def test_the_start_state_for_one_player_comes_first(integration):
+    (integration / "Solo.state").write_bytes(gzip.compress(b"solo"))
+    about = {"default_state": "Level1", "default_player_state": ["Solo", "Level1"]}
+    (integration / "metadata.json").write_text(json.dumps(about))
+    assert retro._Integration("Mine-Genesis").state(None) == b"solo"
+
+
 def test_a_game_whose_rules_are_lua_gets_a_process_to_itself(integration):
     (integration / "rules.lua").write_text("n = 0 function count() n = n + 1 return n end")
     rules = {"scripts": ["rules.lua"], "reward": {"script": "lua:count"}}
@@ -160,6 +172,8 @@ def test_a_bad_count_of_frames_is_refused(text):
         ("retro/StreetFighterIISpecialChampionEdition", {}, "ROM of StreetF.* is missing"),
         ("retro/SonicTheHedgehog-Genesis", {"rom": FILES / "rom.md"}, "is not the ROM of Sonic"),
         (f"retro/{GAME}", {"state": "Level9"}, "no start state 'Level9'. Did you mean Level1"),
+        (f"retro/{GAME}", {"state": "junk.state"}, "rejects this start state"),
+        (f"retro/{GAME}", {"rom": "game.bin"}, "has to end in .md"),
         (f"retro/{GAME}", {"actions": "B,FIRE"}, "no button 'FIRE'"),
         (f"retro/{GAME}", {"actions": "B"}, "at least two actions"),
         (f"retro/{GAME}", {"macros": "absent.toml"}, "Cannot read absent.toml"),
@@ -168,6 +182,8 @@ def test_a_bad_count_of_frames_is_refused(text):
     ],
 )
 def test_bad_input_is_refused(env, arguments, says, out):
+    Path("junk.state").write_bytes(gzip.compress(b"junk" * 99))
+    shutil.copy(FILES / "rom.md", "game.bin")
     with pytest.raises(UsageError, match=says):
         train(env, out, env_args=arguments, workers=0)
     assert not out.exists()

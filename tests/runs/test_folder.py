@@ -20,10 +20,6 @@ def copy(guess_run, out):
     return shutil.copytree(guess_run, out)
 
 
-def newest(run):
-    return max((run / "checkpoints").iterdir())
-
-
 def test_a_run_folder_holds_only_text_safetensors_and_events(guess_run):
     names = {path.name for path in contents(guess_run) if "tfevents" not in path.name}
     assert names == {
@@ -53,23 +49,13 @@ def test_loading_runs_no_code_that_the_folder_names(copy):
             hotlap.load(copy)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "state.safetensors", "state.json"])
-def test_a_truncated_checkpoint_is_refused_and_nothing_is_overwritten(name, copy):
-    path = newest(copy) / name
-    path.write_bytes(path.read_bytes()[:-20])
-    before = contents(copy)
-    with pytest.raises(UsageError, match="is damaged"):
-        hotlap.resume(copy, steps="5k")
-    assert contents(copy) == before
-
-
 @pytest.mark.parametrize(
-    ("name", "old"), [("config.toml", "format = 1"), ("checkpoints/*/state.json", '"format": 1')]
+    ("name", "old"), [("config.toml", "format = 2"), ("checkpoints/*/state.json", '"format": 2')]
 )
 def test_a_newer_format_is_refused(name, old, copy):
     for path in copy.glob(name):
         path.write_text(path.read_text().replace(old, old + "0"))
-    with pytest.raises(UsageError, match=r"format 10.*upgrade"):
+    with pytest.raises(UsageError, match=r"format 20.*upgrade"):
         hotlap.load(copy)
 
 

@@ -1,5 +1,6 @@
 """A trained policy, in the environment's own terms."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -28,7 +29,9 @@ class Policy:
         *,
         metrics: tuple[str, ...] = (),
         seed: int | None = None,
+        env_args: Mapping[str, Any] | None = None,
     ) -> None:
+        self.env_args = env_args or {}
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._rng = np.random.default_rng(seed)
         self._model, self._rates = model, algo.final_rates()

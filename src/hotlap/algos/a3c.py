@@ -16,6 +16,7 @@ from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.actor_critic_model import Judged, Model, Statistics
 from hotlap.algos.base import Metrics, Rates, Rollout, State
 from hotlap.algos.samples import Samples
+from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -29,12 +30,16 @@ class A3C(ActorCritic):
     name = "a3c"
     run_defaults: ClassVar = {"runner": "hogwild"}
 
-    n_steps: int = setting(16, "Steps of each environment in a rollout.", minimum=1)
+    n_steps: int = setting(
+        16, "Steps of each environment in a rollout.", minimum=1, maximum=limits.COUNT
+    )
     gae_lambda: float = setting(1.0, "1 for n-step returns; less for GAE.", minimum=0, maximum=1)
     ent_coef: Rate = setting(0.01, "The weight of the entropy bonus.", minimum=0)
     normalize_advantage: bool = setting(False, "Standardise each rollout's advantages.")
     whole_episodes: bool = setting(False, "Learn from whole episodes, not `n_steps`.", fixed=True)
-    longest_episode: int = setting(1000, "A longer one is learned from in parts.", minimum=1)
+    longest_episode: int = setting(
+        1000, "A longer one is learned from in parts.", minimum=1, maximum=limits.COUNT
+    )
     value_clamp: tuple[float, ...] = setting(
         (), "The critic's lowest and highest target, in the environment's reward units."
     )

@@ -15,6 +15,7 @@ from hotlap.algos.actor_critic_model import Judged, Model, Statistics
 from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
 from hotlap.algos.optimiser import Adam
 from hotlap.algos.samples import Samples, in_order_of_time, into_sequences, join_axes
+from hotlap.core import limits
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -33,7 +34,9 @@ class ActorCritic(OnPolicy):
     critic_learning_rate: Rate | None = setting(
         None, "The step size for what the critic does not share, if it differs.", positive=True
     )
-    n_steps: int = setting(128, "Steps of each environment in a rollout.", minimum=1)
+    n_steps: int = setting(
+        128, "Steps of each environment in a rollout.", minimum=1, maximum=limits.COUNT
+    )
     gamma: float = setting(0.99, "The discount.", minimum=0, maximum=1)
     gae_lambda: float = setting(0.95, "GAE's trade of bias for variance.", minimum=0, maximum=1)
     ent_coef: Rate = setting(0.0, "The weight of the entropy bonus.", minimum=0)
@@ -43,7 +46,11 @@ class ActorCritic(OnPolicy):
     norm_obs: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
     norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
     hidden: Literal["auto"] | tuple[int, ...] = setting(
-        "auto", "Widths of the hidden layers: [64,64], or none after images.", minimum=1, fixed=True
+        "auto",
+        "Widths of the hidden layers: [64,64], or none after images.",
+        minimum=1,
+        maximum=limits.WIDTH,
+        fixed=True,
     )
     cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
     activation_fn: Activation = setting("tanh", "The hidden layers' activation.", fixed=True)
@@ -56,7 +63,9 @@ class ActorCritic(OnPolicy):
     recurrent: Literal["none", "lstm", "gru"] = setting(
         "none", "The memory, between the encoder and the hidden layers.", fixed=True
     )
-    recurrent_size: int = setting(64, "The memory's width.", minimum=1, fixed=True)
+    recurrent_size: int = setting(
+        64, "The memory's width.", minimum=1, maximum=limits.WIDTH, fixed=True
+    )
     previous_action: bool = setting(False, "Make the previous action an input.", fixed=True)
     noisy: bool = setting(False, "Explore by learned noise in the policy's head.", fixed=True)
 

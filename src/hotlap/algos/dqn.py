@@ -13,6 +13,7 @@ from jaxtyping import Array
 from hotlap.algos import targets
 from hotlap.algos.base import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
+from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -32,12 +33,16 @@ class DQN(OffPolicy):
     name = "dqn"
 
     learning_rate: Rate = setting("linear(1e-3, 1e-4)", "Adam's step size.", positive=True)
-    batch_size: int = setting(64, "Transitions in a gradient step.", minimum=1)
+    batch_size: int = setting(
+        64, "Transitions in a gradient step.", minimum=1, maximum=limits.COUNT
+    )
     train_freq: int = setting(4, "Steps between updates.", minimum=1)
     tau: float = setting(1.0, "How far the target moves: 1 copies.", positive=True, maximum=1)
     target_update_interval: int = setting(500, "Steps between the target's moves.", minimum=1)
     max_grad_norm: float | None = setting(10.0, "The gradient's largest norm.", positive=True)
-    hidden: tuple[int, ...] = setting((128, 128), "Hidden layers' widths.", minimum=1, fixed=True)
+    hidden: tuple[int, ...] = setting(
+        (128, 128), "Hidden layers' widths.", minimum=1, maximum=limits.WIDTH, fixed=True
+    )
     epsilon: Rate = setting(
         "linear(1, 0.05, fraction=0.1)",
         "The chance of a random action; 0 by default with `noisy`, 0.01 with `exploring_share`.",

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from hotlap.algos.base import Algorithm, Rates, State
 from hotlap.algos.optimiser import Adam
+from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -38,12 +39,18 @@ class OffPolicy(Algorithm):
 
     learning_rate: Rate = setting(3e-4, "Adam's step size.", positive=True)
     gamma: float = setting(0.99, "The discount.", minimum=0, maximum=1, fixed=True)
-    n_steps: int = setting(1, "Steps of reward in a target.", minimum=1, fixed=True)
+    n_steps: int = setting(
+        1, "Steps of reward in a target.", minimum=1, maximum=limits.COUNT, fixed=True
+    )
     buffer_size: int = setting(1_000_000, "Transitions that replay holds.", minimum=1, fixed=True)
     learning_starts: int = setting(1000, "Random steps before the first update.", minimum=0)
-    batch_size: int = setting(256, "Transitions in a gradient step.", minimum=1)
+    batch_size: int = setting(
+        256, "Transitions in a gradient step.", minimum=1, maximum=limits.COUNT
+    )
     train_freq: int = setting(1, "Steps between updates.", minimum=1)
-    gradient_steps: int = setting(1, "Gradient steps for each `train_freq` steps.", minimum=1)
+    gradient_steps: int = setting(
+        1, "Gradient steps for each `train_freq` steps.", minimum=1, maximum=limits.COUNT
+    )
     tau: float = setting(0.005, "How far a target network moves.", positive=True, maximum=1)
     replay: Literal["uniform", "per", "lap"] = setting(
         "uniform", "Sampling: uniform, prioritized (per) or loss-adjusted (lap).", fixed=True
@@ -56,7 +63,9 @@ class OffPolicy(Algorithm):
     )
     max_grad_norm: float | None = setting(None, "The gradient's largest norm.", positive=True)
     adam_epsilon: float = setting(1e-8, "What Adam adds to its divisor.", positive=True)
-    hidden: tuple[int, ...] = setting((256, 256), "Hidden layers' widths.", minimum=1, fixed=True)
+    hidden: tuple[int, ...] = setting(
+        (256, 256), "Hidden layers' widths.", minimum=1, maximum=limits.WIDTH, fixed=True
+    )
     cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
     activation_fn: Activation = setting("relu", "The hidden layers' activation.", fixed=True)
 

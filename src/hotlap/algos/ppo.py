@@ -13,6 +13,7 @@ from hotlap.algos import losses
 from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.base import Metrics, Rates
 from hotlap.algos.samples import Samples
+from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -28,7 +29,7 @@ class PPO(ActorCritic):
     name = "ppo"
 
     batch_size: int = setting(128, "Samples in a gradient step.", minimum=1)
-    n_epochs: int = setting(10, "Passes over each rollout.", minimum=1)
+    n_epochs: int = setting(10, "Passes over each rollout.", minimum=1, maximum=limits.COUNT)
     clip_range: Rate = setting(0.2, "How far a probability's ratio may move from 1.", positive=True)
     target_kl: float | None = setting(
         None, "Leave a rollout once a minibatch's KL passes 1.5 times this.", positive=True

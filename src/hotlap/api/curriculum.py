@@ -6,9 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from hotlap.api.plan import Plan, make_plan
 from hotlap.api.session import Run
+from hotlap.core import seeds
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.envs import source as sources
+from hotlap.envs.base import Options
+from hotlap.envs.opening import open_envs
 from hotlap.envs.source import EnvLike
 from hotlap.runs import files
 from hotlap.runs.folder import PathLike, RunFolder
@@ -20,9 +24,21 @@ _NOT_RECORDED = ("algo", "network", "address", "env_args", "eval_env_args", "qui
 """What a run's config.toml may not be able to pass on to the next."""
 
 
+def require_alike(first: Plan, stages: Sequence[EnvLike]) -> None:
+    """Look at every stage now, so that none is refused after hours of training."""
+    config, specs = first.as_config(), []
+    for stage in stages:
+        plan = make_plan(
+            config, None, env=stage, algo=type(first.algo), network=first.network, preset=None,
+            settings={}, env_args=None, eval_env_args=None,
+        )  # fmt: skip
+        with open_envs(plan.source, 1, Options(plan.run.mask)) as envs:
+            envs.reset(seeds.env_seeds(plan.run.seed, "train", envs.size))
+            specs.append(envs.spec)
+        specs[0].require(specs[-1], first.source.label, plan.source.label)
+
+
 def start(train: Train, stages: Sequence[EnvLike], out: PathLike | None, **options: Any) -> Run:
-    if not stages:
-        raise UsageError("The list of environments is empty. Name at least one.")
     started, found = time.perf_counter(), [sources.resolve(stage) for stage in stages]
     folder = RunFolder.unused(f"{found[0].label}-curriculum") if out is None else RunFolder(out)
     series = Series(folder.path, [source.name for source in found])

@@ -5,9 +5,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from hotlap.agents.replay_learner import fit_to_memory
+from hotlap.algos.base import Algorithm, OnPolicy
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.api.plan import Plan
-from hotlap.core import seeds, terminal
+from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs, Options
 from hotlap.envs.episodes import Metric
@@ -58,7 +59,24 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
                 f"learned. Raise --steps, or lower learning_starts from {algo.learning_starts:,}."
             )
         algo = fit_to_memory(algo, spec, run.envs, plan.given)
+    _require_room(algo, spec, run.envs)
     return plan.fitted(algo, run.settled())
+
+
+def _require_room(algo: Algorithm, spec: Spec, envs: int) -> None:
+    """For the data of one update: the observations before and after, gathered and stacked."""
+    if isinstance(algo, OffPolicy):
+        count = algo.batch_size * algo.gradient_steps * max(envs // algo.train_freq, 1)
+        names = "batch_size or gradient_steps"
+    else:
+        assert isinstance(algo, OnPolicy)
+        count, names = algo.rollout_length * envs, "envs or n_steps"
+    needed, usable = 3 * count * (spec.observation_bytes + 8), machine.usable_memory()
+    if needed > usable:
+        raise UsageError(
+            f"The {count:,} steps of one update need {needed / 1e9:,.1f} GB, and "
+            f"{usable / 1e9:,.1f} GB of memory is free. Lower {names}."
+        )
 
 
 def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:

@@ -19,7 +19,7 @@ def evaluate(
     *,
     episodes: int | str = 20,
     seed: int | str = 0,
-    sample: bool = False,
+    sample: bool | None = None,
     baseline: Policy | Function | str | None = None,
     env_args: Mapping[str, Any] | None = None,
     metrics: str | Sequence[str] | None = None,
@@ -32,9 +32,9 @@ def evaluate(
     """Play whole episodes. With one `seed`, episode i starts the same for every policy.
 
     `policy` is a Policy, a function of the observation, "random", or a run folder, which brings
-    its own environment and evaluation settings. `baseline` plays the same episodes: a policy,
-    a function, "random" or "FILE.py:function". An episode is cut at `eval_max_steps`: by
-    default the environment's time limit, or 10,000 steps if it has none.
+    its own environment and evaluation settings, `sample` among them. `baseline` plays the same
+    episodes: a policy, a function, "random" or "FILE.py:function". An episode is cut at
+    `eval_max_steps`: by default the environment's time limit, or 10,000 steps if it has none.
     """
     given = {"episodes": episodes, "seed": seed, "sample": sample, "metrics": metrics}
     given |= {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}

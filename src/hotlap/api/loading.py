@@ -37,4 +37,6 @@ def load(
     device = declared(RunSettings)["device"].read(device)
     place = devices.choose(device, "auto", model)
     model = jax.device_put(fill(model, weights), place.device)
-    return Policy(algorithm, record.spec, model, metrics=settings.metrics, seed=seed)
+    return Policy(
+        algorithm, record.spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
+    )

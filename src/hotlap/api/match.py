@@ -11,7 +11,7 @@ from hotlap.api import code, environments, plan
 from hotlap.api.loading import load
 from hotlap.core import seeds, usercode
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import Settings, setting
+from hotlap.core.settings import Settings, declared, setting
 from hotlap.envs.base import Envs
 from hotlap.envs.episodes import Metric, parse_metrics
 from hotlap.envs.source import EnvLike
@@ -62,6 +62,10 @@ class Match:
         self.subject: Any = policy
         if folder:
             self.subject = load(folder.path, checkpoint, algo=algo, network=network)
+        elif isinstance(policy, Policy) and source.arguments:
+            about = declared(source.arguments)
+            own = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
+            arguments = own | arguments
         if given.get("sample") and not isinstance(self.subject, Policy):
             raise UsageError("sample is for a trained policy. Leave it out.")
 
@@ -69,6 +73,7 @@ class Match:
         chosen = {name: file.settings[name] for name in inherited if name in file.settings}
         if file.settings.get("runner") in DISTRIBUTED or source.backend == "envpool":
             chosen.pop("workers", None)
+        chosen["sample"] = file.settings.get("eval_sample", False)
         chosen["metrics"] = self.subject.metrics if isinstance(self.subject, Policy) else ()
         chosen |= {name: value for name, value in given.items() if value is not None}
         chosen["metrics"] = plan.metrics_of(source, chosen["metrics"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -21,6 +22,8 @@ from hotlap.runs.settings import RunSettings
 
 _DURING_TRAINING = ("best_by", "stop_at", "keep_first", "record_best")
 _EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", *_DURING_TRAINING)
+_SIZES = {"envs", "buffer_size"}
+"""Once a run has recorded these, they are obeyed, wherever they came from."""
 _TERMS = ("eval_episodes", "eval_sample", "eval_max_steps", "max_episode_steps", "best_by")
 
 
@@ -29,6 +32,7 @@ class Plan:
     """`given` names the settings that the user chose: these are obeyed or refused.
 
     `automatic` holds what was asked for, of the settings that Hotlap then worked out.
+    `inherited` names those from a preset or a game, which may turn out to have no effect.
     """
 
     source: Source
@@ -38,10 +42,11 @@ class Plan:
     run: RunSettings
     preset: str
     given: Set[str]
+    inherited: Set[str]
     automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        idle = self._chosen & set(_EVALUATION)
+        idle = self.given & self.run.changed() & set(_EVALUATION)
         if not self.run.eval_episodes:
             if self.run.eval_every in (0, "auto"):
                 idle -= {"eval_every"}
@@ -54,13 +59,7 @@ class Plan:
     @property
     def needs_evaluations(self) -> Set[str]:
         """The settings that the user chose, and that only evaluations during training heed."""
-        return self._chosen & set(_DURING_TRAINING)
-
-    @property
-    def _chosen(self) -> Set[str]:
-        settings = self.run.as_dict()
-        usual = {name for name, value in self.source.defaults.items() if settings[name] == value}
-        return self.given & self.run.changed() - usual
+        return self.given & self.run.changed() & set(_DURING_TRAINING)
 
     @property
     def eval_source(self) -> Source:
@@ -91,6 +90,7 @@ class Plan:
             preset=self.preset,
             settings=self.settings,
             automatic=self.automatic,
+            inherited=self.inherited,
             env_args=self.source.args,
             eval_env_args=self.eval_env_args,
         )
@@ -119,8 +119,10 @@ def make_plan(
     given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
     _refuse_arguments(given.keys() - declared(cls).keys() - declared(RunSettings).keys(), source)
     chosen = {**cls.run_defaults, **source.defaults, **layer, **file.automatic, **given}
-    chosen["metrics"] = metrics_of(source, chosen.get("metrics", ()))
+    chosen["metrics"] = metrics_of(source, layer.get("metrics", ()), chosen.get("metrics", ()))
     algorithm, run = split_settings(cls, chosen)
+    inherited = ({*source.defaults, *layer} - given.keys()) | (file.inherited - settings.keys())
+    inherited -= _SIZES
     source = source.on_backend(run.backend)
     file = for_source(file, source)
     tuned_args = {} if preset == "none" else presets.named(preset).env_args(cls.name)
@@ -133,7 +135,8 @@ def make_plan(
         network=code.network_of(network, file.network),
         run=dataclasses.replace(run, backend=source.backend),
         preset=preset,
-        given=given.keys() | ({"eval_env_args"} if eval_args else set()),
+        inherited=inherited,
+        given=given.keys() - inherited | ({"eval_env_args"} if eval_args else set()),
     )
 
 
@@ -145,9 +148,10 @@ def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
     return sources.resolve_recorded(file.env, folder)
 
 
-def metrics_of(source: Source, asked: Any) -> tuple[str, ...]:
+def metrics_of(source: Source, *asked: Any) -> tuple[str, ...]:
     """The environment's own metrics, and then those asked for."""
-    return tuple(dict.fromkeys([*source.metrics, *declared(RunSettings)["metrics"].read(asked)]))
+    lists = map(declared(RunSettings)["metrics"].read, asked)
+    return tuple(dict.fromkeys(itertools.chain(source.metrics, *lists)))
 
 
 def for_source(file: Config, source: Source) -> Config:

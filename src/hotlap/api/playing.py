@@ -3,15 +3,13 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hotlap.agents import episodes as playing
-from hotlap.agents.policy import Policy
 from hotlap.agents.scores import Scores
 from hotlap.api import code
-from hotlap.api.loading import load
 from hotlap.api.match import Match, PolicyLike
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
@@ -34,7 +32,7 @@ def play(
     show_observation: bool = False,
     episodes: int | str = 1,
     seed: int | str = 0,
-    sample: bool = False,
+    sample: bool | None = None,
     env_args: Mapping[str, Any] | None = None,
     eval_max_steps: int | str | None = None,
     checkpoint: str | int | None = None,
@@ -63,47 +61,51 @@ def play(
     if follow and (checkpoint is not None or not is_run):
         raise UsageError("--follow plays the newest checkpoint of a run folder, and no other.")
     given = {"episodes": episodes, "seed": seed, "sample": sample, "eval_max_steps": eval_max_steps}
-    match = Match(subject, env, env_args, checkpoint, algo, network, **given)
-    players = _newest(subject, algo, network, not video) if follow else [match.subject]
+
+    def match_of(who: Any, which: str | int | None) -> Match:
+        return Match(who, env, env_args, which, algo, network, **given)
+
+    matches = _newest(subject, match_of, not video) if follow else [match_of(subject, checkpoint)]
     scores = None
-    with (
-        _screen(video, match.source.label, show_observation) as screen,
-        match.open(match.subject, 1, renders=True) as envs,
-        contextlib.suppress(Closed),
-    ):
-        for turn, who in enumerate(players):
+    with _screen(video, show_observation) as screen, contextlib.suppress(Closed):
+        for turn, match in enumerate(matches):
             seeds, cap = match.seeds(turn * match.terms.episodes), match.terms.eval_max_steps
-            scores = playing.play(match.player(who), envs, seeds, match.metrics, cap, screen.watch)
+            with match.open(match.subject, 1, renders=True) as envs:
+                player = match.player(match.subject)
+                scores = playing.play(player, envs, seeds, match.metrics, cap, screen.watch)
             if follow:
                 terminal.say(f"  {terminal.numbers(scores.means())}")
     return scores
 
 
-def _screen(video: PathLike | None, title: str, show_observation: bool) -> Screen:
+def _screen(video: PathLike | None, show_observation: bool) -> Screen:
     if video is None:
-        return Window(f"Hotlap: {title}", show_observation)
+        return Window(show_observation)
     return open_video(Path(video).expanduser(), show_observation)
 
 
-def _newest(run: PathLike, algo: Any, network: Any, repeats: bool) -> Iterator[Policy]:
-    """The newest policy each time, until training has ended and its last has been played."""
+def _newest(
+    run: PathLike, match_of: Callable[[Path, int], Match], repeats: bool
+) -> Iterator[Match]:
+    """The newest checkpoint each time, until training has ended and its last has been played."""
     shown = None
     while True:
-        folder = RunFolder.existing(run)
-        training = RunFolder(run).is_busy()
-        newest = folder.path, folder.checkpoints.steps()[-1]
-        if newest != shown:
-            try:
-                policy = load(*newest, algo=algo, network=network)
-            except UsageError:
-                if newest[1] in folder.checkpoints.steps():
-                    raise
-                continue  # Training has removed it meanwhile.
-        elif not training:
+        training, folder = RunFolder(run).is_busy(), RunFolder.existing(run)
+        step = max(folder.checkpoints.steps(), default=None)
+        is_new = step is not None and (folder.path, step) != shown
+        if not (is_new or training):
+            folder.checkpoints.open("last")  # Refuses a run that has none.
             return
-        elif not repeats:
+        if step is None or not (is_new or repeats):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             continue
-        shown = newest
-        terminal.say(f"Playing the checkpoint of step {newest[1]:,}.")
-        yield policy
+        if is_new:
+            try:
+                match = match_of(folder.path, step)
+            except UsageError:
+                if step in folder.checkpoints.steps():
+                    raise
+                continue  # Training has removed it meanwhile.
+        shown = folder.path, step
+        terminal.say(f"Playing {match.source.label} with the checkpoint of step {step:,}.")
+        yield match

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hotlap.api import code, curriculum
@@ -15,7 +16,9 @@ from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
 from hotlap.runs import config as configs
+from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.logs import METRICS
 from hotlap.runs.series import Series
 from hotlap.runs.settings import RunSettings
 
@@ -57,7 +60,8 @@ def resume(
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
         original.enter_context(folder.locked())
         file, record = configs.read_run(folder.config)
-        checkpoint = folder.checkpoints.open("last")
+        checkpoint = _starting_point(folder)
+        step = checkpoint.step if checkpoint else 0
         cls = code.recorded_class(algo, file)
         old_algo, old_run = split_settings(cls, file.settings)
         before = old_run.as_dict() | old_algo.as_dict()
@@ -80,16 +84,23 @@ def resume(
         kept = {
             name: span for name, span in record.spans.items() if rates.get(name) == before[name]
         }
-        spans = _spans(session.plan, before["steps"], kept, checkpoint.step)
+        spans = _spans(session.plan, before["steps"], kept, step)
         record.spec.require(session.spec, str(folder.path), plan.source.label)
         if (record.spec.mask is None) != (session.spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
-        monitor = session.prepare(spans, checkpoint, checkpoint.step)
-        monitor.restore(checkpoint)
+        monitor = session.prepare(spans, checkpoint or _first_weights(record), step)
+        if checkpoint:
+            monitor.restore(checkpoint)
+        if doubts := session.doubts(record.platform):
+            terminal.say(
+                f"This may not repeat bit for bit what one run would: {'; '.join(doubts)}."
+            )
 
         config = session.plan.as_config()
-        made = _changes(dataclasses.replace(file, settings=before), config, checkpoint.step)
-        record = dataclasses.replace(record, spans=spans, changes=(*record.changes, *made))
+        made = _changes(dataclasses.replace(file, settings=before), config, step)
+        record = dataclasses.replace(
+            record, spans=spans, platform=session.platform(), changes=(*record.changes, *made)
+        )
         if fork:
             stack.enter_context(fork.created())
             folder.copy_to(fork)
@@ -98,9 +109,24 @@ def resume(
         configs.write_run(target.config, config, record)
         if monitor.has_reached_target:
             terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
-        elif checkpoint.step >= plan.run.steps:
+        elif step >= plan.run.steps:
             terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
         return session.run(target, started)
+
+
+def _starting_point(folder: RunFolder) -> Checkpoint | None:
+    """None for a run that was killed before its first checkpoint, and so has learned nothing."""
+    log = folder.path / METRICS
+    if folder.checkpoints.steps() or (log.is_file() and log.stat().st_size):
+        return folder.checkpoints.to_resume()
+    return None
+
+
+def _first_weights(record: configs.Record) -> Checkpoint | None:
+    if record.init_from is None:
+        return None
+    path = Path(record.init_from)
+    return RunFolder.existing(path.parent.parent).checkpoints.open(path.name)
 
 
 def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:

@@ -12,14 +12,14 @@ from typing import Any
 from hotlap.agents.arrays import fill
 from hotlap.api import environments
 from hotlap.api.plan import Plan
-from hotlap.core import seeds, terminal
+from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.runners import choice
 from hotlap.runners.evaluator import Evaluator
 from hotlap.runners.job import Job
 from hotlap.runners.monitor import Monitor
-from hotlap.runs.checkpoints import Checkpoint
+from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 
 _PACKAGES = ("hotlap", "jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
@@ -96,10 +96,18 @@ class Session:
     def platform(self) -> dict[str, Any]:
         return {
             "system": f"{platform.system()} {platform.machine()}",
+            "cpu": machine.processor(),
             "device": self._place.device.device_kind,
             "python": platform.python_version(),
             **{package: metadata.version(package) for package in _PACKAGES},
         }
+
+    def doubts(self, before: Mapping[str, Any]) -> list[str]:
+        """Why the arithmetic from here on may differ from that on the platform `before`."""
+        now = self.platform()
+        moved = [name for name in now if now[name] != before.get(name, now[name])]
+        doubts = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
+        return doubts + ["it runs on a GPU"] * (self._place.device.platform != "cpu")
 
     def run(self, folder: RunFolder, started: float) -> Run:
         monitor = self._monitor

@@ -57,18 +57,15 @@ def train(
     flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
     flags |= {"backend": backend, "device": device}
     settings = merge_settings({**flags, "metrics": metrics}, set, settings)
-    if isinstance(env, Sequence) and not isinstance(env, str):
-        return curriculum.start(
-            train, env, out, algo=algo, address=address, preset=preset, config=config, set=settings,
-            env_args=env_args, eval_env_args=eval_env_args, network=network, init_from=init_from,
-            quiet=quiet,
-        )  # fmt: skip
+    stages = list(env) if isinstance(env, Sequence) and not isinstance(env, str) else None
+    if stages == []:
+        raise UsageError("The list of environments is empty. Name at least one.")
     file = configs.read(Path(config).expanduser()) if config else configs.Config()
     home = Path(config).expanduser().parent if config else None
     plan = make_plan(
         file,
         home if home and (home / "checkpoints").is_dir() else None,
-        env=env,
+        env=stages[0] if stages else env,  # type: ignore[arg-type]
         algo=algo,
         network=network,
         preset=preset,
@@ -76,6 +73,13 @@ def train(
         env_args=env_args,
         eval_env_args=eval_env_args,
     )
+    if stages:
+        curriculum.require_alike(plan, stages)
+        return curriculum.start(
+            train, stages, out, algo=algo, address=address, preset=preset, config=config,
+            set=settings, env_args=env_args, eval_env_args=eval_env_args, network=network,
+            init_from=init_from, quiet=quiet,
+        )  # fmt: skip
     if out is not None:
         RunFolder(out).require_free()
     parent = RunFolder.existing(init_from) if init_from else None
@@ -92,10 +96,12 @@ def train(
             spec=session.spec,
             spans=spans,
             platform=session.platform(),
-            init_from=str(weights.path) if weights else None,
+            init_from=str(weights.path.resolve()) if weights else None,
         )
         name = f"{plan.source.label}-{type(plan.algo).__name__}"
         folder = RunFolder.unused(name) if out is None else RunFolder(out)
+        if out is None or not folder.path.exists():
+            stack.callback(folder.remove_if_empty)
         stack.enter_context(folder.created())
         configs.write_run(folder.config, session.plan.as_config(), record)
         return session.run(folder, started)

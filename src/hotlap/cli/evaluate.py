@@ -18,7 +18,7 @@ def command(
     episodes: Annotated[str, text("--episodes", "N", "Episodes to play: 20.")] = "20",
     seed: options.EpisodeSeed = "0",
     checkpoint: options.Checkpoint = None,
-    sample: options.Sample = False,
+    sample: options.Sample = None,
     baseline: Annotated[
         Text, text("--baseline", "random|FILE.py:function", "Compare on the same episodes.")
     ] = None,

@@ -38,7 +38,9 @@ EpisodeSeed = Annotated[str, text("--seed", "S", "Chooses the episodes.")]
 Checkpoint = Annotated[
     Text, text("--checkpoint", "best|last|first|STEP", "By default the best, if there is one.")
 ]
-Sample = Annotated[bool, flag("--sample", "Sample the actions.")]
+Sample = Annotated[
+    bool | None, flag("--sample/--no-sample", "Sample the actions; by default as the run did.")
+]
 MaxSteps = Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")]
 Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]
 Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]

@@ -23,7 +23,7 @@ def command(
     episodes: Annotated[str, text("--episodes", "N", "Episodes to play: 1.")] = "1",
     seed: options.EpisodeSeed = "0",
     checkpoint: options.Checkpoint = None,
-    sample: options.Sample = False,
+    sample: options.Sample = None,
     max_steps: options.MaxSteps = None,
     env: options.Env = None,
     env_arg: options.EnvArg = None,

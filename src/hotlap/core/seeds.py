@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -34,11 +34,22 @@ def generator(seed: int, stream: Stream, *branch: int) -> np.random.Generator:
 @contextlib.contextmanager
 def global_generators(seed: int) -> Iterator[None]:
     """Seed `random` and `np.random`, which many environments draw from, and then put them back."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    before = save_global_generators()
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        restore_global_generators(before)
+
+
+def save_global_generators() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    numpy = np.random.get_state(legacy=False)  # noqa: NPY002
+    return {"python": [version, np.array(words, np.uint32), gauss], "numpy": numpy}
+
+
+def restore_global_generators(saved: dict[str, Any]) -> None:
+    version, words, gauss = saved["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(saved["numpy"])  # noqa: NPY002

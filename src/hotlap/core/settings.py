@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import reprlib
 import typing
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hotlap.core import schedules, values
+from hotlap.core import limits, schedules, values
 from hotlap.core.errors import UsageError, suggest
 
 
@@ -22,10 +23,11 @@ def setting(
     """Declare a setting.
 
     `positive` refuses zero, though a schedule may fall to it at its very end. `fixed` refuses a
-    change on resume, because the saved weights or state depend on the value.
+    change on resume, because the saved weights or state depend on the value; a game's fixed
+    argument goes with a policy to other games of its kind.
     """
-    limits = {"minimum": minimum, "maximum": maximum, "positive": positive, "fixed": fixed}
-    return dataclasses.field(default=default, metadata={"help": help, **limits})
+    bounds = {"minimum": minimum, "maximum": maximum, "positive": positive, "fixed": fixed}
+    return dataclasses.field(default=default, metadata={"help": help, **bounds})
 
 
 class Declared(NamedTuple):
@@ -52,18 +54,20 @@ class Declared(NamedTuple):
         except ValueError as wanted:
             words = typing.get_args(self.kind) if _is_choice(self.kind) else ()
             hint = suggest(str(given), words, otherwise=" ")
-            message = f"{self.name} must be {wanted}, but it is {given!r}. {hint}"
+            message = f"{self.name} must be {wanted}, but it is {reprlib.repr(given)}. {hint}"
             raise UsageError(message.strip()) from None
         return value
 
     def _check_limits(self, value: Any) -> None:
+        if self.maximum is not None and isinstance(value, tuple) and len(value) > limits.LAYERS:
+            raise ValueError(f"a list of at most {limits.LAYERS}")
         for number, may_be_zero in self._numbers(value):
             if self.positive and (number < 0 or (number == 0 and not may_be_zero)):
                 raise ValueError("above 0")
             if self.minimum is not None and number < self.minimum:
                 raise ValueError(f"at least {self.minimum}")
             if self.maximum is not None and number > self.maximum:
-                raise ValueError(f"at most {self.maximum}")
+                raise ValueError(f"at most {self.maximum:,}")
 
     def _numbers(self, value: Any) -> Iterator[tuple[float, bool]]:
         if self.is_rate and value is not None:

@@ -7,70 +7,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from hotlap.core import seeds as generators
 from hotlap.core.errors import UsageError
-from hotlap.core.seeds import global_generators
 from hotlap.envs import masks
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
-from hotlap.envs.episodes import LARGEST, Episode, Tally, finite_number
+from hotlap.envs.episodes import Episode, Tally
 from hotlap.envs.observations import Observations
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import OLD_API, Source, time_limit, wrappers
+from hotlap.envs.slot import Slot
+from hotlap.envs.source import Source, time_limit, wrappers
 from hotlap.envs.spec import Spec
-
-_LONGEST_REPLAY = 30_000
-"""An episode with more steps than this is not kept for replaying, so memory stays flat."""
-
-
-class _Slot:
-    """One environment, and how its episode came about: a random state and the actions since."""
-
-    def __init__(self, env: gym.Env, tally: Tally) -> None:
-        self.env = env
-        self.tally = tally
-        self.idle = True
-        self.observation: Any = None
-        self.info: dict[str, Any] = {}
-        self.seed = 0
-        self.random_state: Any = None
-        self.actions: list[Any] = []
-
-    def reset(self, seed: int | None = None) -> None:
-        self.tally.clear()
-        self.actions.clear()
-        if seed is None:
-            generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)
-            self.random_state = generator.state if generator else None
-            result = self.env.reset()
-        else:
-            self.seed, self.random_state = seed, None
-            result = self._seeded_reset(seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise UsageError(f"reset() did not return (observation, info). {OLD_API}")
-        self.observation, self.info = result
-        self.idle = False
-
-    def _seeded_reset(self, seed: int) -> Any:
-        try:
-            return self.env.reset(seed=seed)
-        except TypeError as error:
-            if "unexpected keyword argument" in str(error) and "reset()" in str(error):
-                raise UsageError(f"{error}. {OLD_API}") from None
-            raise
-
-    def step(self, action: Any, plain_action: Any) -> tuple[float, bool, bool]:
-        result = self.env.step(action)
-        if len(result) != 5:
-            raise UsageError(f"step() returned {len(result)} values, not five. {OLD_API}")
-        self.observation, reward, terminated, truncated, self.info = result
-        if type(reward) is not float or not -LARGEST < reward < LARGEST:
-            reward = finite_number(reward, "the reward")
-        if len(self.actions) < _LONGEST_REPLAY:
-            self.actions.append(plain_action)
-        return reward, terminated, truncated
-
-    def call(self, method: str) -> Any:
-        return self.env.get_wrapper_attr(method)()
 
 
 class LocalEnvs(Envs):
@@ -82,7 +29,7 @@ class LocalEnvs(Envs):
         self.name, self.size, self._options = source.label, size, options
         self.time_limit = time_limit(first)
         self._seeded = contextlib.ExitStack()
-        self._slots = [_Slot(first, Tally(offset, options.metrics))]
+        self._slots = [Slot(first, Tally(offset, options.metrics))]
         try:
             for index in range(offset + 1, offset + size):
                 env = source.build()
@@ -92,7 +39,7 @@ class LocalEnvs(Envs):
                         f"{self.name} returns the same environment each time. "
                         "It has to build a new one at every call."
                     )
-                self._slots.append(_Slot(env, Tally(index, options.metrics)))
+                self._slots.append(Slot(env, Tally(index, options.metrics)))
         except BaseException:
             self.close()
             raise
@@ -115,14 +62,15 @@ class LocalEnvs(Envs):
         after, after_mask = spec.observations.zeros(size), spec.all_legal(size)
         write, scalars = spec.observations.write, self._scalar_actions
         # The environment may write to the action it is given, so the record is taken first.
-        plain_actions = actions.tolist()
+        record = actions.astype(spec.actions.dtype, copy=False).tobytes()
+        width = len(record) // size
         ended = []
         for row, slot in enumerate(self._slots):
             if slot.idle:
                 continue
             try:
                 action = actions[row] if scalars else actions[row, ...]
-                reward, end, cut = slot.step(action, plain_actions[row])
+                reward, end, cut = slot.step(action, record[row * width : (row + 1) * width])
                 write(after, row, slot.observation)
                 if not end and (slot.info or after_mask is not None):
                     self._read_mask(slot, row, after_mask)
@@ -153,26 +101,24 @@ class LocalEnvs(Envs):
         return clip_of(self._slots[0].env, self.name)
 
     def save(self) -> list[dict[str, Any] | None]:
-        return [
-            {
-                "seed": slot.seed,
-                "random_state": slot.random_state,
-                "actions": np.array(slot.actions, self.spec.actions.dtype),
-                "observation": [array[row, ...] for array in self.observation],
-                "score": slot.tally.score,
-            }
-            if len(slot.actions) == slot.tally.length
-            else None
+        saved = [
+            slot.save(self.spec, [array[row, ...] for array in self.observation])
             for row, slot in enumerate(self._slots)
         ]
+        if saved[0]:
+            saved[0]["globals"] = generators.save_global_generators()
+        return saved
 
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
         self._seed_globals(seeds)
         exact = []
         for slot, state, seed in zip(self._slots, saved, seeds, strict=True):
-            exact.append(state is not None and self._replay(slot, state))
+            exact.append(state is not None and slot.replay(self.spec, state))
             if not exact[-1]:
                 self._reset(slot, seed)
+        # An episode that has drawn nothing from them so far may do so later.
+        if saved[0] and "globals" in saved[0]:
+            generators.restore_global_generators(saved[0]["globals"])
         self._look()
         return exact
 
@@ -184,7 +130,7 @@ class LocalEnvs(Envs):
     def _seed_globals(self, seeds: Sequence[int]) -> None:
         # An evaluation's resets would make training draw the same numbers again and again.
         if self._options.autoreset:
-            self._seeded.enter_context(global_generators(seeds[0]))
+            self._seeded.enter_context(generators.global_generators(seeds[0]))
 
     def _find_spec(self) -> None:
         slot = self._slots[0]
@@ -201,13 +147,13 @@ class LocalEnvs(Envs):
         self._scalar_actions = isinstance(slot.env.action_space, gym.spaces.Discrete)
         self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
 
-    def _reset(self, slot: _Slot, seed: int | None) -> None:
+    def _reset(self, slot: Slot, seed: int | None) -> None:
         try:
             slot.reset(seed)
         except Exception as error:
             self._blame(error, slot.tally.env, 0)
 
-    def _read_mask(self, slot: _Slot, row: int, mask: np.ndarray | None) -> None:
+    def _read_mask(self, slot: Slot, row: int, mask: np.ndarray | None) -> None:
         spec = self.spec
         if mask is not None and spec.mask is not None:
             given = spec.mask.fetch(slot.observation, slot.info, slot.call)
@@ -245,24 +191,3 @@ class LocalEnvs(Envs):
 
     def _note_who_plays(self) -> None:
         self._playing = np.array([not slot.idle for slot in self._slots])
-
-    def _replay(self, slot: _Slot, state: dict[str, Any]) -> bool:
-        """Play a saved episode again, and say whether it led to the same place."""
-        self._reset(slot, state["seed"])
-        if state["random_state"] is not None:
-            slot.env.unwrapped.np_random.bit_generator.state = state["random_state"]
-            self._reset(slot, None)
-        actions = state["actions"].copy()
-        try:
-            for row, plain_action in enumerate(actions.tolist()):
-                action = actions[row] if self._scalar_actions else actions[row, ...]
-                reward, terminated, truncated = slot.step(action, plain_action)
-                slot.tally.add(reward, slot.info)
-                if terminated or truncated:
-                    return False
-        except Exception:
-            # An episode that went another way may refuse an action that was legal in the first.
-            return False
-        reached = self.spec.observations.stack([slot.observation])
-        pairs = zip(reached, state["observation"], strict=True)
-        return slot.tally.score == state["score"] and all(np.array_equal(a[0], b) for a, b in pairs)

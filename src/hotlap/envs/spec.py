@@ -1,11 +1,13 @@
 """What a policy has to know about an environment, in a form that a run folder can store."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.envs.actions import Actions
 from hotlap.envs.masks import MaskSource
@@ -17,6 +19,20 @@ class Spec:
     observations: Observations
     actions: Actions
     mask: MaskSource | None = None
+
+    def __post_init__(self) -> None:
+        fields, actions = self.observations.fields, self.actions
+        counts = [n for f in fields for n in (*f.shape, *f.choices)] + list(actions.shape)
+        if not all(type(count) is int and count > 0 for count in counts):
+            raise UsageError("A space's shape and choices must be whole numbers above 0.")
+        seen = sum(math.prod(field.shape) + sum(field.choices) for field in fields)
+        limits.require(seen, limits.VALUES, "The values of one observation")
+        chosen = max(math.prod(actions.shape), actions.width)
+        limits.require(chosen, limits.VALUES, "The values of one action")
+
+    @property
+    def observation_bytes(self) -> int:
+        return sum(array.nbytes for array in self.observations.zeros())
 
     def all_legal(self, *batch: int) -> np.ndarray | None:
         """Masks that allow everything, or None if the environment has no masks."""

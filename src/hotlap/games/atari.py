@@ -20,8 +20,12 @@ class Arguments(Settings):
     )
     life_loss: bool = setting(True, "For learning, a lost life ends an episode.")
     clip_rewards: bool = setting(True, "For learning, a reward is its sign.")
-    full_action_space: bool = setting(False, "All 18 actions, not only those that the game uses.")
-    size: int = setting(84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=160)
+    full_action_space: bool = setting(
+        False, "All 18 actions, not only those that the game uses.", fixed=True
+    )
+    size: int = setting(
+        84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=160, fixed=True
+    )
 
 
 class Game(Task):

@@ -36,7 +36,9 @@ _ALL = moves.combinations(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(game.Arguments):
-    repeat: int = setting(6, "The frames that a move with no counts lasts.", minimum=1, maximum=60)
+    repeat: int = setting(
+        6, "The frames that a move with no counts lasts.", minimum=1, maximum=60, fixed=True
+    )
     difficulty: int = setting(3, "The game's own setting.", minimum=0, maximum=7)
 
 

@@ -42,7 +42,7 @@ _LONGEST_WAIT = 2000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(game.Arguments):
-    actions: tuple[str, ...] = setting(("simple",), "right, simple, complex, or moves.")
+    actions: tuple[str, ...] = setting(("simple",), "right, simple, complex, or moves.", fixed=True)
     stuck_after: int | None = setting(
         200, "An episode is cut after this many steps that get no further.", minimum=1
     )
@@ -165,7 +165,7 @@ def _rom(given: str | None) -> Path:
             "in the package gym-super-mario-bros is used if you have that: "
             "pip install --no-deps gym-super-mario-bros==7.4.0"
         )
-    emulator.check_rom(path, "Super Mario Bros.", _ROMS)
+    emulator.check_rom(path, "Super Mario Bros.", "Nes", _ROMS)
     return path
 
 

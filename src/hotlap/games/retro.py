@@ -50,9 +50,9 @@ class _Integration:
 
     def rom(self, given: str | None) -> Path:
         if given:
-            emulator.check_rom(
-                Path(given), self.name, Path(self.path("rom.sha")).read_text().split()
-            )
+            console = self.name.removesuffix("-v0").rpartition("-")[2]
+            digests = Path(self.path("rom.sha")).read_text().split()
+            emulator.check_rom(Path(given), self.name, console, digests)
             return Path(given)
         try:
             return Path(self._data.get_original_romfile_path(self.name, self._everywhere))
@@ -63,11 +63,15 @@ class _Integration:
             ) from None
 
     def state(self, given: str | None) -> bytes | None:
-        name = given or self.json("metadata.json").get("default_state")
+        states, about = (
+            self._data.list_states(self.name, self._everywhere),
+            self.json("metadata.json"),
+        )
+        usual = [*about.get("default_player_state", [])[:1], about.get("default_state")]
+        name = given or next((name for name in usual if name in states), usual[-1])
         if name is None:
             return None
         if not Path(name).is_absolute():
-            states = self._data.list_states(self.name, self._everywhere)
             name = self.path(f"{choose(name.removesuffix('.state'), states, 'start state')}.state")
         try:
             with gzip.open(name) as file:
@@ -104,6 +108,7 @@ class RetroGame(EmulatedGame):
                 if not console.data.load(files.path("data.json"), files.path("scenario.json")):
                     raise UsageError(f"stable-retro could not read its own files for {name}.")
                 self._start = start or console.save()
+                console.load(self._start)
             super().__init__(given, render_mode, buttons=console.buttons, sets={"all": self._all()})
             stack.pop_all()
         if scripted:

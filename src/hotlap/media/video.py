@@ -21,13 +21,15 @@ class Video(Screen):
     def __init__(self, path: Path, show_observation: bool) -> None:
         super().__init__(show_observation)
         self._path, self._frames, self._open = path, 0, contextlib.ExitStack()
-        self._partial = self._open.enter_context(files.replacing(path))
         try:
             if path.is_dir():
                 raise UsageError(f"{path} is a folder. Name a file for the video.")
             path.parent.mkdir(parents=True, exist_ok=True)
+            self._partial = self._open.enter_context(files.replacing(path))
             self._partial.touch()
         except OSError as error:
+            with contextlib.suppress(OSError):
+                self._open.close()
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 
     @abc.abstractmethod

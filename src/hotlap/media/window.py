@@ -12,7 +12,7 @@ _INSTEAD = "Write a video instead: --video FILE.mp4"
 
 
 class Window(Screen):
-    def __init__(self, title: str, show_observation: bool) -> None:
+    def __init__(self, show_observation: bool) -> None:
         super().__init__(show_observation)
         # With no display, SDL would quietly draw where nobody can see.
         displays = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
@@ -21,7 +21,7 @@ class Window(Screen):
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         import pygame
 
-        self._pygame, self._title, self._clock = pygame, title, pygame.time.Clock()
+        self._pygame, self._clock = pygame, pygame.time.Clock()
         try:
             pygame.display.init()
         except pygame.error as error:
@@ -35,7 +35,7 @@ class Window(Screen):
         pygame.display.init()  # An environment that draws with pygame ends it as it closes.
         if (surface := pygame.display.get_surface()) is None:
             surface = pygame.display.set_mode(enlarged_size(picture), pygame.RESIZABLE)
-            pygame.display.set_caption(self._title)
+            pygame.display.set_caption("Hotlap")
         for event in pygame.event.get():
             if event.type == pygame.QUIT or getattr(event, "key", None) == pygame.K_ESCAPE:
                 raise Closed

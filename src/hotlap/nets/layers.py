@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from hotlap.core import limits
+
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
 def orthogonal(rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> np.ndarray:
+    limits.require(inputs * outputs, limits.WEIGHTS, "The weights of one layer")
     q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
     q *= np.sign(np.diag(r))
     return np.ascontiguousarray(gain * (q if inputs >= outputs else q.T), np.float32)
@@ -47,6 +50,7 @@ class Dense(eqx.Module):
 
     @classmethod
     def new(cls, rng: np.random.Generator, inputs: int, outputs: int, noisy: bool) -> "Dense":
+        limits.require(inputs * outputs, limits.WEIGHTS, "The weights of one layer")
         bound, shapes = 1 / math.sqrt(inputs), ((inputs, outputs), (outputs,))
         mean = Linear(*(rng.uniform(-bound, bound, shape).astype(np.float32) for shape in shapes))
         return cls.around(mean, noisy)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.observations import Field
+from hotlap.replay.ring import Ring
 
 _SPARE = 0.04
 """An episode begins with a frame that no step led to. This is room for one in every 25 steps."""
@@ -59,13 +60,15 @@ class Frames:
         return self._at(numbers).reshape(*numbers.shape[:-1], *self._shape)
 
     def save(self) -> dict[str, Any]:
-        used = slice(self._added)
-        arrays = {"ring": self._ring[used], "last_users": self._last_users[used]}
+        arrays = {
+            "ring": Ring(self._ring, self._added),
+            "last_users": self._last_users[: self._added],
+        }
         return arrays | {"added": self._added, "latest": self._latest, "lost": self.lost}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._added, self._latest, self.lost = saved["added"], saved["latest"], saved["lost"]
-        self._ring[: self._added] = saved["ring"]
+        Ring(self._ring, self._added).fill(saved["ring"])
         self._last_users[: self._added] = saved["last_users"]
 
     def _at(self, numbers: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from hotlap.envs.base import Step
 from hotlap.replay.frames import Frames, depth_of
 from hotlap.replay.layout import Arrays, Layout, Transitions
+from hotlap.replay.ring import Ring
 
 
 class Storage:
@@ -82,14 +83,14 @@ class Storage:
     def save(self) -> dict[str, Any]:
         return {
             "added": self.added,
-            "tables": [table[: self.added] for table in self._all_tables],
+            "tables": [Ring(table, self.added) for table in self._all_tables],
             "frames": [frames.save() for frames in self._frames.values()],
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.added = saved["added"]
         for table, rows in zip(self._all_tables, saved["tables"], strict=True):
-            table[: self.added] = rows
+            Ring(table, self.added).fill(rows)
         for frames, own in zip(self._frames.values(), saved["frames"], strict=True):
             frames.restore(own)
 

@@ -19,7 +19,7 @@ from hotlap.runners.history import History
 from hotlap.runners.selection import Selection
 from hotlap.runners.signals import StopRequest
 from hotlap.runners.trainer import Advance, Trainer
-from hotlap.runs.checkpoints import Checkpoint
+from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.logs import Log
 from hotlap.runs.settings import RunSettings
@@ -61,7 +61,10 @@ class Monitor:
     @contextlib.contextmanager
     def watching(self, folder: RunFolder) -> Iterator[None]:
         self._folder = folder
+        folder.checkpoints.set_aside_after(self.history.step)
         folder.checkpoints.sweep()
+        self._selection.forget_lost(folder.checkpoints.is_whole)
+        self._last_save = time.perf_counter()
         self._log = Log(folder.path, self.history.step, self._log_position)
         with contextlib.closing(self._log), self._stop, self._display:
             self._save()
@@ -117,6 +120,8 @@ class Monitor:
         self._seconds_timed += seconds
         if history.step >= self._next_duty:
             self._do_duties(before)
+        if 0 < self._settings.checkpoint_seconds < now - self._last_save:
+            self._save()
         rate = self.steps_per_second
         self._display.show(history.step, rate, history.recent_returns, last=self.finished)
 
@@ -198,7 +203,7 @@ class Monitor:
         with self._trainer.still():
             state["trainer"] = self._trainer.save()
             checkpoints.write(step, model, state, self._selection.best, self._selection.first)
-        self._saved_at = step
+        self._saved_at, self._last_save = step, time.perf_counter()
         checkpoints.prune(
             self._settings.keep_checkpoints, self._selection.step, self._selection.first
         )

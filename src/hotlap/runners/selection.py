@@ -1,6 +1,6 @@
 """What an evaluation means for the run: which checkpoints are kept, and whether it is done."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hotlap.core import terminal
@@ -30,26 +30,34 @@ class Selection:
     def consider(self, step: int, means: Mapping[str, float]) -> bool:
         """Make this step the best if it is. A tie goes to the weights that have trained longer."""
         by = self._settings.best_by
-        if (name := by.removeprefix("-")) not in means:
+        if (name := self._settings.metric_name(by)) not in means:
             terminal.say(
                 f"No evaluation episode reported {name!r}, so best_by has nothing to go on."
             )
             return False
-        if self.best and not _reaches(means, by, self.best["score"]):
+        if self.best and not self._reaches(means, by, self.best["score"]):
             return False
         self.best = {"step": step, "by": by, "score": means[name], "terms": self._terms}
         return True
 
+    def forget_lost(self, is_whole: Callable[[int], bool]) -> None:
+        """A run that has fallen back to an earlier checkpoint may no longer have its best."""
+        if self.step is not None and not is_whole(self.step):
+            terminal.say(f"The best checkpoint, of step {self.step:,}, is gone. The next will do.")
+            self.best = None
+        if self.first is not None and not is_whole(self.first):
+            self.first = None
+
     def is_first(self, step: int, means: Mapping[str, float]) -> bool:
-        if self.first is None and means.get(self._settings.keep_first or "", 0) > 0:
+        name = self._settings.metric_name(self._settings.keep_first or "")
+        if self.first is None and means.get(name, 0) > 0:
             self.first = step
         return self.first == step
 
     def is_enough(self, means: Mapping[str, float]) -> bool:
         target = self._settings.target
-        return target is not None and _reaches(means, *target)
+        return target is not None and self._reaches(means, *target)
 
-
-def _reaches(means: Mapping[str, float], by: str, level: float) -> bool:
-    name, sign = by.removeprefix("-"), -1 if by.startswith("-") else 1
-    return name in means and sign * means[name] >= sign * level
+    def _reaches(self, means: Mapping[str, float], by: str, level: float) -> bool:
+        name, sign = self._settings.metric_name(by), -1 if by.startswith("-") else 1
+        return name in means and sign * means[name] >= sign * level

@@ -1,94 +1,62 @@
-"""Checkpoints: a folder for each, named by its step, that appears whole or not at all."""
+"""A run's checkpoints: a folder for each, named by its step, that appears whole or not at all."""
 
-import json
+import contextlib
+import itertools
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.numpy
-
 from hotlap.agents.arrays import Arrays
-from hotlap.core import values
-from hotlap.core.errors import RunError, UsageError
-from hotlap.runs import files, stored
-
-
-class Checkpoint:
-    """`model.safetensors` is enough to act. `state.json` and its arrays hold all the rest."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self._header = json.loads((path / "state.json").read_bytes())
-            files.require_format(self._header["format"], path)
-            self.step: int = self._header["step"]
-            self.best: dict[str, Any] | None = self._header["best"]
-            self.first: int | None = self._header.get("first")
-        except UsageError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self._damaged(error) from None
-
-    def model(self) -> Arrays:
-        return self._arrays("model")
-
-    def state(self) -> dict[str, Any]:
-        try:
-            return stored.put_back(self._header["state"], self._arrays("state"))
-        except KeyError as error:
-            raise self._damaged(error) from None
-
-    def _arrays(self, name: str) -> Arrays:
-        try:
-            return safetensors.numpy.load_file(self.path / f"{name}.safetensors")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise self._damaged(error) from None
-
-    def _damaged(self, error: Exception) -> UsageError:
-        return UsageError(
-            f"The checkpoint {self.path} is damaged ({error}). Choose another with --checkpoint, "
-            "or move this one away to go on from the one before."
-        )
+from hotlap.core import terminal, values
+from hotlap.core.errors import UsageError
+from hotlap.runs import checkpoint, files
+from hotlap.runs.checkpoint import Checkpoint
+from hotlap.runs.segments import Index, Segments
+from hotlap.runs.tensors import Damaged
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, run: Path) -> None:
+        self._run, self._folder, self._segments = run, run / "checkpoints", Segments(run / "replay")
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
 
     def open(self, which: str | int | None = None) -> Checkpoint:
-        """`best`, `last`, `first` or a step. With None: the best if there is one, else the last."""
-        steps = self.steps()
-        if not steps:
-            raise UsageError(f"{self._folder.parent} has no checkpoint. Train it again.")
+        """`best`, `last`, `first` or a step. With None: the best if there is one, else the last.
+
+        Its model is whole. `last` and None pass over what is damaged, and say so.
+        """
         which = which.lower() if isinstance(which, str) else which
-        if which == "first" and (which := Checkpoint(self._path(steps[-1])).first) is None:
+        if which not in (None, "best", "last", "first"):
+            return self._at(which)
+        last = self._newest(Checkpoint.model)
+        step = last.first if which == "first" else (last.best or {}).get("step")
+        if which == "last" or (which is None and step is None):
+            return last
+        if step is None:
+            why = {"best": "it was not evaluated during training", "first": "none met keep_first"}
             raise UsageError(
-                f"No evaluation of {self._folder.parent} has met its keep_first, so there is no "
-                "first checkpoint. Use --checkpoint best or last."
+                f"{self._run} has no {which} checkpoint, because {why[str(which)]}. "
+                "Use --checkpoint last."
             )
-        if which in (None, "best", "last"):
-            last = Checkpoint(self._path(steps[-1]))
-            if which == "best" and not last.best:
-                raise UsageError(
-                    f"{self._folder.parent} has no best checkpoint, because it was not evaluated "
-                    "during training. Use --checkpoint last."
-                )
-            if which == "last" or not last.best:
-                return last
-            which = last.best["step"]
-        try:
-            step = values.convert(which, int)
-        except ValueError:
-            step = None
-        if step not in steps:
-            choices = ", ".join(["best", "last", *map(str, steps)])
-            raise UsageError(f"There is no checkpoint {which!r}. Choose from: {choices}.")
-        return Checkpoint(self._path(step))
+        if which is None and not self.is_whole(step):
+            terminal.say(
+                f"The best checkpoint, of step {step:,}, is damaged or gone: using the last."
+            )
+            return last
+        return self._at(step)
+
+    def to_resume(self) -> Checkpoint:
+        """The newest of which every file is whole."""
+        return self._newest(Checkpoint.check_all)
+
+    def is_whole(self, step: int) -> bool:
+        """Whether its model is."""
+        with contextlib.suppress(Damaged):
+            return bool(self._read(step).model())
+        return False
 
     def write(
         self,
@@ -98,37 +66,80 @@ class Checkpoints:
         best: Mapping[str, Any] | None,
         first: int | None = None,
     ) -> None:
-        """`state` is made of dicts, lists, JSON's values and NumPy arrays."""
-        arrays: Arrays = {}
-        header = {"format": files.FORMAT, "step": step, "best": best, "first": first}
-        header["state"] = stored.take_out(state, arrays)
+        """The newest checkpoint has to be an earlier moment of the same history."""
         partial = self._path(step).with_suffix(files.PARTIAL)
+        marks, before = {"step": step, "best": best, "first": first}, self._rings_of_newest(1)
         try:
-            partial.mkdir(parents=True)
-            for name, contents in (("model", model), ("state", arrays)):
-                safetensors.numpy.save_file(contents, partial / f"{name}.safetensors")
-                files.sync(partial / f"{name}.safetensors")
-            files.write_durably(partial / "state.json", json.dumps(header).encode())
-            partial.rename(self._path(step))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise RunError(
-                f"Cannot write the checkpoint {self._path(step)}: {error}. "
-                "The earlier ones are unharmed: make room, and resume the run."
-            ) from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            with files.writing(self._path(step)):
+                partial.mkdir(parents=True)
+                checkpoint.write(partial, marks, model, state, self._segments, (before or [{}])[0])
+                partial.rename(self._path(step))
+                files.sync(self._folder)
+        except Exception:
+            self.sweep()
+            raise
 
     def prune(self, keep: int, *chosen: int | None) -> None:
-        """Remove all but the newest `keep` and the `chosen`."""
+        """Remove all but the newest `keep` and the `chosen`, which keep no replay."""
         for step in self.steps()[:-keep]:
             if step not in chosen:
                 self._path(step).rename(self._path(step).with_suffix(files.PARTIAL))
-        self.sweep()
+        self.sweep(keep)
 
-    def sweep(self) -> None:
-        """Remove what an interrupted write or removal left."""
+    def sweep(self, keep: int | None = None) -> None:
+        """Remove what an interrupted write or removal left, and replay that is no longer needed."""
         for path in self._folder.glob(f"*{files.PARTIAL}"):
             shutil.rmtree(path)
+        if self._segments.folder.is_dir() and (needed := self._rings_of_newest(keep)) is not None:
+            self._segments.keep_only(needed)
+
+    def set_aside_after(self, step: int) -> None:
+        """Those that a resume has passed over are kept under another name."""
+        for path in (self._path(later) for later in self.steps() if later > step):
+            names = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
+
+    def _rings_of_newest(self, count: int | None) -> list[Index] | None:
+        """None if one of them cannot be read."""
+        with contextlib.suppress(UsageError):
+            return [self._read(step).rings for step in self.steps()[::-1][:count]]
+        return None
+
+    def _newest(self, check: Callable[[Checkpoint], object]) -> Checkpoint:
+        faults: list[str] = []
+        for step in reversed(self.steps()):
+            try:
+                check(found := self._read(step))
+            except Damaged as error:
+                faults.append(f"The checkpoint of step {step:,} is damaged: {error}.")
+                continue
+            if faults:
+                terminal.say("\n".join([*faults, f"Using that of step {step:,}."]))
+            return found
+        if faults:
+            raise UsageError(f"{faults[0]} No earlier one is whole either.")
+        resume = terminal.command("hotlap", "resume", self._run)
+        raise UsageError(f"{self._run} has no checkpoint. If it had only just begun: {resume}")
+
+    def _at(self, which: str | int) -> Checkpoint:
+        try:
+            step = values.convert(which, int)
+        except ValueError:
+            step = None
+        if step not in (steps := self.steps()):
+            choices = ", ".join(["best", "last", *map(str, steps)])
+            raise UsageError(f"There is no checkpoint {which!r}. Choose from: {choices}.")
+        try:
+            (found := self._read(step)).model()
+        except Damaged as error:
+            raise UsageError(
+                f"The checkpoint of step {step:,} is damaged: {error}. "
+                "Choose another with --checkpoint."
+            ) from None
+        return found
+
+    def _read(self, step: int) -> Checkpoint:
+        return Checkpoint(self._path(step), self._segments)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"{step:012d}"

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class Config:
     """What a settings file holds. `env`, `algo` and `network` are names, never code.
 
     `automatic` holds what was asked for, of the settings that Hotlap worked out for a run and
-    that nobody has edited since.
+    that nobody has edited since. `inherited` names the unedited ones that came from its preset.
     """
 
     env: str | None = None
@@ -40,6 +40,7 @@ class Config:
     preset: str | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inherited: Set[str] = frozenset()
     env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -72,9 +73,9 @@ def read_run(path: Path) -> tuple[Config, Record]:
             changes=tuple(table.get("changes", ())),
         )
         return _config(data, path), record
-    except UsageError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except UsageError as error:
+        raise error if str(path) in str(error) else UsageError(f"In {path}: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{path} is damaged, or is not a run's own file: {error!r}.") from None
 
 
@@ -92,12 +93,15 @@ def write_run(path: Path, config: Config, record: Record) -> None:
             name: {"asked": _or_none(asked), "got": data[name]}
             for name, asked in config.automatic.items()
         },
+        "inherited": {name: data[name] for name in sorted(config.inherited)},
         "schedules": dict(record.spans),
         "platform": dict(record.platform),
         "spaces": record.spec.to_dict(),
     }
-    with files.replacing(path) as partial:
-        partial.write_bytes(tomli_w.dumps(data).encode())
+    contents = tomli_w.dumps(data).encode()
+    tomlfile.parse(contents, path)  # What is beyond the limits could never be opened again.
+    with files.writing(path), files.replacing(path) as partial:
+        partial.write_bytes(contents)
 
 
 def stored_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +122,9 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     for name, value in rest.items():
         if isinstance(value, dict):
             raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
-    return Config(**names, **tables, settings=rest, automatic=_automatic(data))
+    return Config(
+        **names, **tables, settings=rest, automatic=_automatic(data), inherited=_inherited(data)
+    )
 
 
 def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,6 +138,13 @@ def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:
                 and entry.get("got") == data.get(name)
             }
     return {}
+
+
+def _inherited(data: Mapping[str, Any]) -> Set[str]:
+    match data:
+        case {"record": {"inherited": dict(table)}}:
+            return {name for name, value in table.items() if value == data.get(name)}
+    return frozenset()
 
 
 def _or_none(value: Any) -> Any:
@@ -164,6 +177,6 @@ def _restore(value: Any, path: Path) -> Any:
         case {"python": str(text), **others} if not others:
             try:
                 return ast.literal_eval(text)
-            except (ValueError, SyntaxError, TypeError):
-                raise UsageError(f"In {path}, {text!r} is not a Python literal.") from None
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                raise UsageError(f"In {path}, {text[:80]!r} is not a Python literal.") from None
     return value

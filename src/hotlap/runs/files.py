@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotlap.core.errors import UsageError
+import safetensors
 
-FORMAT = 1
-"""The version of everything stored in a run folder."""
+from hotlap.core.errors import RunError, UsageError
+
+FORMAT = 2
+"""The version of everything stored in a run folder. Every earlier one is read too."""
 
 PARTIAL = ".partial"
 CONFIG = "config.toml"
@@ -21,9 +23,9 @@ def slug(name: str) -> str:
 
 
 def require_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise UsageError(
-            f"{path} has format {version!r}, and this Hotlap reads format {FORMAT}. "
+            f"{path} has format {version!r}, and this Hotlap reads up to format {FORMAT}. "
             "If a newer Hotlap wrote it, upgrade."
         )
 
@@ -41,10 +43,32 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         sync(partial)
         partial.replace(path)
+        sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Say what a failure to write means for the run."""
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(
+            f"Cannot write {path}: {error}. What was saved before is unharmed: "
+            "make room, and resume the run."
+        ) from None
+
+
 def sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if not path.is_dir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return
+    with contextlib.suppress(OSError):  # Windows and some network disks cannot.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

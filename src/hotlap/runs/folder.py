@@ -10,8 +10,8 @@ from pathlib import Path
 import filelock
 
 from hotlap.core import terminal
-from hotlap.core.errors import UsageError
-from hotlap.runs import files
+from hotlap.core.errors import RunError, UsageError
+from hotlap.runs import files, series
 from hotlap.runs.checkpoints import Checkpoints
 from hotlap.runs.series import Series
 
@@ -24,14 +24,14 @@ class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / files.CONFIG
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path)
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunFolder":
         """A curriculum stands for its latest run."""
         folder = cls(path)
-        if (series := Series.at(folder.path)) and series.begun:
-            return cls(series.begun[-1])
+        if (several := Series.at(folder.path)) and several.begun:
+            return cls(several.begun[-1])
         if not folder.config.is_file():
             inside = sorted(folder.path.glob("*/config.toml"))
             hint = f"Did you mean {inside[-1].parent}?" if inside else "Check the path."
@@ -53,9 +53,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Choose another --out, or go on with it: "
                 + terminal.command("hotlap", "resume", self.path)
             )
-        if self.path.exists() and (
-            not self.path.is_dir() or any(path.name != _LOCK for path in self.path.iterdir())
-        ):
+        if self.path.exists() and (not self.path.is_dir() or not self._is_empty()):
             raise UsageError(
                 f"{self.path} exists and is not an empty folder. Choose another --out."
             )
@@ -70,7 +68,7 @@ class RunFolder:
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
-            if all(path.name == _LOCK for path in self.path.iterdir()):
+            if self._is_empty():
                 shutil.rmtree(self.path)
 
     @contextlib.contextmanager
@@ -98,8 +96,17 @@ class RunFolder:
             return False
 
     def copy_to(self, other: "RunFolder") -> None:
-        skip = shutil.ignore_patterns(_LOCK)
-        shutil.copytree(self.path, other.path, ignore=skip, dirs_exist_ok=True)
+        """All but the config, which makes a folder a run and so has to come last."""
+        skip = shutil.ignore_patterns(_LOCK, files.CONFIG, f"*{files.PARTIAL}")
+        try:
+            shutil.copytree(self.path, other.path, ignore=skip, dirs_exist_ok=True)
+        except OSError as error:
+            raise RunError(f"Cannot copy the run to {other.path}: {error}") from None
+
+    def _is_empty(self) -> bool:
+        """Apart from what a process leaves that is killed as it makes the run."""
+        spare = (_LOCK, files.CONFIG + files.PARTIAL, series.FILE + files.PARTIAL)
+        return all(path.name in spare for path in self.path.iterdir())
 
     def _make(self) -> bool:
         try:

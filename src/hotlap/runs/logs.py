@@ -1,5 +1,6 @@
 """`metrics.jsonl` and the TensorBoard events, which hold the same rows."""
 
+import contextlib
 import json
 import os
 import time
@@ -10,33 +11,42 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from hotlap.runs import files
+
+METRICS = "metrics.jsonl"
+
 
 class Log:
     """Goes on from a checkpoint: rows written after it, which will be made again, are dropped."""
 
     def __init__(self, folder: Path, step: int, position: int) -> None:
-        self._rows = (folder / "metrics.jsonl").open("ab")
-        self._rows.truncate(min(position, self._rows.tell()))
-        self._rows.seek(0, os.SEEK_END)
-        # SummaryWriter would add a thread and a multiprocessing queue for a hundred rows.
-        name = f"events.out.tfevents.{time.time_ns()}.hotlap"
-        self._events = RecordWriter(str(folder.resolve() / name))
-        self._event(file_version="brain.Event:2")
-        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._path = folder / METRICS
+        with files.writing(self._path):
+            self._rows = self._path.open("ab")
+            self._rows.truncate(min(position, self._rows.tell()))
+            self._rows.seek(0, os.SEEK_END)
+            # SummaryWriter would add a thread and a multiprocessing queue for a hundred rows.
+            name = f"events.out.tfevents.{time.time_ns()}.hotlap"
+            self._events = RecordWriter(str(folder.resolve() / name))
+            self._event(file_version="brain.Event:2")
+            self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, row: Mapping[str, float]) -> None:
-        self._rows.write(json.dumps({"step": step, **row}, allow_nan=False).encode() + b"\n")
-        self._rows.flush()
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
-        self._event(step=step, summary=Summary(value=scalars))
+        with files.writing(self._path):
+            self._rows.write(json.dumps({"step": step, **row}, allow_nan=False).encode() + b"\n")
+            self._rows.flush()
+            self._event(step=step, summary=Summary(value=scalars))
 
     def position(self) -> int:
         """Where the rows end, once they are on disk."""
-        os.fsync(self._rows.fileno())
+        with files.writing(self._path):
+            os.fsync(self._rows.fileno())
         return self._rows.tell()
 
     def close(self) -> None:
-        with self._rows:
+        # Every row was flushed as it came, so a failure here has been reported already.
+        with contextlib.suppress(OSError), self._rows:
             self._events.close()
 
     def _event(self, **contents: object) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, Self
 
-from hotlap.core import values
+from hotlap.core import limits, values
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import Settings, setting
 from hotlap.envs.episodes import Metric, parse_metrics
@@ -35,11 +35,14 @@ class RunSettings(Settings):
     )
     steps: int = setting(100_000, "Steps to train for, over all environments.", minimum=1)
     seed: int = setting(0, "The seed of all that is random.", minimum=0, fixed=True)
-    envs: int = setting(8, "Environments, over all workers.", minimum=1, fixed=True)
+    envs: int = setting(
+        8, "Environments, over all workers.", minimum=1, maximum=limits.COUNT, fixed=True
+    )
     workers: Literal["auto"] | int = setting(
         "auto",
         "Processes that step them: one a core on hogwild and ray or for a console, else none.",
         minimum=0,
+        maximum=limits.WIDTH,
     )
     gradients_per_update: int = setting(
         1, "For A3C on ray: the master averages the first this many to arrive.", minimum=1
@@ -55,7 +58,9 @@ class RunSettings(Settings):
     eval_every: Interval = setting(
         "auto", "Steps between evaluations: a tenth of the run; 0 for none.", minimum=0
     )
-    eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for none at all.", minimum=0)
+    eval_episodes: int = setting(
+        10, "Episodes in an evaluation; 0 for none at all.", minimum=0, maximum=limits.COUNT
+    )
     eval_sample: bool = setting(False, "Sample actions in evaluations, rather than take the best.")
     eval_max_steps: int | None = setting(
         None, "Cut evaluation episodes here; else at the time limit, or 10,000.", minimum=1
@@ -75,6 +80,9 @@ class RunSettings(Settings):
     checkpoint_every: Interval = setting(
         "auto", "Steps between checkpoints: a tenth of the run; 0 for the end only.", minimum=0
     )
+    checkpoint_seconds: float = setting(
+        600, "The most seconds between checkpoints, whatever the steps; 0 for no limit.", minimum=0
+    )
     keep_checkpoints: int = setting(2, "Newest checkpoints kept, beside the best.", minimum=1)
     log_every: Interval = setting(
         "auto", "Steps between rows of metrics: a hundredth of the run.", minimum=1
@@ -84,14 +92,20 @@ class RunSettings(Settings):
         super().__post_init__()
         if self.mask.lower() in ("auto", "none"):
             object.__setattr__(self, "mask", self.mask.lower())
-        names = ["return", "length", *(metric.name for metric in self.episode_metrics)]
         used = {"best_by": self.best_by, "keep_first": self.keep_first}
         for key, signed in (used | {"stop_at": self.target and self.target[0]}).items():
-            if signed and (name := signed.removeprefix("-")) not in names:
+            names = ["return", "length", *(metric.name for metric in self.episode_metrics)]
+            if signed and (name := self.metric_name(signed)) not in names:
                 raise UsageError(
                     f"{key}={getattr(self, key)} is not something that episodes record. "
                     + suggest(name, names, f"Add --metric {name}:last, or choose from {names}.")
                 )
+
+    def metric_name(self, signed: str) -> str:
+        """A key that has several metrics stands for the first of them."""
+        name = signed.removeprefix("-")
+        of_key = (metric.name for metric in self.episode_metrics if metric.key == name)
+        return name if name in ("return", "length") else next(of_key, name)
 
     @property
     def target(self) -> tuple[str, float] | None:

@@ -1,28 +1,40 @@
-"""State made of dicts, lists, JSON's values and NumPy arrays, as JSON and named arrays."""
+"""State made of dicts, lists, JSON's values, NumPy arrays and rings, as JSON and named arrays."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from hotlap.agents.arrays import Arrays
+from hotlap.replay.ring import Ring
 
 _ARRAY = "$array"
 
 
-def take_out(node: Any, arrays: Arrays, path: str = "") -> Any:
-    """`node` with each array moved to `arrays`, and its name left in its place."""
-    if isinstance(node, np.ndarray):
-        arrays[path] = np.asarray(node, order="C")
+def take_out(node: Any, arrays: dict[str, Any], rings: dict[str, Ring] | None = None) -> Any:
+    """`node` with each array moved to `arrays`, and its name left in its place.
+
+    A ring is moved to `rings`, or else is an array like any other.
+    """
+
+    def walk(node: Any, path: str) -> Any:
+        if isinstance(node, Ring) and rings is not None:
+            rings[path] = node
+        elif isinstance(node, Ring):
+            arrays[path] = node.rows[: node.added]
+        elif isinstance(node, np.ndarray):
+            arrays[path] = np.asarray(node, order="C")
+        elif isinstance(node, Mapping):
+            return {key: walk(part, f"{path}/{key}") for key, part in node.items()}
+        elif isinstance(node, list | tuple):
+            return [walk(part, f"{path}/{index}") for index, part in enumerate(node)]
+        else:
+            return node
         return {_ARRAY: path}
-    if isinstance(node, Mapping):
-        return {key: take_out(part, arrays, f"{path}/{key}") for key, part in node.items()}
-    if isinstance(node, list | tuple):
-        return [take_out(part, arrays, f"{path}/{index}") for index, part in enumerate(node)]
-    return node
+
+    return walk(node, "")
 
 
-def put_back(node: Any, arrays: Arrays) -> Any:
+def put_back(node: Any, arrays: Mapping[str, Any]) -> Any:
     if isinstance(node, dict):
         if _ARRAY in node:
             return arrays[node[_ARRAY]]

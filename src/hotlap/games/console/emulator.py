@@ -22,15 +22,17 @@ def imported(needed_by: str) -> Any:
     return importlib.import_module("stable_retro")
 
 
-def check_rom(path: Path, game: str, digests: Collection[str]) -> None:
+def check_rom(path: Path, game: str, console: str, digests: Collection[str]) -> None:
     """Another revision of a game keeps its variables elsewhere, and would be silently misread."""
     if not path.is_file():
         raise UsageError(f"There is no ROM {path}. Give its path with --env-arg rom=PATH.")
-    suffixes = imported(game).data.EMU_EXTENSIONS
+    # The suffix chooses the emulator, and another console's may crash on the ROM.
+    known = imported(game).data.EMU_EXTENSIONS
+    suffixes = [suffix for suffix in known if known[suffix] == console] or list(known)
     if path.suffix not in suffixes:
         raise UsageError(
-            f"The name of the ROM {path} has to say which console it is for, by ending in one of "
-            f"{' '.join(sorted(suffixes))}. Unpack or rename it."
+            f"The name of the ROM {path} has to end in {' or '.join(suffixes)}. "
+            "Unpack or rename it."
         )
     with path.open("rb") as file:
         file.seek(_NES_HEADER if path.suffix == ".nes" else 0)
@@ -98,7 +100,8 @@ class Console:
         return self._emulator.get_state()
 
     def load(self, state: bytes) -> None:
-        self._emulator.set_state(state)
+        if not self._emulator.set_state(state):
+            raise UsageError(f"The emulator of {self._rom.name} rejects this start state.")
 
     def run_frame(self, held: Buttons = frozenset()) -> None:
         if held not in self._masks:

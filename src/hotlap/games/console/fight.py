@@ -10,10 +10,10 @@ def net_damage(before: Iterable[int], now: Iterable[int]) -> float:
 
     Between rounds, games refill both bars or empty them at once. Neither is damage.
     """
-    before, now = ([max(health, 0) for health in pair] for pair in (before, now))
-    if not all(before) or not any(now):
+    before, now = tuple(before), tuple(now)
+    if min(before) < 0 or not any(now):
         return 0.0
-    taken, dealt = (max(old - new, 0) for old, new in zip(before, now, strict=True))
+    taken, dealt = (max(old - max(new, 0), 0) for old, new in zip(before, now, strict=True))
     return float(dealt - taken)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image, ImageChops
 
+from hotlap.core.errors import UsageError
 from hotlap.core.settings import Settings, setting
 from hotlap.envs.observations import MIN_IMAGE_SIDE
 from hotlap.games.console import moves
@@ -23,13 +25,24 @@ class Arguments(Settings):
     """A run records the ROM's whole path and the macros themselves, so it opens from anywhere."""
 
     rom: str | None = setting(None, "The ROM's path.")
-    actions: tuple[str, ...] = setting(("all",), "Sets of actions, and moves such as RIGHT+A.")
-    macros: Any = setting(None, "A TOML file of named moves, which become further actions.")
-    repeat: int = setting(4, "The frames that a move with no counts lasts.", minimum=1, maximum=60)
-    random_start: int = setting(
-        30, "An episode begins with one random action, for up to this many frames.", minimum=0
+    actions: tuple[str, ...] = setting(
+        ("all",), "Sets of actions, and moves such as RIGHT+A.", fixed=True
     )
-    size: int = setting(84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=256)
+    macros: Any = setting(
+        None, "A TOML file of named moves, which become further actions.", fixed=True
+    )
+    repeat: int = setting(
+        4, "The frames that a move with no counts lasts.", minimum=1, maximum=60, fixed=True
+    )
+    random_start: int = setting(
+        30,
+        "An episode begins with one random action, for up to this many frames.",
+        minimum=0,
+        maximum=3600,
+    )
+    size: int = setting(
+        84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=256, fixed=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,6 +69,14 @@ class Game(gym.Env, abc.ABC):
         built = moves.build(
             given.actions, given.macros or {}, sets=sets, buttons=buttons, repeat=given.repeat
         )
+        for move in built:
+            if any(
+                len(list(run)) % self.frames_in_a_tick for _, run in itertools.groupby(move.frames)
+            ):
+                raise UsageError(
+                    f"This game reads its buttons every {self.frames_in_a_tick} frames, so repeat "
+                    f"and the counts of {move.name} have to be multiples of that."
+                )
         self.action_names = [move.name for move in built]
         self._moves = [move.frames[:: self.frames_in_a_tick] for move in built]
         self._size, self._random_start = given.size, given.random_start // self.frames_in_a_tick
@@ -83,13 +104,18 @@ class Game(gym.Env, abc.ABC):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._restart()
-        self._screens = []
         # The game itself is deterministic, and a policy could learn one episode by heart.
         move = self._moves[self.np_random.integers(len(self._moves))]
         length = self.np_random.integers(self._random_start + 1)
-        frames = [frozenset(), *(move[index % len(move)] for index in range(length))]
-        self._stack = np.repeat(self._run(frames)[0], _STACK, axis=0)
+        while True:
+            self._restart()
+            self._screens = []
+            held = (move[index % len(move)] for index in range(length))
+            picture, _, ended = self._run([frozenset(), *held])
+            if not (ended and length):
+                break
+            length //= 2
+        self._stack = np.repeat(picture, _STACK, axis=0)
         return self._stack, self._info()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:

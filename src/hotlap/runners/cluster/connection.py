@@ -7,7 +7,6 @@ import signal
 import site
 import sys
 import sysconfig
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,8 @@ from ray._private import ray_constants
 
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
+from hotlap.envs.processes import Remote
+from hotlap.runners.cluster.janitor import MARK, Janitor
 
 _PRIVATE = {
     # With 0, Ray listens on loopback only, on Linux too.
@@ -43,18 +44,20 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _private(workers: int) -> Iterator[None]:
-    # The path of a socket in this folder has to be short, and macOS's own temporary folder is not.
-    parent = None if os.name == "nt" else "/tmp"
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
-        )
+        janitor = stack.enter_context(contextlib.closing(Remote(Janitor, "Ray")))
+        janitor.receive()
+        janitor.send("folder")
+        folder = janitor.receive()
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # noqa: PTH100
         stack.enter_context(_environment({**_PRIVATE, "PYTHONPATH": paths}))
         stack.enter_context(_loopback_only())
         options = {"num_cpus": workers, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
-        with _initialised(address="local", include_dashboard=False, _temp_dir=folder, **options):
-            yield
+        with _environment({MARK: folder}):
+            stack.enter_context(
+                _initialised(address="local", include_dashboard=False, _temp_dir=folder, **options)
+            )
+        yield
 
 
 @contextlib.contextmanager

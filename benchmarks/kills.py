@@ -1,0 +1,126 @@
+"""Runs that are killed with SIGKILL at random moments, and resumed, against runs left alone.
+
+python benchmarks/kills.py --kills 100
+
+Half the kills come at a random time while training. The others come at a random one of a save's
+operations on files. It needs fork, so it does not run on Windows.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+import hotlap
+from hotlap.api import resuming, training  # noqa: F401  (once, and not in each life)
+from hotlap.runs.folder import RunFolder
+
+_REPLAY = {"hidden": [8], "batch_size": 8, "learning_starts": 16, "train_freq": 4, "envs": 2}
+_REPLAY |= {"buffer_size": 150}
+CASES = {
+    "ppo": ("CartPole-v1", {"envs": 2, "n_steps": 16, "n_epochs": 2, "recurrent": "gru"}),
+    "a3c": ("Pendulum-v1", {"envs": 2, "runner": "sync"}),
+    "dqn": ("Taxi-v4", _REPLAY | {"n_steps": 3, "replay": "per", "target_update_interval": 50}),
+    "td3": ("Pendulum-v1", _REPLAY | {"replay": "lap"}),
+    "sac": ("Pendulum-v1", _REPLAY),
+}
+_STEPS_A_LIFE = 640
+_FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
+
+
+def doom(out, rng):
+    """Arrange for this process to be killed."""
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    in_a_save, delay, left = rng.random() < 0.5, rng.uniform(0, 0.06), [rng.randrange(60)]
+    timer, begun = threading.Timer(delay, die), []
+
+    def hook(event, arguments):
+        if event not in _FILE_EVENTS or str(out) not in str(arguments[0]):
+            return
+        if not begun and str(arguments[0]).endswith("config.toml.partial"):
+            begun.append(True)
+            if not in_a_save:
+                timer.start()
+        if begun and in_a_save:
+            left[0] -= 1
+            if left[0] < 0:
+                die()
+
+    sys.addaudithook(hook)
+
+
+def life(algo, out, steps, rng=None):
+    """Train or resume in a process of its own, as after a pre-emption. True if it was killed."""
+    if not (pid := os.fork()):
+        try:
+            if rng:
+                doom(out, rng)
+            env, settings = CASES[algo]
+            cadence = {"checkpoint_every": 96, "log_every": 40, "eval_every": 200}
+            settings |= cadence | {"eval_episodes": 1, "eval_max_steps": 20, "steps": steps}
+            if (out / "config.toml").exists():
+                hotlap.resume(out, quiet=True)
+            else:
+                hotlap.train(env, algo, preset="none", out=out, quiet=True, **settings)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status not in (0, -signal.SIGKILL):
+        sys.exit(f"{algo} failed with status {status}")
+    return bool(status)
+
+
+def outcome(out):
+    """The last and the best weights, the learning metrics, and the files."""
+    checkpoints = RunFolder(out).checkpoints
+    weights = [checkpoints.open(which).model() for which in ("last", "best")]
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    rows = [{key: value for key, value in row.items() if "second" not in key} for row in rows]
+    files = {str(path.relative_to(out)) for path in out.rglob("*") if "tfevents" not in path.name}
+    return weights, rows, sorted(files - {".lock"})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("algorithms", nargs="*", metavar="ALGO", help=" ".join(CASES))
+    parser.add_argument("--kills", type=int, default=100, help="over all the algorithms")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    algorithms = arguments.algorithms or list(CASES)
+    each = -(-arguments.kills // len(algorithms))
+    for algo in algorithms:
+        with tempfile.TemporaryDirectory() as folder:
+            alone, killed, steps = (
+                Path(folder, "alone"),
+                Path(folder, "killed"),
+                each * _STEPS_A_LIFE,
+            )
+            life(algo, alone, steps)
+            kills, reached = 0, []
+            for number in range(each):
+                kills += life(
+                    algo, killed, steps, random.Random(f"{algo} {arguments.seed} {number}")
+                )
+                reached.append(max(RunFolder(killed).checkpoints.steps(), default=None))
+            life(algo, killed, steps)
+            np.testing.assert_equal(outcome(killed), outcome(alone), err_msg=algo)
+        print(
+            f"{algo}: the same after {kills} kills, resumed from {reached} of {steps}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

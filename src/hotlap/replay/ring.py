@@ -1,0 +1,35 @@
+"""An array that is only ever appended to, around and around, as it is saved and restored."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+Pieces = Iterable[tuple[int, np.ndarray]]
+"""Consecutive rows, oldest first, each lot with the number of its first. None wraps around."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Row number `i` is `rows[i % len(rows)]`. It never changes, so it is saved only once."""
+
+    rows: np.ndarray
+    added: int
+
+    @property
+    def oldest(self) -> int:
+        return max(self.added - len(self.rows), 0)
+
+    def since(self, first: int, most: int) -> Pieces:
+        """Views of at most `most` rows each."""
+        while first < self.added:
+            slot = first % len(self.rows)
+            piece = self.rows[slot : slot + min(most, self.added - first)]
+            yield first, piece
+            first += len(piece)
+
+    def fill(self, saved: np.ndarray | Pieces) -> None:
+        """From pieces, or from the used part of the array as it was."""
+        for first, piece in [(0, saved)] if isinstance(saved, np.ndarray) else saved:
+            slot = first % len(self.rows)
+            self.rows[slot : slot + len(piece)] = piece

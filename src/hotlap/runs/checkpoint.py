@@ -1,0 +1,99 @@
+"""One checkpoint. `model.safetensors` is enough to act; `state.json` leads to all the rest."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hotlap.agents.arrays import Arrays
+from hotlap.core import limits
+from hotlap.core.errors import UsageError
+from hotlap.replay.ring import Ring
+from hotlap.runs import files, stored, tensors
+from hotlap.runs.segments import Index, Segment, Segments
+from hotlap.runs.tensors import Damaged
+
+_HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
+
+
+class Checkpoint:
+    """Each part is checked and read when it is first asked for, and may raise `Damaged` then."""
+
+    def __init__(self, path: Path, segments: Segments) -> None:
+        self.path, self._segments = path, segments
+        self._model: Arrays | None = None
+        try:
+            header = _read_header(path / _HEADER)
+            self.step: int = header["step"]
+            self.best: dict[str, Any] | None = header["best"]
+            self.first: int | None = header.get("first")
+            self._state, self._checksums = header["state"], dict(header.get("files", {}))
+            rings = header.get("rings", {}).items()
+            self.rings: Index = {name: [Segment(*row) for row in rows] for name, rows in rings}
+        except UsageError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{path / _HEADER} cannot be read: {error!r}") from None
+
+    def model(self) -> Arrays:
+        if self._model is None:
+            self._model = self._arrays(_MODEL)
+        return self._model
+
+    def state(self) -> dict[str, Any]:
+        """A ring's rows are read from the disk as they are iterated over."""
+        arrays: dict[str, Any] = self._arrays(_STATE)
+        arrays |= {name: self._segments.read(rows) for name, rows in self.rings.items()}
+        try:
+            return stored.put_back(self._state, arrays)
+        except (KeyError, TypeError) as error:
+            raise Damaged(f"{self.path / _STATE} lacks {error}") from None
+
+    def check_all(self) -> None:
+        self.model()
+        self.state()
+        self._segments.check(self.rings)
+
+    def _arrays(self, name: str) -> Arrays:
+        tensors.check(self.path / name, self._checksums.get(name))
+        return tensors.read(self.path / name)
+
+
+def write(
+    path: Path,
+    marks: Mapping[str, Any],
+    model: Arrays,
+    state: Mapping[str, Any],
+    segments: Segments,
+    before: Index,
+) -> None:
+    """`marks` are the steps of this checkpoint, the best and the first."""
+    arrays: Arrays = {}
+    rings: dict[str, Ring] = {}
+    header = {"format": files.FORMAT, **marks, "state": stored.take_out(state, arrays, rings)}
+    header["rings"] = segments.write(marks["step"], rings, before)
+    parts = {_MODEL: model, _STATE: arrays}
+    header["files"] = {name: tensors.write(path / name, part) for name, part in parts.items()}
+    files.write_durably(path / _HEADER, json.dumps(header | {"sha256": _digest(header)}).encode())
+    files.sync(path)
+
+
+def _read_header(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise Damaged(f"{path} is missing")
+    limits.require(path.stat().st_size, limits.JSON_BYTES, f"The bytes of {path}")
+    try:
+        header = dict(json.loads(path.read_bytes()))
+    except RecursionError:
+        raise limits.too_deep(path) from None
+    files.require_format(header["format"], path)
+    limits.require_shallow(header, path)
+    checksum = header.pop("sha256", None)
+    if (checksum or header["format"] > 1) and checksum != _digest(header):
+        raise Damaged(f"{path} does not match its checksum")
+    return header
+
+
+def _digest(header: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(header).encode()).hexdigest()

@@ -1,0 +1,80 @@
+"""A run's replay on disk: files of consecutive rows, written once and shared by checkpoints."""
+
+import itertools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hotlap.replay.ring import Pieces, Ring
+from hotlap.runs import files, tensors
+
+_LARGEST = 64 * 2**20
+"""Bytes in a segment. Saving and restoring need no more memory than one takes."""
+
+_SMALL = 256 * 2**10
+"""A last segment below this size is written again with the new rows, so that files stay few."""
+
+_NAME = re.compile(r"\d+-\d+\.safetensors")
+
+
+class Segment(NamedTuple):
+    file: str
+    first: int
+    rows: int
+    sha256: str
+
+    @property
+    def end(self) -> int:
+        return self.first + self.rows
+
+
+Index = Mapping[str, Sequence[Segment]]
+"""The segments of each ring, oldest first."""
+
+
+class Segments:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, step: int, rings: Mapping[str, Ring], before: Index) -> Index:
+        """`before` is an earlier index of the same rings."""
+        names = (f"{step:012d}-{number}.safetensors" for number in itertools.count())
+        index = {}
+        for path, ring in rings.items():
+            index[path] = segments = self._reusable(ring, before.get(path, ()))
+            first = max(segments[-1].end if segments else 0, ring.oldest)
+            for start, rows in ring.since(first, max(_LARGEST // ring.rows[0].nbytes, 1)):
+                self.folder.mkdir(exist_ok=True)
+                checksum = tensors.write(self.folder / (name := next(names)), {"rows": rows})
+                segments.append(Segment(name, start, len(rows), checksum))
+        if any(index.values()):
+            files.sync(self.folder)
+        return index
+
+    def check(self, index: Index) -> None:
+        for segment in itertools.chain(*index.values()):
+            if not _NAME.fullmatch(segment.file):
+                raise tensors.Damaged(f"{segment.file!r} is not the name of a segment")
+            tensors.check(self.folder / segment.file, segment.sha256)
+
+    def read(self, segments: Sequence[Segment]) -> Pieces:
+        for segment in segments:
+            yield segment.first, tensors.read(self.folder / segment.file)["rows"]
+
+    def keep_only(self, indices: Collection[Index]) -> None:
+        needed = {s.file for index in indices for segments in index.values() for s in segments}
+        for path in self.folder.glob("*"):
+            if path.name not in needed and path.is_file():
+                path.unlink()
+
+    def _reusable(self, ring: Ring, segments: Sequence[Segment]) -> list[Segment]:
+        def is_there(segment: Segment) -> bool:
+            path = self.folder / segment.file
+            return path.is_file() and path.stat().st_size > segment.rows * ring.rows[0].nbytes
+
+        live = (segment for segment in segments if segment.end > ring.oldest)
+        kept = list(itertools.takewhile(is_there, live))
+        if kept and kept[-1].rows * ring.rows[0].nbytes < _SMALL:
+            kept.pop()
+        return kept

@@ -1,0 +1,46 @@
+"""Files of arrays, each known by its SHA-256."""
+
+import hashlib
+from pathlib import Path
+
+import safetensors
+import safetensors.numpy
+
+from hotlap.agents.arrays import Arrays
+from hotlap.core import machine
+from hotlap.core.errors import UsageError
+from hotlap.runs import files
+
+
+class Damaged(UsageError):
+    """A stored file is not as it was written."""
+
+
+def write(path: Path, arrays: Arrays) -> str:
+    """Returns the checksum."""
+    safetensors.numpy.save_file(arrays, path)
+    files.sync(path)
+    return _checksum(path)
+
+
+def check(path: Path, checksum: str | None) -> None:
+    """Format 1 has no checksums."""
+    if not path.is_file():
+        raise Damaged(f"{path} is missing")
+    if (size := path.stat().st_size) > machine.usable_memory():
+        raise UsageError(f"{path} has {size / 1e9:,.1f} GB, which is more than the free memory.")
+    if checksum and _checksum(path) != checksum:
+        raise Damaged(f"{path} does not match its checksum")
+
+
+def read(path: Path) -> Arrays:
+    """Of a file that has been checked."""
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise Damaged(f"{path} cannot be read: {error}") from None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,18 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hotlap.api.code import ALGORITHMS
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kills.py"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="fork and SIGKILL")
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_run_killed_at_random_moments_ends_as_one_left_alone(algo):
+    line = [sys.executable, SCRIPT, algo, "--kills=2"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.stdout.startswith(f"{algo}: the same after 2 kills"), done.stderr

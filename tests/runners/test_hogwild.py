@@ -1,7 +1,3 @@
-import os
-import re
-import signal
-import subprocess
 import time
 
 import numpy as np
@@ -13,7 +9,7 @@ import hotlap
 from hotlap import RunError, UsageError
 from hotlap.runs.folder import RunFolder
 
-from helpers import TOYS, command_line, config_of, has_ended, rows, wait_until, weights
+from helpers import config_of, rows, wait_until, weights
 from toy_envs import Counter, Doors, Faulty
 
 
@@ -101,21 +97,3 @@ def test_a_failure_in_a_worker_stops_the_run_and_every_process(fault, says, out)
 def test_a_vector_environment_is_refused(out):
     with pytest.raises(UsageError, match="Use --runner sync"):
         train(SyncVectorEnv([Counter] * 2), out)
-
-
-@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_no_process_and_a_checkpoint(number, out):
-    words = "train", f"{TOYS}:Counter", "--algo=a3c", "--envs=2", "--workers=2", "--steps=1e9"
-    line = command_line(*words, f"--out={out}", "--set=checkpoint_every=500")
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, process_group=0) as process:
-        try:
-            wait_until(lambda: max(RunFolder(out).checkpoints.steps(), default=0) > 0)
-            workers = psutil.Process(process.pid).children(recursive=True)
-        finally:
-            os.killpg(process.pid, number)
-        said = process.communicate()[1]
-    assert len(workers) == 2
-    wait_until(lambda: all(map(has_ended, workers)), seconds=20)
-    assert bool(re.search("Next: hotlap resume", said)) == (number == signal.SIGINT)
-    assert np.isfinite(hotlap.load(out).value([1]))

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ import pytest
 
 import hotlap
 from hotlap.agents.shared_learner import Gradient, average
+from hotlap.runners.cluster.janitor import MARK
 from hotlap.runs.folder import RunFolder
 
 from helpers import TOYS, command_line, has_ended, rows, run_script, wait_until, weights
@@ -135,6 +137,7 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
                 for socket in member.net_connections()
                 if socket.status == psutil.CONN_LISTEN
             ]
+            (folder,) = {member.environ().get(MARK) for member in family} - {None}
             reporting = {member.environ().get("RAY_USAGE_STATS_ENABLED", "0") for member in family}
         finally:
             process.terminate()
@@ -145,6 +148,7 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
     assert reporting == {"0"}
     assert max(row["train/staleness"] for row in rows(out)) > 0
     wait_until(lambda: all(map(has_ended, family)), seconds=30)
+    assert not Path(folder).exists()
 
 
 ON_OWN_RAY = """

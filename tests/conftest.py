@@ -28,6 +28,13 @@ def _own_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.fixture(autouse=True)
+def _no_curves(request, monkeypatch):
+    """Drawing one takes longer than most tests' training."""
+    if "test_plot" not in request.path.name:
+        monkeypatch.setattr("hotlap.api.plotting.leave_curve", lambda folder: None)
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"

@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from hotlap.api.agent import Agent
     from hotlap.api.checking import check
     from hotlap.api.evaluating import evaluate
+    from hotlap.api.exporting import export
     from hotlap.api.loading import load
     from hotlap.api.playing import play
+    from hotlap.api.plotting import plot
     from hotlap.api.resuming import resume
     from hotlap.api.session import Run
     from hotlap.api.training import train
+    from hotlap.runners.events import Event
 
 __version__ = "0.1.0"
 
@@ -36,6 +39,7 @@ __all__ = [
     "SAC",
     "TD3",
     "Agent",
+    "Event",
     "HotlapError",
     "Interrupted",
     "Policy",
@@ -45,8 +49,10 @@ __all__ = [
     "UsageError",
     "check",
     "evaluate",
+    "export",
     "load",
     "play",
+    "plot",
     "resume",
     "train",
 ]
@@ -58,13 +64,16 @@ _HOMES = {
     "SAC": "algos.sac",
     "TD3": "algos.td3",
     "Agent": "api.agent",
+    "Event": "runners.events",
     "Policy": "agents.policy",
     "Run": "api.session",
     "Scores": "agents.scores",
     "check": "api.checking",
     "evaluate": "api.evaluating",
+    "export": "api.exporting",
     "load": "api.loading",
     "play": "api.playing",
+    "plot": "api.plotting",
     "resume": "api.resuming",
     "train": "api.training",
 }

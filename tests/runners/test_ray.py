@@ -123,6 +123,29 @@ def test_on_two_nodes_a_killed_worker_is_replaced_and_every_step_counts_once(
     assert hotlap.load(out).probabilities([0])[1] > 0.8
 
 
+def test_seeds_are_spread_over_the_nodes_copied_back_and_resumed_there(cluster, tmp_path):
+    laptop, notes, out = tmp_path / "laptop", tmp_path / "notes", tmp_path / "run"
+    for folder in (laptop, notes):
+        folder.mkdir()
+    (laptop / "notes.py").write_text(NOTES.replace("0.1", "0"))
+    (laptop / "mine.py").write_text(MINE)
+    small = ["--set=hidden=8", "--set=learning_starts=16", "--set=eval_episodes=0", "--algo=dqn"]
+    first = "train", f"{laptop}/mine.py:Mine", f"--env-arg=folder={notes}", f"--out={out}", *small
+    for words in ([*first, "--seeds=2", "--steps=40"], ["resume", out, "--steps=80"]):
+        line = command_line(*words, f"--address={cluster}", "--json")
+        done = subprocess.run(line, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert [run["out"] for run in json.loads(done.stdout)["runs"]] == [
+        str(out / f"seed-{s}") for s in (0, 1)
+    ]
+    assert len({file.name.partition("-")[0] for file in notes.iterdir()}) == 2
+    assert sum(file.stat().st_size for file in notes.iterdir()) == 2 * 80
+    for folder in out.glob("seed-*"):
+        assert [row["step"] for row in rows(folder)] == [*range(1, 17), *range(20, 81, 4)]
+        assert RunFolder(folder).checkpoints.steps() == [72, 80]
+        assert RunFolder(folder).checkpoints.to_resume().step == 80
+
+
 def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
     words = "train", f"{TOYS}:Counter", "--algo=a3c", "--runner=ray", "--steps=1e9", f"--out={out}"
     line = command_line(*words, "--workers=3", "--set=checkpoint_every=500", "--set=log_every=500")

@@ -20,10 +20,11 @@ def copy(guess_run, out):
     return shutil.copytree(guess_run, out)
 
 
-def test_a_run_folder_holds_only_text_safetensors_and_events(guess_run):
+def test_a_run_folder_holds_only_text_safetensors_events_and_a_picture(guess_run):
     names = {path.name for path in contents(guess_run) if "tfevents" not in path.name}
     assert names == {
         "config.toml", "metrics.jsonl", "model.safetensors", "state.safetensors", "state.json",
+        "curve.png",
     }  # fmt: skip
 
 

@@ -1,15 +1,13 @@
 """Several environments in turn, each from the weights of the one before."""
 
-import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotlap.api.plan import Plan, make_plan
 from hotlap.api.session import Run
 from hotlap.core import seeds
-from hotlap.core.errors import Interrupted, UsageError
 from hotlap.envs import source as sources
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
@@ -20,7 +18,7 @@ from hotlap.runs.series import Series
 
 Train = Callable[..., Run]
 
-_NOT_RECORDED = ("algo", "network", "address", "env_args", "eval_env_args", "quiet")
+_NOT_RECORDED = ("algo", "network", "address", "env_args", "eval_env_args", "quiet", "callback")
 """What a run's config.toml may not be able to pass on to the next."""
 
 
@@ -40,27 +38,17 @@ def require_alike(first: Plan, stages: Sequence[EnvLike]) -> None:
 
 def start(train: Train, stages: Sequence[EnvLike], out: PathLike | None, **options: Any) -> Run:
     started, found = time.perf_counter(), [sources.resolve(stage) for stage in stages]
-    folder = RunFolder.unused(f"{found[0].label}-curriculum") if out is None else RunFolder(out)
-    series = Series(folder.path, [source.name for source in found])
-    with contextlib.ExitStack() as stack:
-        if out is None or not folder.path.exists():
-            stack.callback(folder.remove_if_empty)
-        stack.enter_context(folder.created())
-        stack.enter_context(series.written())
-        with _as_one(series):
+    with RunFolder.new(out, f"{found[0].label}-curriculum") as folder:
+        series = Series(folder.path, stages=[source.name for source in found])
+        with series.written(), series.as_one():
             first = train(stages[0], out=series.folders[0], **options)
             return _finish(train, series, stages, options, first, started)
 
 
 def go_on(train: Train, resume: Train, series: Series, **options: Any) -> Run:
     """A change of settings holds for the stage under way, and for those after it."""
-    if options["out"] is not None or options["env"] is not None:
-        raise UsageError(
-            f"--out and --env are for one run, and {series.path} is a curriculum. "
-            "Name the folder of one of its stages."
-        )
     started = time.perf_counter()
-    with RunFolder(series.path).locked(), _as_one(series):
+    with RunFolder(series.path).locked(), series.as_one():
         for name in series.stages[len(series.begun) :]:
             sources.resolve_recorded(name, series.path)  # Refuses what a file may not have run.
         run = resume(RunFolder.existing(series.path).path, **options)
@@ -80,15 +68,9 @@ def _finish(
     if again["algo"] is not None and not isinstance(again["algo"], str | type):
         again["algo"] = type(again["algo"])
     for index in range(len(series.begun), len(stages)):
+        if run.cut_short:
+            break
         before, out = series.folders[index - 1 : index + 1]
         config = before / files.CONFIG
         run = train(stages[index], config=config, init_from=before, out=out, **again)
     return dataclasses.replace(run, out=series.path, seconds=time.perf_counter() - started)
-
-
-@contextlib.contextmanager
-def _as_one(series: Series) -> Iterator[None]:
-    try:
-        yield
-    except Interrupted as stop:
-        raise Interrupted(stop.signal, series.path) from None

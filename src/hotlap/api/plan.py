@@ -62,6 +62,10 @@ class Plan:
         return self.given & self.run.changed() & set(_DURING_TRAINING)
 
     @property
+    def title(self) -> str:
+        return f"{self.source.label}-{type(self.algo).__name__}"
+
+    @property
     def eval_source(self) -> Source:
         return self.source.with_args({**self.source.args, **self.eval_env_args})
 

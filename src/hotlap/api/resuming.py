@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotlap.api import code, curriculum
+from hotlap.api import code, curriculum, seeding
+from hotlap.api.beginning import Origin
 from hotlap.api.plan import Plan, make_plan, split_settings
 from hotlap.api.session import Run, Session
 from hotlap.api.training import merge_settings, train
@@ -15,6 +15,8 @@ from hotlap.core import schedules, terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
+from hotlap.runners import events
+from hotlap.runners.events import Callback
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import PathLike, RunFolder
@@ -35,7 +37,9 @@ def resume(
     eval_env_args: Mapping[str, Any] | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
+    jobs: int | str | None = None,
     quiet: bool = False,
+    callback: Callback | Sequence[Callback] | None = None,
     **settings: Any,
 ) -> Run:
     """Go on from a run's last checkpoint, to its own length or to `steps` in total.
@@ -45,11 +49,19 @@ def resume(
     """
     started = time.perf_counter()
     changes = merge_settings({"steps": steps}, set, settings)
-    if series := Series.at(RunFolder(run).path):
-        return curriculum.go_on(
-            train, resume, series, set=changes, out=out, address=address, env=env,
-            env_args=env_args, eval_env_args=eval_env_args, algo=algo, network=network, quiet=quiet,
-        )  # fmt: skip
+    callbacks, series = events.as_list(callback), Series.at(RunFolder(run).path)
+    if jobs is not None and not (series and series.seeds):
+        raise UsageError(f"--jobs is for a folder of several seeds, which {run} is not.")
+    if series and series.begun:
+        if out is not None or (env is not None and series.stages):
+            raise UsageError(f"{run} holds several runs. For that flag, name one of them.")
+        options: dict[str, Any] = {"env": env, "env_args": env_args, "eval_env_args": eval_env_args}
+        options |= {"set": changes, "algo": algo, "network": network}
+        if series.seeds:
+            means = seeding.Means(jobs, address, quiet, callbacks)
+            return seeding.go_on(resume, series, options, means)
+        options |= {"address": address, "quiet": quiet, "callback": callbacks}
+        return curriculum.go_on(train, resume, series, **options)
     folder = RunFolder.existing(run)
     fork = None if out is None else RunFolder(out)
     if fork:
@@ -88,7 +100,8 @@ def resume(
         record.spec.require(session.spec, str(folder.path), plan.source.label)
         if (record.spec.mask is None) != (session.spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
-        monitor = session.prepare(spans, checkpoint or _first_weights(record), step)
+        origin = None if checkpoint else Origin.recorded_in(record)
+        monitor = session.prepare(spans, origin.weights if origin else checkpoint, step)
         if checkpoint:
             monitor.restore(checkpoint)
         if doubts := session.doubts(record.platform):
@@ -102,7 +115,7 @@ def resume(
             record, spans=spans, platform=session.platform(), changes=(*record.changes, *made)
         )
         if fork:
-            stack.enter_context(fork.created())
+            stack.enter_context(RunFolder.new(fork.path, plan.title))
             folder.copy_to(fork)
             original.close()
         target = fork or folder
@@ -111,7 +124,7 @@ def resume(
             terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
         elif step >= plan.run.steps:
             terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
-        return session.run(target, started)
+        return session.run(target, started, callbacks)
 
 
 def _starting_point(folder: RunFolder) -> Checkpoint | None:
@@ -120,13 +133,6 @@ def _starting_point(folder: RunFolder) -> Checkpoint | None:
     if folder.checkpoints.steps() or (log.is_file() and log.stat().st_size):
         return folder.checkpoints.to_resume()
     return None
-
-
-def _first_weights(record: configs.Record) -> Checkpoint | None:
-    if record.init_from is None:
-        return None
-    path = Path(record.init_from)
-    return RunFolder.existing(path.parent.parent).checkpoints.open(path.name)
 
 
 def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:

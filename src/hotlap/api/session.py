@@ -4,19 +4,21 @@ import contextlib
 import dataclasses
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from hotlap.agents import summary
 from hotlap.agents.arrays import fill
-from hotlap.api import environments
+from hotlap.api import environments, plotting
 from hotlap.api.plan import Plan
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.runners import choice
 from hotlap.runners.evaluator import Evaluator
+from hotlap.runners.events import Callback
 from hotlap.runners.job import Job
 from hotlap.runners.monitor import Monitor
 from hotlap.runs.checkpoint import Checkpoint
@@ -39,6 +41,10 @@ class Run:
     """Without start-up, compilation, random warm-up and evaluation."""
     eval_mean: float | None
     """The mean return of the final weights."""
+    cut_short: bool = False
+    """Whether a callback or `max_seconds` stopped it."""
+    runs: tuple["Run", ...] = ()
+    """One for each of several seeds. Then the counts are sums, and the rate and score means."""
 
     def __fspath__(self) -> str:
         return str(self.out)
@@ -62,6 +68,7 @@ class Session:
         model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)
         if weights:
             model = fill(model, weights.model())
+        self._networks = summary.describe(model)
         self._place = place = choice.place_for(run, plan.algo, model)
         self.plan = dataclasses.replace(plan, run=dataclasses.replace(run, threads=place.threads))
         evaluator = None
@@ -109,12 +116,13 @@ class Session:
         doubts = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
         return doubts + ["it runs on a GPU"] * (self._place.device.platform != "cpu")
 
-    def run(self, folder: RunFolder, started: float) -> Run:
+    def run(self, folder: RunFolder, started: float, callbacks: Sequence[Callback]) -> Run:
         monitor = self._monitor
         if not self._quiet:
             terminal.say(self._introduction(folder))
-        with monitor.watching(folder):
+        with monitor.watching(folder, callbacks):
             monitor.run()
+        plotting.leave_curve(folder.path)
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)
         scores = monitor.conclude()
@@ -125,6 +133,7 @@ class Session:
             seconds=time.perf_counter() - started,
             steps_per_second=monitor.steps_per_second,
             eval_mean=scores.mean if scores else None,
+            cut_short=monitor.cut_short,
         )
 
     def _introduction(self, folder: RunFolder) -> str:
@@ -137,4 +146,7 @@ class Session:
             f"  observations  {spec.observations}",
             f"  actions       {spec.actions}",
         ]
-        return "\n".join([*lines, f"  action mask   {spec.mask}"] if spec.mask else lines)
+        lines += [f"  action mask   {spec.mask}"] * bool(spec.mask)
+        return "\n".join(
+            [*lines, *(f"  {name:<14}{text}" for name, text in self._networks.items())]
+        )

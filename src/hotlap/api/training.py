@@ -1,17 +1,19 @@
 """`hotlap.train`."""
 
-import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hotlap.api import curriculum
+from hotlap.api import curriculum, seeding
+from hotlap.api.beginning import Origin, begin
 from hotlap.api.code import AlgoLike, NetworkLike
 from hotlap.api.plan import make_plan
-from hotlap.api.session import Run, Session
+from hotlap.api.session import Run
 from hotlap.core.errors import UsageError
 from hotlap.envs.source import EnvLike
+from hotlap.runners import events
+from hotlap.runners.events import Callback
 from hotlap.runs import config as configs
 from hotlap.runs.folder import PathLike, RunFolder
 
@@ -23,6 +25,8 @@ def train(
     runner: str | None = None,
     steps: int | float | str | None = None,
     seed: int | str | None = None,
+    seeds: int | str | None = None,
+    jobs: int | str | None = None,
     envs: int | str | None = None,
     workers: int | str | None = None,
     address: str | None = None,
@@ -38,6 +42,7 @@ def train(
     device: str | None = None,
     out: PathLike | None = None,
     quiet: bool = False,
+    callback: Callback | Sequence[Callback] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a policy, and keep it in a new run folder.
@@ -48,11 +53,15 @@ def train(
     `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
 
     A list of environments is a curriculum: a run for each, from the weights of the one before.
+    `seeds` makes that many runs, `jobs` at a time. `callback` is called with each `Event`.
 
     Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
     """
     started = time.perf_counter()
-    if address and "runner" not in (set or {}):
+    callbacks = events.as_list(callback)
+    if jobs is not None and seeds is None:
+        raise UsageError("--jobs is how many of --seeds run at once. For one run, see --workers.")
+    if address and seeds is None and "runner" not in (set or {}):
         runner = runner or "ray"
     flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
     flags |= {"backend": backend, "device": device}
@@ -74,37 +83,24 @@ def train(
         eval_env_args=eval_env_args,
     )
     if stages:
+        if seeds is not None:
+            raise UsageError("A curriculum has one seed. Run it once for each, with --seed.")
         curriculum.require_alike(plan, stages)
         return curriculum.start(
             train, stages, out, algo=algo, address=address, preset=preset, config=config,
             set=settings, env_args=env_args, eval_env_args=eval_env_args, network=network,
-            init_from=init_from, quiet=quiet,
+            init_from=init_from, quiet=quiet, callback=callbacks,
         )  # fmt: skip
     if out is not None:
         RunFolder(out).require_free()
-    parent = RunFolder.existing(init_from) if init_from else None
-    weights = parent.checkpoints.open() if parent else None
-
-    with contextlib.ExitStack() as stack:
-        session = Session(plan, address, stack, quiet)
-        plan = session.plan
-        if parent:
-            require_same_meaning(parent, session)
-        spans = dict.fromkeys(plan.algo.rates(), (0, plan.run.steps))
-        session.prepare(spans, weights, 0)
-        record = configs.Record(
-            spec=session.spec,
-            spans=spans,
-            platform=session.platform(),
-            init_from=str(weights.path.resolve()) if weights else None,
+    origin = Origin.of(init_from) if init_from else None
+    if seeds is not None:
+        return seeding.start(
+            plan, origin, seeds, out, seeding.Means(jobs, address, quiet, callbacks)
         )
-        name = f"{plan.source.label}-{type(plan.algo).__name__}"
-        folder = RunFolder.unused(name) if out is None else RunFolder(out)
-        if out is None or not folder.path.exists():
-            stack.callback(folder.remove_if_empty)
-        stack.enter_context(folder.created())
-        configs.write_run(folder.config, session.plan.as_config(), record)
-        return session.run(folder, started)
+    return begin(
+        plan, origin, out, address=address, quiet=quiet, callbacks=callbacks, started=started
+    )
 
 
 def merge_settings(flags: Mapping[str, Any], *tables: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -118,18 +114,3 @@ def merge_settings(flags: Mapping[str, Any], *tables: Mapping[str, Any] | None) 
                 )
             merged[name] = value
     return merged
-
-
-def require_same_meaning(parent: RunFolder, session: Session) -> None:
-    """Refuse weights that have the right shapes, but would compute something else here."""
-    config, record = configs.read_run(parent.config)
-    record.spec.require(session.spec, str(parent.path), session.plan.source.label)
-    plan = session.plan
-    ours, theirs = plan.algo.as_dict(), config.settings
-    if theirs.get("activation_fn") != ours.get("activation_fn"):
-        raise UsageError(
-            f"The weights of {parent.path} need their own activation. "
-            f"Add --set activation_fn={theirs.get('activation_fn')}."
-        )
-    if theirs.get("log_std_init") != ours.get("log_std_init"):
-        plan.algo.refuse_unused(plan.given, "log_std_init", "on weights from --init-from")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import hotlap
-from hotlap.cli import check, evaluate, play, presets, resume, train
+from hotlap.cli import check, evaluate, export, play, plot, presets, resume, train
 from hotlap.core import terminal
 from hotlap.core.errors import HotlapError, UsageError
 
@@ -24,6 +24,8 @@ app.command("resume")(resume.command)
 app.command("eval")(evaluate.command)
 app.command("play")(play.command)
 app.command("check")(check.command)
+app.command("plot")(plot.command)
+app.command("export")(export.command)
 app.command("presets")(presets.command)
 
 

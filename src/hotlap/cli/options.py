@@ -42,6 +42,7 @@ Sample = Annotated[
     bool | None, flag("--sample/--no-sample", "Sample the actions; by default as the run did.")
 ]
 MaxSteps = Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")]
+Jobs = Annotated[Text, text("--jobs", "N", "Seeds at once; by default, all that fit.")]
 Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]
 Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
 

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import ctypes
-import dataclasses
 import json
 import math
 import os
@@ -79,9 +78,23 @@ def report(work: Callable[[], "Run"], again: list[str], address: str | None, as_
         following = terminal.command("hotlap", "resume", stop.out, *again, *cluster)
         terminal.say(f"Stopped, and saved in {stop.out}. Next: {following}")
         raise typer.Exit(128 + stop.signal) from None
-    score = "" if run.eval_mean is None else f", mean return {terminal.number(run.eval_mean)}"
-    terminal.say(f"{run.steps:,} steps in {run.seconds:.1f} s{score}.")
-    following = terminal.command("hotlap", "eval", run.out, *again)
-    terminal.say(f"The run is in {run.out}. Next: {following}")
+    for each in run.runs:
+        terminal.say(f"{each.out.name}: {_describe(each)}")
+    terminal.say(_describe(run))
+    words = (
+        ["plot", run.out] if run.runs else ["resume" if run.cut_short else "eval", run.out, *again]
+    )
+    terminal.say(f"The run is in {run.out}. Next: {terminal.command('hotlap', *words)}")
     if as_json:
-        print_json(dataclasses.asdict(run) | {"out": str(run.out)})
+        print_json(_as_json(run))
+
+
+def _describe(run: "Run") -> str:
+    score = "" if run.eval_mean is None else f", mean return {terminal.number(run.eval_mean)}"
+    return f"{run.steps:,} steps in {run.seconds:.1f} s{score}."
+
+
+def _as_json(run: "Run") -> dict[str, Any]:
+    names = ("steps", "updates", "seconds", "steps_per_second", "eval_mean")
+    data = {"out": str(run.out)} | {name: getattr(run, name) for name in names}
+    return data | ({"runs": list(map(_as_json, run.runs))} if run.runs else {})

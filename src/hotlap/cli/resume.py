@@ -18,6 +18,7 @@ def command(
     eval_env_arg: options.EvalEnvArg = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
+    jobs: options.Jobs = None,
     quiet: options.Quiet = False,
     as_json: options.Json = False,
 ) -> None:
@@ -34,6 +35,7 @@ def command(
             eval_env_args=options.arguments("--eval-env-arg", eval_env_arg),
             algo=algo,
             network=network,
+            jobs=jobs,
             quiet=quiet,
         ),
         output.own_code(env, algo, network),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -29,3 +30,11 @@ def usable_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             free.append(int(Path(path).read_text()) - psutil.Process().memory_info().rss)
     return max(min(free), 0)
+
+
+def free_gpu_memory() -> int | None:
+    """That of the first NVIDIA GPU, found without taking any. None if there is none."""
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        return int(subprocess.run(query, capture_output=True, timeout=10).stdout.split()[0]) * 2**20
+    return None

@@ -65,7 +65,8 @@ def name_of(code: Any) -> str:
     if not hasattr(code, "__qualname__"):
         code = type(code)
     place = code.__module__
-    if place.startswith(_FILE_PREFIX):
+    # On another machine, a class that came from a file has no module.
+    if place.startswith(_FILE_PREFIX) and place in sys.modules:
         place = str(sys.modules[place].__file__)
     return f"{place}:{code.__qualname__}"
 

@@ -90,7 +90,7 @@ class Actions:
         if self.discrete:
             native = actions + self._start
         else:
-            scale, centre, low, high = self._affine
+            scale, centre, low, high = self.affine
             native = np.minimum(np.maximum(actions * scale + centre, low), high)
             if not self.dtype.startswith("float"):
                 native = np.rint(native)
@@ -101,7 +101,7 @@ class Actions:
         flat = actions.reshape(len(actions), -1)
         if self.discrete:
             return (flat - self._start).astype(np.int32)
-        scale, centre, _, _ = self._affine
+        scale, centre, _, _ = self.affine
         return ((flat - centre) / np.where(scale > 0, scale, 1)).astype(np.float32)
 
     def first(self, actions: np.ndarray) -> Any:
@@ -124,7 +124,8 @@ class Actions:
         return np.array([self.low], np.int64)
 
     @functools.cached_property
-    def _affine(self) -> tuple[np.ndarray, ...]:
+    def affine(self) -> tuple[np.ndarray, ...]:
+        """The scale, centre and limits that turn a continuous action into the environment's."""
         # Arithmetic in float32 is exact at the limits only where the space itself is float32.
         dtype = np.float32 if self.dtype == "float32" else np.float64
         most = min(_UNBOUNDED, 65504.0 if self.dtype == "float16" else math.inf)

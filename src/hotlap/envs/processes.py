@@ -28,10 +28,15 @@ class Remote:
     """Builds `factory()` in a new process. Every `send` is answered by one `receive`.
 
     The first `receive` answers the building itself. The process inherits `descriptors`.
+    Only one that `may_use_gpu` sees the GPU, and it takes memory there as it needs it.
     """
 
     def __init__(
-        self, factory: Callable[[], Any], name: str, descriptors: Sequence[int] = ()
+        self,
+        factory: Callable[[], Any],
+        name: str,
+        descriptors: Sequence[int] = (),
+        may_use_gpu: bool = False,
     ) -> None:
         recipe = recipe_for(factory, name)
         self._name = name
@@ -43,9 +48,13 @@ class Remote:
             env=os.environ
             | {
                 "PYTHONPATH": os.pathsep.join(path or os.curdir for path in map(str, sys.path)),
-                # An environment written in JAX would otherwise claim most of the GPU.
-                "JAX_PLATFORMS": "cpu",
-            },
+            }
+            # Anything written in JAX would otherwise claim most of the GPU.
+            | (
+                {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+                if may_use_gpu
+                else {"JAX_PLATFORMS": "cpu"}
+            ),
             # Ctrl-C goes to the parent alone, which still needs its workers to save the run.
             start_new_session=True,
         )
@@ -65,6 +74,10 @@ class Remote:
         if succeeded:
             return value
         raise value
+
+    def interrupt(self) -> None:
+        """SIGTERM, which only a run that is training heeds."""
+        self._process.terminate()
 
     def ask_to_close(self) -> None:
         with contextlib.suppress(OSError):
@@ -100,7 +113,7 @@ def close_all(remotes: list[Remote]) -> None:
         remotes.pop().close()
 
 
-def recipe_for(factory: Callable[[], Any], name: str) -> bytes:
+def recipe_for(factory: Callable[..., Any], name: str) -> bytes:
     try:
         return cloudpickle.dumps(factory)
     except Exception as error:

@@ -207,8 +207,10 @@ def time_limit(env: gym.Env) -> int | None:
     return min(limits, default=None)
 
 
-def resolve(env: EnvLike) -> Source:
+def resolve(env: EnvLike | Source) -> Source:
     """The source of an id, a reference to code, a class, a factory or a vector environment."""
+    if isinstance(env, Source):
+        return env
     if isinstance(env, str):
         return _from_text(env.strip())
     if isinstance(env, gym.Env):

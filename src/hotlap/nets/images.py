@@ -21,6 +21,7 @@ _LAYERS = {
 }
 _LAYERS["coarse"] = _LAYERS["nature"]
 _FEATURES = 512
+_ORDER = "NHWC", "HWIO", "NHWC"
 
 
 class Convolution(eqx.Module):
@@ -58,8 +59,9 @@ class Convolution(eqx.Module):
     def plain(self, x: Images) -> Images:
         weight = self.kernel.weight.reshape(self.side, self.side, x.shape[-1], -1)
         strides, padding = (self.stride,) * 2, [(self.padding,) * 2] * 2
-        order = "NHWC", "HWIO", "NHWC"
-        outputs = jax.lax.conv_general_dilated(x, weight, strides, padding, dimension_numbers=order)
+        outputs = jax.lax.conv_general_dilated(
+            x, weight, strides, padding, dimension_numbers=_ORDER
+        )
         return outputs + self.kernel.bias
 
     def as_product(self, x: Images) -> Images:
@@ -95,24 +97,36 @@ def _product(x: Array, weight: Array) -> Array:
     return (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:-1], -1)
 
 
-def _halved(x: Images) -> Images:
-    """The mean of each square of four pixels, padded to `_halved_size`."""
-    rows, columns = (size - size % 2 for size in x.shape[1:3])
-    first, *others = (x[:, i:rows:2, j:columns:2] for i in range(2) for j in range(2))
-    gaps = (_halved_size(size) - size // 2 for size in (rows, columns))
-    padding = [(gap // 2, gap - gap // 2) for gap in gaps]
-    return jnp.pad(sum(others, first) / 4, [(0, 0), *padding, (0, 0)])
+class Halving(eqx.Module):
+    """The mean of each square of four pixels, with zeros around."""
 
+    def size_after(self, size: int) -> int:
+        """The Nature layers read every pixel only of a side of 36, 44, 52 and so on."""
+        return max(size // 2 + (4 - size // 2) % 8, 36)
 
-def _halved_size(size: int) -> int:
-    """The Nature layers read every pixel only of a side of 36, 44, 52 and so on."""
-    return max(size // 2 + (4 - size // 2) % 8, 36)
+    def __call__(self, x: Images) -> Images:
+        rows, columns = (size - size % 2 for size in x.shape[1:3])
+        first, *others = (x[:, i:rows:2, j:columns:2] for i in range(2) for j in range(2))
+        return jnp.pad(sum(others, first) / 4, [(0, 0), *self._margins(x), (0, 0)])
+
+    def plain(self, x: Images) -> Images:
+        """The same as a convolution, for an exported graph."""
+        rows, columns = (size - size % 2 for size in x.shape[1:3])
+        kernel = np.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
+        padding = [(2 * before, 2 * after) for before, after in self._margins(x)]
+        return jax.lax.conv_general_dilated(
+            x[:, :rows, :columns], kernel, (2, 2), padding, dimension_numbers=_ORDER
+        )
+
+    def _margins(self, x: Images) -> list[tuple[int, int]]:
+        gaps = (self.size_after(size) - size // 2 for size in x.shape[1:3])
+        return [(gap // 2, gap - gap // 2) for gap in gaps]
 
 
 class ImageEncoder(eqx.Module):
     convolutions: tuple[Convolution, ...]
     dense: Linear
-    halves: bool = eqx.field(static=True)
+    halving: Halving | None
 
     def __init__(
         self,
@@ -122,9 +136,9 @@ class ImageEncoder(eqx.Module):
         planar: bool,
     ) -> None:
         height, width, channels = shape
-        self.halves = architecture == "coarse"
-        if self.halves:
-            height, width = _halved_size(height), _halved_size(width)
+        self.halving = Halving() if architecture == "coarse" else None
+        if self.halving:
+            height, width = map(self.halving.size_after, (height, width))
         convolutions = []
         for index, geometry in enumerate(_LAYERS[architecture]):
             convolutions.append(
@@ -135,8 +149,8 @@ class ImageEncoder(eqx.Module):
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)
 
     def __call__(self, x: Images) -> Float[Array, "batch features"]:
-        if self.halves:
-            x = _halved(x)
+        if self.halving:
+            x = self.halving(x)
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from hotlap.core import schedules, terminal
 from hotlap.core.errors import RunError
 from hotlap.runners.display import Display
 from hotlap.runners.evaluator import Evaluator
+from hotlap.runners.events import Callback, Event, Kind
 from hotlap.runners.history import History
 from hotlap.runners.selection import Selection
 from hotlap.runners.signals import StopRequest
@@ -45,6 +46,9 @@ class Monitor:
         self._selection = Selection(settings, terms)
         self._log_position = self._next_duty = 0
         self._saved_at: int | None = None
+        self._row: dict[str, float] = {}
+        self.cut_short = False
+        """By a callback or by `max_seconds`."""
         self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -59,8 +63,8 @@ class Monitor:
             )
 
     @contextlib.contextmanager
-    def watching(self, folder: RunFolder) -> Iterator[None]:
-        self._folder = folder
+    def watching(self, folder: RunFolder, callbacks: Sequence[Callback]) -> Iterator[None]:
+        self._folder, self._callbacks = folder, callbacks
         folder.checkpoints.set_aside_after(self.history.step)
         folder.checkpoints.sweep()
         self._selection.forget_lost(folder.checkpoints.is_whole)
@@ -81,8 +85,12 @@ class Monitor:
             self._save()
 
     def run(self) -> None:
+        deadline = time.perf_counter() + (self._settings.max_seconds or math.inf)
         while not self.finished:
             self.record(self._trainer.advance(self.rates()))
+            if self._clock > deadline and not self.finished:
+                self._display.note(f"That was max_seconds={self._settings.max_seconds:g}.")
+                self.cut_short = True
 
     @property
     def signal(self) -> int | None:
@@ -94,8 +102,8 @@ class Monitor:
 
     @property
     def finished(self) -> bool:
-        has_all_steps = self.history.step >= self._settings.steps
-        return has_all_steps or self.has_reached_target or self.signal is not None
+        stopped = self.cut_short or self.signal is not None
+        return stopped or self.has_reached_target or self.history.step >= self._settings.steps
 
     @property
     def steps_per_second(self) -> float:
@@ -144,6 +152,10 @@ class Monitor:
                 if history.step in (self._selection.step, self._selection.first):
                     due.add("checkpoint")
             self._log.write(history.step, row)
+            self._row = row
+            self._tell("log")
+            if "eval" in due:
+                self._tell("evaluation")
         if "checkpoint" in due:
             self._save()
 
@@ -207,3 +219,11 @@ class Monitor:
         checkpoints.prune(
             self._settings.keep_checkpoints, self._selection.step, self._selection.first
         )
+        self._tell("checkpoint")
+
+    def _tell(self, kind: Kind) -> None:
+        def stop() -> None:
+            self.cut_short = True
+
+        for callback in self._callbacks:
+            callback(Event(kind, self.history.step, dict(self._row), self._folder.path, stop))

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hotlap.agents.arrays import Arrays
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.replay.ring import Ring
 from hotlap.runs import files, stored, tensors
 from hotlap.runs.segments import Index, Segment, Segments
-from hotlap.runs.tensors import Damaged
+from hotlap.runs.tensors import Arrays, Damaged
 
 _HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
 

@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hotlap.agents.arrays import Arrays
 from hotlap.core import terminal, values
 from hotlap.core.errors import UsageError
 from hotlap.runs import checkpoint, files
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.segments import Index, Segments
-from hotlap.runs.tensors import Damaged
+from hotlap.runs.tensors import Arrays, Damaged
 
 
 class Checkpoints:

@@ -31,6 +31,10 @@ class RunFolder:
         """A curriculum stands for its latest run."""
         folder = cls(path)
         if (several := Series.at(folder.path)) and several.begun:
+            if several.seeds:
+                raise UsageError(
+                    f"{path} holds several seeds. Name one, such as {several.begun[0]}."
+                )
             return cls(several.begun[-1])
         if not folder.config.is_file():
             inside = sorted(folder.path.glob("*/config.toml"))
@@ -39,7 +43,7 @@ class RunFolder:
         return folder
 
     @classmethod
-    def unused(cls, name: str) -> "RunFolder":
+    def _unused(cls, name: str) -> "RunFolder":
         """A new folder under `runs`, taken at once, so that two runs never get the same."""
         for number in itertools.count(1):
             folder = cls(Path("runs", f"{files.slug(name)}-{number}"))
@@ -48,7 +52,7 @@ class RunFolder:
         return folder
 
     def require_free(self) -> None:
-        if self.config.exists() or Series.at(self.path):
+        if self.config.exists() or ((several := Series.at(self.path)) and several.begun):
             raise UsageError(
                 f"{self.path} already holds a run. Choose another --out, or go on with it: "
                 + terminal.command("hotlap", "resume", self.path)
@@ -58,18 +62,20 @@ class RunFolder:
                 f"{self.path} exists and is not an empty folder. Choose another --out."
             )
 
+    @classmethod
     @contextlib.contextmanager
-    def created(self) -> Iterator[None]:
-        self.require_free()
-        self._make()
-        with self.locked():
-            self.require_free()
-            yield
-
-    def remove_if_empty(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._is_empty():
-                shutil.rmtree(self.path)
+    def new(cls, out: PathLike | None, name: str) -> Iterator["RunFolder"]:
+        """`out`, or else a folder under `runs`, locked. It is taken back if it stays empty."""
+        folder = cls._unused(name) if out is None else cls(out)
+        folder.require_free()
+        made = folder._make() or out is None
+        with folder.locked():
+            folder.require_free()
+            try:
+                yield folder
+            finally:
+                if made and folder._is_empty():
+                    shutil.rmtree(folder.path, ignore_errors=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -105,7 +111,7 @@ class RunFolder:
 
     def _is_empty(self) -> bool:
         """Apart from what a process leaves that is killed as it makes the run."""
-        spare = (_LOCK, files.CONFIG + files.PARTIAL, series.FILE + files.PARTIAL)
+        spare = (_LOCK, files.CONFIG + files.PARTIAL, series.FILE, series.FILE + files.PARTIAL)
         return all(path.name in spare for path in self.path.iterdir())
 
     def _make(self) -> bool:

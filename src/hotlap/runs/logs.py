@@ -6,14 +6,27 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from hotlap.core import limits
 from hotlap.runs import files
 
 METRICS = "metrics.jsonl"
+
+
+def read(folder: Path) -> list[dict[str, Any]]:
+    """The rows so far, without one that is half written."""
+    rows, path = [], folder / METRICS
+    if path.is_file():
+        with path.open("rb") as file:
+            while line := file.readline(limits.TOML_BYTES):
+                with contextlib.suppress(ValueError, RecursionError):
+                    rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
 
 
 class Log:

@@ -9,7 +9,7 @@ from typing import Self
 import tomli_w
 
 from hotlap.core import tomlfile
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import Interrupted, UsageError
 from hotlap.runs import files
 
 FILE = "series.toml"
@@ -17,10 +17,11 @@ FILE = "series.toml"
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """`stages` are the environments of a curriculum."""
+    """It has either `seeds`, or the environments that are the `stages` of a curriculum."""
 
     path: Path
-    stages: Sequence[str]
+    stages: Sequence[str] = ()
+    seeds: Sequence[int] = ()
 
     @classmethod
     def at(cls, path: Path) -> Self | None:
@@ -28,16 +29,18 @@ class Series:
             return None
         data = tomlfile.read(path / FILE)
         files.require_format(data.get("format"), path / FILE)
-        stages = data.get("stages")
-        if not (isinstance(stages, list) and stages and all(isinstance(s, str) for s in stages)):
-            raise UsageError(f"{path / FILE} is damaged: it does not list the runs.")
-        return cls(path, stages)
+        for key, kind in (("stages", str), ("seeds", int)):
+            items = data.get(key)
+            if isinstance(items, list) and {type(item) for item in items} == {kind}:
+                return cls(path, **{key: items})
+        raise UsageError(f"{path / FILE} is damaged: it does not list the runs.")
 
     @property
     def folders(self) -> list[Path]:
         """Those of all its runs, begun or not."""
-        labels = (files.slug(stage.rpartition(":")[2]) for stage in self.stages)
-        return [self.path / f"{number:02d}-{label}" for number, label in enumerate(labels, 1)]
+        labels = enumerate((files.slug(stage.rpartition(":")[2]) for stage in self.stages), 1)
+        names = [f"{number:02d}-{label}" for number, label in labels]
+        return [self.path / name for name in names or [f"seed-{seed}" for seed in self.seeds]]
 
     @property
     def begun(self) -> list[Path]:
@@ -46,12 +49,19 @@ class Series:
     @contextlib.contextmanager
     def written(self) -> Iterator[None]:
         """If no run has begun by the end, the file is taken back."""
-        with files.replacing(self.path / FILE) as partial:
-            partial.write_bytes(
-                tomli_w.dumps({"format": files.FORMAT, "stages": self.stages}).encode()
-            )
+        runs = {"stages": self.stages} if self.stages else {"seeds": self.seeds}
+        with files.writing(self.path / FILE), files.replacing(self.path / FILE) as partial:
+            partial.write_bytes(tomli_w.dumps({"format": files.FORMAT, **runs}).encode())
         try:
             yield
         finally:
             if not self.begun:
                 (self.path / FILE).unlink()
+
+    @contextlib.contextmanager
+    def as_one(self) -> Iterator[None]:
+        """A signal that stops one of its runs has stopped the series."""
+        try:
+            yield
+        except Interrupted as stop:
+            raise Interrupted(stop.signal, self.path) from None

@@ -71,6 +71,9 @@ class RunSettings(Settings):
     stop_at: str | None = setting(
         None, "Stop when an evaluation reaches this by `best_by`, or NAME:VALUE as in flag:0.9."
     )
+    max_seconds: float | None = setting(
+        None, "Stop after training this long in one call. A resume goes on.", positive=True
+    )
     keep_first: str | None = setting(
         None, "Keep the first checkpoint whose evaluation has this metric above 0."
     )

@@ -3,13 +3,15 @@
 import hashlib
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hotlap.agents.arrays import Arrays
 from hotlap.core import machine
 from hotlap.core.errors import UsageError
 from hotlap.runs import files
+
+Arrays = dict[str, np.ndarray]
 
 
 class Damaged(UsageError):

@@ -112,6 +112,11 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
+def largest_node() -> int:
+    """Its CPUs. A request for more would wait for ever."""
+    return int(max(node["Resources"].get("CPU", 0) for node in ray.nodes()))
+
+
 def own_modules() -> list[str]:
     """The files and packages that this process has imported, and that no installer put there."""
     installed = [*sysconfig.get_paths().values(), *site.getsitepackages(), site.USER_SITE]

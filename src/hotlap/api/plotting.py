@@ -1,0 +1,124 @@
+"""`hotlap.plot`, and the picture that every run leaves."""
+
+import collections
+import csv as tables
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError, choose
+from hotlap.media import charts
+from hotlap.runs import curves, files
+from hotlap.runs.curves import Band, Record
+from hotlap.runs.folder import PathLike
+
+_AXES = {"steps": "step", "time": "seconds"}
+_TITLES = {"steps": "steps", "time": "seconds of training"}
+_RETURNS = {"eval/return": "evaluation", "episode/return": "training"}
+
+
+class Result(NamedTuple):
+    """One configuration's last values of a metric, over its seeds.
+
+    `iqm` is their interquartile mean. `low` to `high` is its 95% interval, or NaN for one seed.
+    """
+
+    env: str
+    label: str
+    metric: str
+    seeds: int
+    steps: int
+    seconds: float
+    iqm: float
+    low: float
+    high: float
+    least: float
+    most: float
+
+
+def plot(
+    runs: PathLike | Iterable[PathLike],
+    *more: PathLike,
+    out: PathLike = "curves.png",
+    metric: str | None = None,
+    x: str = "steps",
+    csv: PathLike | None = None,
+) -> list[Result]:
+    """Draw the runs' learning curves, with those of one configuration as one, and compare them.
+
+    Each is a run, or a folder of runs. `metric` is any key of metrics.jsonl: by default the
+    evaluations' return if every run has it, else that in training. `x` is steps or time.
+    """
+    charts.require_kind(picture := Path(out).expanduser())
+    x = choose(x, _AXES, "x axis")
+    paths = [*([runs] if isinstance(runs, str | os.PathLike) else runs), *more]
+    records = curves.find(Path(path).expanduser() for path in paths)
+    metric = _metric(metric, records)
+    for record in records:
+        if not record.curve("step", metric).size:
+            terminal.say(f"{record.path} has not logged {metric}, and is left out.")
+    panels: dict[str, dict[str, Band]] = collections.defaultdict(dict)
+    results = []
+    for env, label, own in curves.grouped([r for r in records if r.curve("step", metric).size]):
+        name = f"{label} ({len(own)} seeds)" if len(own) > 1 else label
+        panels[env][name] = curves.band([record.curve(_AXES[x], metric) for record in own])
+        steps, last = np.array([record.curve("step", metric)[:, -1] for record in own]).T
+        seconds = float(np.mean([record.curve("seconds", metric)[0, -1] for record in own]))
+        if steps.min() < 0.9 * steps.max():
+            terminal.say(
+                f"The runs of {label} end from step {steps.min():,.0f} to {steps.max():,.0f}."
+            )
+        scores = map(float, [*curves.summary(last), last.min(), last.max()])
+        results.append(Result(env, label, metric, len(own), round(steps.mean()), seconds, *scores))
+    try:
+        charts.draw(panels, picture, _TITLES[x], metric)
+        if csv is not None:
+            _write_table(Path(csv).expanduser(), results)
+    except OSError as error:
+        raise UsageError(f"Cannot write {error.filename or picture}: {error.strerror}.") from None
+    return results
+
+
+def leave_curve(folder: Path) -> None:
+    """The returns of a run, or of a folder of seeds. A run does not fail for want of a picture."""
+    try:
+        records, bands = curves.find([folder]), {}
+        for metric, label in reversed(_RETURNS.items()):
+            if own := [c for record in records if (c := record.curve("step", metric)).size]:
+                bands[label] = curves.band(own)
+        title = f"{records[0].configuration['algo']} on {records[0].env}"
+        charts.draw({title: bands}, folder / "curve.png", "steps", "return")
+    except OSError as error:
+        terminal.say(f"There is no curve.png, because it could not be written: {error}")
+
+
+def _metric(asked: str | None, records: Sequence[Record]) -> str:
+    logged = [{key for row in record.rows for key in row} for record in records]
+    if not (known := sorted(set().union(*logged))):
+        raise UsageError("Nothing has been logged yet. Give a run that has trained.")
+    if asked is None:
+        everywhere = (name for name in _RETURNS if all(name in keys for keys in logged if keys))
+        asked = next(everywhere, "episode/return")
+    meant = [
+        key
+        for key in (asked, f"eval/{asked}", f"episode/{asked}", f"train/{asked}")
+        if key in known
+    ]
+    return meant[0] if meant else choose(asked, known, "logged metric")
+
+
+def _write_table(path: Path, results: Sequence[Result]) -> None:
+    def cell(value: object) -> object:
+        # A spreadsheet would run text that begins like a formula.
+        if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
+            return f"'{value}"
+        return "" if isinstance(value, float) and math.isnan(value) else value
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        tables.writer(file).writerows([Result._fields, *(map(cell, row) for row in results)])

@@ -1,0 +1,183 @@
+"""Several seeds of one plan."""
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotlap.agents.replay_learner import shape_of
+from hotlap.algos.off_policy import OffPolicy
+from hotlap.api import environments, plotting
+from hotlap.api.beginning import Origin, begin
+from hotlap.api.plan import Plan, make_plan
+from hotlap.api.session import Run
+from hotlap.core import extras, limits, machine, terminal
+from hotlap.core.errors import Interrupted, RunError, UsageError
+from hotlap.core.settings import Declared
+from hotlap.runners import jobs as running
+from hotlap.runners.events import Callback
+from hotlap.runs import config as configs
+from hotlap.runs import logs
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.series import Series
+
+_PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
+"""Roughly what a run needs, apart from its replay."""
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Means(NamedTuple):
+    """How the runs are carried out, which changes nothing that they learn."""
+
+    jobs: int | str | None
+    address: str | None
+    quiet: bool
+    callbacks: Sequence[Callback]
+
+
+def start(plan: Plan, origin: Origin | None, count: Any, out: PathLike | None, means: Means) -> Run:
+    seeds = list(range(plan.run.seed, plan.run.seed + _count("seeds", count)))
+    crowd = _Crowd(plan, len(seeds), means)
+    with RunFolder.new(out, plan.title) as folder:
+        series = Series(folder.path, seeds=seeds)
+        with series.written():
+            return crowd.run(series, [crowd.beginning(seed, origin) for seed in seeds])
+
+
+def go_on(
+    resume: Callable[..., Run], series: Series, options: Mapping[str, Any], means: Means
+) -> Run:
+    """The seeds that have not begun take the settings of the first that has."""
+    with RunFolder(series.path).locked():
+        first, named = RunFolder(series.begun[0]), {k: v for k, v in options.items() if k != "set"}
+        file, record = configs.read_run(first.config)
+        plan = make_plan(file, series.path, preset="none", settings=options["set"], **named)
+        plan = dataclasses.replace(plan, preset=file.preset or "none")
+        crowd = _Crowd(plan, len(series.seeds), means)
+        code = {"env": crowd.plan.source, "algo": type(plan.algo), "network": plan.network}
+        again = functools.partial(_resume, resume, {**options, **code, **crowd.options})
+        works = [
+            again if folder in series.begun else crowd.beginning(seed, Origin.recorded_in(record))
+            for seed, folder in zip(series.seeds, series.folders, strict=True)
+        ]
+        return crowd.run(series, works)
+
+
+def _begin(plan: Plan, origin: Any, options: Mapping[str, Any], out: Path, more: Any) -> Run:
+    address, quiet, callbacks = (options[name] for name in ("address", "quiet", "callback"))
+    return begin(plan, origin, out, address=address, quiet=quiet, callbacks=[*callbacks, *more])
+
+
+def _resume(resume: Callable[..., Run], options: Mapping[str, Any], out: Path, more: Any) -> Run:
+    return resume(out, **{**options, "callback": [*options["callback"], *more]})
+
+
+def _count(name: str, given: Any) -> int:
+    return Declared(name, int, None, minimum=1, maximum=limits.WIDTH).read(given)
+
+
+class _Crowd:
+    """The runs are here one after another, in processes, or on the nodes of a cluster."""
+
+    def __init__(self, plan: Plan, count: int, means: Means) -> None:
+        if plan.source.is_instance:
+            raise UsageError(
+                "Each seed needs its own environments. Give a function that builds them."
+            )
+        self._means, self._started = means, time.perf_counter()
+        self._on_nodes = bool(means.address) and plan.run.runner != "ray"
+        with contextlib.ExitStack() as stack:
+            fitted, spec, _ = environments.open_for_training(plan, stack)
+        self._cores = max(int(fitted.run.workers), 2 if plan.run.runner == "asl" else 1)
+        needed = _PROCESS_BYTES
+        if isinstance(fitted.algo, OffPolicy):
+            needed += shape_of(fitted.algo, spec, fitted.run.envs).bytes
+        room = [machine.cores() // self._cores, machine.usable_memory() // needed]
+        if plan.run.device != "cpu" and (free := machine.free_gpu_memory()) is not None:
+            room.append(free // _GPU_BYTES)
+        fitting = count if self._on_nodes else max(min(room), 1)
+        self._jobs = min(fitting if means.jobs is None else _count("jobs", means.jobs), count)
+        self._here = self._jobs == 1 and not self._on_nodes
+        self.plan = dataclasses.replace(plan, source=plan.source.portable(self._on_nodes))
+        self.options = {
+            "address": None if self._on_nodes else means.address,
+            "quiet": means.quiet or not self._here,
+            "callback": means.callbacks,
+        }
+
+    def beginning(self, seed: int, origin: Origin | None) -> running.Work:
+        plan = dataclasses.replace(self.plan, run=dataclasses.replace(self.plan.run, seed=seed))
+        return functools.partial(_begin, plan, origin, self.options)
+
+    def run(self, series: Series, works: Sequence[running.Work]) -> Run:
+        by_folder = dict(zip(series.folders, works, strict=True))
+        outcomes: dict[Path, Any]
+        if self._here:
+            with series.as_one():
+                outcomes = {out: _outcome(work, out) for out, work in by_folder.items()}
+        else:
+            with self._host() as host:
+                look = self._progress(series)
+                outcomes, signal = running.side_by_side(by_folder, self._jobs, host, look)
+            if signal and series.begun:
+                raise Interrupted(signal, series.path)
+            if signal:
+                raise KeyboardInterrupt
+        if failed := {out: e for out, e in outcomes.items() if isinstance(e, BaseException)}:
+            error = next(iter(failed.values()))
+            names = ", ".join(out.name for out in failed)
+            error.add_note(f"{len(failed)} of {len(works)} seeds failed: {names}.")
+            raise error
+        plotting.leave_curve(series.path)
+        return self._together(series, list(outcomes.values()))
+
+    @contextlib.contextmanager
+    def _host(self) -> Iterator[running.Host]:
+        if not self._on_nodes:
+            yield running.in_a_process
+            return
+        extras.require("ray", "--address")
+        from hotlap.runners.cluster import connection, hosting  # Ray is an extra.
+
+        with connection.connected(self._means.address, self._jobs):
+            yield functools.partial(hosting.on_a_node, min(self._cores, connection.largest_node()))
+
+    def _progress(self, series: Series) -> Callable[[], None]:
+        shown_at = time.monotonic()
+        if not self._means.quiet:
+            terminal.say(f"{len(series.seeds)} seeds, {self._jobs} at a time, in {series.path}")
+
+        def look() -> None:
+            nonlocal shown_at
+            if not self._means.quiet and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
+                shown_at, rows = time.monotonic(), map(logs.read, series.folders)
+                steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
+                terminal.say(f"Steps of each, of {self.plan.run.steps:,}: {steps}")
+
+        return look
+
+    def _together(self, series: Series, runs: Sequence[Run]) -> Run:
+        scores = [run.eval_mean for run in runs if run.eval_mean is not None]
+        return Run(
+            out=series.path,
+            steps=sum(run.steps for run in runs),
+            updates=sum(run.updates for run in runs),
+            seconds=time.perf_counter() - self._started,
+            steps_per_second=statistics.fmean(run.steps_per_second for run in runs),
+            eval_mean=statistics.fmean(scores) if scores else None,
+            cut_short=any(run.cut_short for run in runs),
+            runs=tuple(runs),
+        )
+
+
+def _outcome(work: running.Work, out: Path) -> Run | RunError:
+    """A seed that diverges does not keep the others from running."""
+    try:
+        return work(out, ())
+    except RunError as error:
+        return error

@@ -1,0 +1,30 @@
+"""`hotlap export`."""
+
+from typing import Annotated
+
+import hotlap
+from hotlap.cli import options
+from hotlap.cli.options import Text, text
+from hotlap.core import terminal
+
+
+def command(
+    run: options.RunPath,
+    out: Annotated[Text, text("--out", "FILE.onnx", "By default, policy.onnx in the run.")] = None,
+    checkpoint: options.Checkpoint = None,
+    env: Annotated[Text, text("--env", "ENV", "Accepted as elsewhere; none is built.")] = None,
+    algo: options.OwnAlgo = None,
+    network: options.Network = None,
+) -> None:
+    """Write a run's policy as ONNX."""
+    path = hotlap.export(run, out, checkpoint=checkpoint, algo=algo, network=network)
+    import onnx
+
+    graph = onnx.load(path).graph
+    terminal.say(f"The policy is in {path}.")
+    for role, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            terminal.say(f"  {role:<8}{value.name}: {dtype} [{shape}]")

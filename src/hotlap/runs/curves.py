@@ -1,0 +1,132 @@
+"""Learning curves: read from runs, grouped by configuration, and summed up over seeds."""
+
+import collections
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from hotlap.core.errors import UsageError
+from hotlap.runs import config as configs
+from hotlap.runs import files, logs
+
+_RESAMPLES, _POINTS = 2000, 200
+_CHANGES_NOTHING_LEARNED = (
+    *("seed", "threads", "device", "actor_device", "metrics", "log_every", "max_seconds"),
+    *("checkpoint_every", "checkpoint_seconds", "keep_checkpoints", "keep_first", "record_best"),
+    *("best_by", "eval_every", "eval_episodes"),
+)
+
+
+class Record(NamedTuple):
+    path: Path
+    env: str
+    configuration: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        config, record = configs.read_run(path / files.CONFIG)
+        own = {k: v for k, v in config.settings.items() if k not in _CHANGES_NOTHING_LEARNED}
+        if own.get("runner") in ("sync", "asl"):
+            own.pop("workers", None)
+        own |= configs.stored_arguments(config.env_args)
+        own |= {f"eval {k}": v for k, v in configs.stored_arguments(config.eval_env_args).items()}
+        own |= {"algo": _short(config.algo), "network": _short(config.network)}
+        own["init_from"] = record.init_from and Path(record.init_from).parent.parent.name
+        return cls(path, _short(config.env) or "", own, logs.read(path))
+
+    def curve(self, x: str, metric: str) -> np.ndarray:
+        """As (2, points)."""
+        pairs = ((row.get(x, ""), row.get(metric, "")) for row in self.rows)
+        points = [p for p in pairs if all(type(v) in (int, float) and math.isfinite(v) for v in p)]
+        return np.array(points, float).reshape(-1, 2).T
+
+
+class Group(NamedTuple):
+    env: str
+    label: str
+    records: list[Record]
+
+
+class Band(NamedTuple):
+    """The interquartile mean, and its 95% interval, which is NaN for one seed."""
+
+    x: np.ndarray
+    middle: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def find(paths: Iterable[Path]) -> list[Record]:
+    """Each path is a run, or a folder with runs in it."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not (runs := list(_runs_in(path, depth=2))):
+            raise UsageError(f"{path} is not a run folder, and holds none. Check the path.")
+        found |= {run.resolve(): run for run in runs}
+    return [Record.of(path) for path in found.values()]
+
+
+def grouped(records: Sequence[Record]) -> list[Group]:
+    """A label has the algorithm, and what differs among that algorithm's runs on that env."""
+    members = collections.defaultdict(list)
+    for record in records:
+        members[record.env, json.dumps(record.configuration, sort_keys=True, default=str)].append(
+            record
+        )
+    groups = []
+    for own in members.values():
+        env, mine = own[0].env, own[0].configuration
+        rivals = [
+            r.configuration
+            for r in records
+            if (r.env, r.configuration["algo"]) == (env, mine["algo"])
+        ]
+        differing = [
+            name for name in mine if any(other.get(name) != mine[name] for other in rivals)
+        ]
+        label = " ".join([mine["algo"], *(f"{name}={mine[name]}" for name in differing)])
+        groups.append(Group(env, label, own))
+    return groups
+
+
+def band(curves: Sequence[np.ndarray]) -> Band:
+    """Where every curve has data. Between two of its points, a curve is a straight line."""
+    first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    grid = np.unique(np.concatenate([x for x, _ in curves]))
+    grid = grid[(first <= grid) & (grid <= last)]
+    if len(grid) > _POINTS and len(curves) > 1:
+        grid = np.linspace(first, last, _POINTS)
+    return Band(grid, *summary(np.array([np.interp(grid, x, y) for x, y in curves])))
+
+
+def summary(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the first axis, which is the seeds. The interval is a percentile bootstrap."""
+    middle, seeds = interquartile_mean(scores), len(scores)
+    if seeds == 1 or not scores.size:
+        return middle, middle * np.nan, middle * np.nan
+    draws = np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, seeds))
+    low, high = np.percentile([interquartile_mean(scores[d]) for d in draws], [2.5, 97.5], axis=0)
+    return middle, low, high
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Without the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
+    cut = len(scores) // 4
+    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
+
+
+def _runs_in(path: Path, depth: int) -> Iterator[Path]:
+    if (path / files.CONFIG).is_file():
+        yield path
+    elif depth and path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _runs_in(child, depth - 1)
+
+
+def _short(name: str | None) -> str | None:
+    return name and name.rpartition(":")[2]

@@ -1,0 +1,123 @@
+import importlib.util
+from pathlib import Path
+
+import equinox as eqx
+import gymnasium as gym
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import hotlap
+from hotlap import A3C, DQN, PPO, SAC, TD3, Policy, UsageError, cli
+from hotlap.nets.statistics import Moments
+
+from helpers import opened
+from toy_envs import AnySpaces, Doors, Masked
+
+NESTED = Dict(
+    {
+        "camera": Box(0, 255, (36, 40, 3), np.uint8),
+        "parts": Tuple([Discrete(3, start=-1), MultiDiscrete([2, 4], start=[5, 0])]),
+        "place": Box(900, 1100, (2, 2), np.float64),
+        "switches": MultiBinary(3),
+    }
+)
+UNEVEN = Box(np.float32([0, -0.1]), np.float32([5, 0.1]))
+STACK = Box(0, 255, (4, 41, 74), np.uint8)
+
+
+class Features(eqx.Module):
+    layer: eqx.nn.MLP
+
+    def __init__(self, shape, *, key):
+        self.layer = eqx.nn.MLP(shape[0], 5, 6, 1, key=key)
+
+    def __call__(self, observation):
+        return self.layer(observation)
+
+
+def lively(algo, env, network):
+    """A policy whose actions depend on all its inputs, and whose normalisation does something."""
+    with opened(env) as envs:
+        spec = envs.spec
+    algo, rng = algo.fit(spec, 1, set()), np.random.default_rng(0)
+
+    def stir(part):
+        if isinstance(part, Moments):
+            centre = 1000 if part.mean.shape == (2, 2) else 0.1
+            return Moments(part.mean + centre, part.variance * centre * 3, part.samples + 9)
+        return part + np.float32(rng.normal(size=part.shape) / np.sqrt(len(part)))
+
+    model = algo.build(spec, rng, network)
+    model = jax.tree.map(stir, model, is_leaf=lambda part: isinstance(part, Moments))
+    return Policy(algo, spec, jax.device_put(model))
+
+
+def inputs_of(observation, name="observation"):
+    if isinstance(observation, dict | tuple):
+        parts = observation.items() if isinstance(observation, dict) else enumerate(observation)
+        return {k: v for key, part in parts for k, v in inputs_of(part, f"{name}.{key}").items()}
+    array = np.asarray(observation)
+    return {name: array.astype(np.float32) if array.dtype.kind == "f" else array}
+
+
+def compare(policy, path, make, episodes=4):
+    """The actions of whole episodes. The graph is given each step twice over, as a batch."""
+    session, env, actions = onnxruntime.InferenceSession(path), make(), []
+    names = [port.name for port in session.get_inputs()]
+    env.observation_space.seed(0)
+    for seed in range(episodes):
+        (observation, info), done, state = env.reset(seed=seed), False, policy.initial_state(1)[0]
+        policy.reset()
+        while not done:
+            mask = info.get("action_mask")
+            given = inputs_of(observation) | {"mask": mask, "state": state}
+            action, *after = session.run(
+                None, {name: np.stack([given[name]] * 2) for name in names}
+            )
+            expected = policy.act(observation, mask)
+            np.testing.assert_allclose(action[1], expected, atol=1e-4, strict=True)
+            state = after[0][1] if after else state
+            np.testing.assert_allclose(state, policy._state[0], atol=1e-4)
+            actions.append(action[1].tobytes())
+            observation, _, terminated, truncated, info = env.step(expected)
+            done = terminated or truncated
+    return actions
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "network"),
+    [
+        (PPO(recurrent="lstm", previous_action=True, noisy=True), Doors, None),
+        (PPO(cnn="small"), lambda: AnySpaces(NESTED, MultiDiscrete([3, 2], start=[-1, 4])), None),
+        (A3C(recurrent="gru", cnn="coarse"), lambda: AnySpaces(STACK, UNEVEN), None),
+        (PPO(), lambda: AnySpaces(actions=MultiBinary((2, 2))), Features),
+        (DQN(dueling=True, noisy=True), lambda: Masked("obs:mask", "float32"), None),
+        (DQN(), lambda: AnySpaces(Box(0, 255, (36, 36), np.uint8), Discrete(9, start=2)), None),
+        (TD3(hidden=[8]), lambda: AnySpaces(actions=UNEVEN), None),
+        (SAC(hidden=[8]), lambda: gym.make("Pendulum-v1", max_episode_steps=30), None),
+    ],
+    ids=["memory", "nested", "stack", "own network", "mask key", "grey", "td3", "sac"],
+)
+def test_onnxruntime_plays_whole_episodes_as_the_policy_does(algo, env, network):
+    policy = lively(algo, env, network)
+    assert len(set(compare(policy, hotlap.export(policy), env))) > 1
+
+
+def test_the_command_writes_a_runs_policy_and_lists_its_inputs(guess_run, capfd):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["export", str(guess_run.out), "--out", "new/my policy.onnx"])
+    assert "observation: float32 [batch, 1]" in capfd.readouterr().err
+    session = onnxruntime.InferenceSession("new/my policy.onnx")
+    assert session.run(None, {"observation": np.float32([[-1], [1], [1]])})[0].tolist() == [0, 1, 1]
+
+
+def test_bad_input_is_refused(guess_run, monkeypatch):
+    with pytest.raises(UsageError, match=r"end in \.onnx"):
+        hotlap.export(guess_run, guess_run.out / "config.toml")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match=r"\[onnx\]"):
+        hotlap.export(guess_run)
+    assert not list(Path().iterdir())

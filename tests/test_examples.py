@@ -1,0 +1,63 @@
+"""Each example, by the commands at its top."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from hotlap import cli
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def follow(monkeypatch, capfd):
+    def follow(name, *changes):
+        """What each command printed."""
+        shutil.copytree(EXAMPLES, "examples")
+        text, printed = (EXAMPLES / name).read_text(), []
+        for old, new in changes:
+            assert old in text
+            text = text.replace(old, new)
+        for line in re.findall(r"^(?:hotlap|python) .*", text, re.MULTILINE):
+            program, *words = shlex.split(line, comments=True)
+            if program == "hotlap":
+                with pytest.raises(SystemExit, match=r"^0$"):
+                    cli.main(words)
+            else:
+                monkeypatch.setattr(sys, "argv", words)
+                runpy.run_path(words[0], run_name="__main__")
+            printed.append(capfd.readouterr().out)
+        return printed
+
+    return follow
+
+
+def test_a_masked_environment_goes_from_a_file_to_onnx(follow):
+    checked, _, scored, _, exported = follow("own_environment.py")
+    assert "Nothing wrong was found" in checked
+    assert float(re.search(r"95% interval (\S+)", scored)[1]) > 0
+    # Random play packs about 0.72.
+    assert float(exported.split()[-1]) > 0.9
+
+
+def test_a_variant_of_ppo_passes_the_probes_trains_reloads_and_is_compared(follow):
+    probes, *_, scored, table = follow(
+        "own_algorithm.py", ("--seeds 5", "--seeds 2 --jobs 1 --steps 1k")
+    )
+    assert probes.count("passed") == 6
+    assert "20 episodes" in scored
+    assert [line.split()[1:3] for line in table.splitlines()[1:]] == [
+        ["Penalised", "2"],
+        ["ppo", "2"],
+    ]
+
+
+def test_optuna_drives_the_training(follow):
+    (printed,) = follow("optuna_search.py", ("[TRIALS] [STEPS]", "2 512"))
+    assert "'learning_rate'" in printed
+    assert len(list(Path("runs").iterdir())) == 2

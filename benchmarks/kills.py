@@ -36,36 +36,39 @@ _STEPS_A_LIFE = 640
 _FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
 
 
-def doom(out, rng):
-    """Arrange for this process to be killed."""
+def doom(out, number, rng):
+    """Arrange for this process to be killed, in its life of this number."""
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
-    in_a_save, delay, left = rng.random() < 0.5, rng.uniform(0, 0.06), [rng.randrange(60)]
-    timer, begun = threading.Timer(delay, die), []
+    in_a_save, timer = number % 2, threading.Timer(rng.uniform(0, 0.03), die)
+    operations_left, armed = rng.randrange(60), False
 
     def hook(event, arguments):
+        nonlocal operations_left, armed
         if event not in _FILE_EVENTS or str(out) not in str(arguments[0]):
             return
-        if not begun and str(arguments[0]).endswith("config.toml.partial"):
-            begun.append(True)
+        if armed and in_a_save and (operations_left := operations_left - 1) < 0:
+            die()
+        # Most lives get as far as a new checkpoint, so that the next has something to restore.
+        name = Path(arguments[1]).name if event == "os.rename" else ""
+        if not armed and (
+            name == "config.toml" if number % 5 == 4 else name.isdigit() and int(name)
+        ):
+            armed = True
             if not in_a_save:
                 timer.start()
-        if begun and in_a_save:
-            left[0] -= 1
-            if left[0] < 0:
-                die()
 
     sys.addaudithook(hook)
 
 
-def life(algo, out, steps, rng=None):
+def life(algo, out, steps, *fate):
     """Train or resume in a process of its own, as after a pre-emption. True if it was killed."""
     if not (pid := os.fork()):
         try:
-            if rng:
-                doom(out, rng)
+            if fate:
+                doom(out, *fate)
             env, settings = CASES[algo]
             cadence = {"checkpoint_every": 96, "log_every": 40, "eval_every": 200}
             settings |= cadence | {"eval_episodes": 1, "eval_max_steps": 20, "steps": steps}
@@ -112,7 +115,7 @@ def main():
             kills, reached = 0, []
             for number in range(each):
                 kills += life(
-                    algo, killed, steps, random.Random(f"{algo} {arguments.seed} {number}")
+                    algo, killed, steps, number, random.Random(f"{algo} {arguments.seed} {number}")
                 )
                 reached.append(max(RunFolder(killed).checkpoints.steps(), default=None))
             life(algo, killed, steps)

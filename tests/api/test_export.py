@@ -24,7 +24,7 @@ NESTED = Dict(
         "switches": MultiBinary(3),
     }
 )
-UNEVEN = Box(np.float32([0, -0.1]), np.float32([5, 0.1]))
+UNEVEN = Box(np.array([0, -0.1]), np.array([5, 0.1]), dtype=np.float64)
 STACK = Box(0, 255, (4, 41, 74), np.uint8)
 
 
@@ -64,19 +64,21 @@ def inputs_of(observation, name="observation"):
 
 
 def compare(policy, path, make, episodes=4):
-    """The actions of whole episodes. The graph is given each step twice over, as a batch."""
+    """The actions of whole episodes. Each step is the second row of a batch."""
     session, env, actions = onnxruntime.InferenceSession(path), make(), []
     names = [port.name for port in session.get_inputs()]
     env.observation_space.seed(0)
+    first = None
     for seed in range(episodes):
         (observation, info), done, state = env.reset(seed=seed), False, policy.initial_state(1)[0]
         policy.reset()
         while not done:
             mask = info.get("action_mask")
             given = inputs_of(observation) | {"mask": mask, "state": state}
-            action, *after = session.run(
-                None, {name: np.stack([given[name]] * 2) for name in names}
-            )
+            first = first or given
+            batch = {name: np.stack([first[name], given[name]]) for name in names}
+            action, *after = session.run(None, batch)
+            assert env.action_space.contains(action[1])
             expected = policy.act(observation, mask)
             np.testing.assert_allclose(action[1], expected, atol=1e-4, strict=True)
             state = after[0][1] if after else state

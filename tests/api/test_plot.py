@@ -52,6 +52,22 @@ def test_seeds_of_one_configuration_are_one_row_labelled_by_what_differs(made_up
     assert hotlap.plot("runs/b", metric="entropy")[0][2:7] == ("train/entropy", 1, 40, 4, 7)
 
 
+def test_different_experiments_are_not_taken_for_seeds_of_one(made_up, capsys):
+    argument = "[env_args]", "[env_args]\ngamma = 2"
+    changed = "changes = []", 'changes = [{step = 20, setting = "gamma", from = 0.5, to = 0.99}]'
+    made_up("a", 0, 1, ('"ppo"', '"/x/v1.py:Mine"'))
+    made_up("b", 0, 1, ('"ppo"', '"/x/v2.py:Mine"'))
+    made_up("c", 0, 1, argument)
+    made_up("c-again", 0, 1, argument)
+    made_up("d", 0, 1, argument, ("gamma = 0.99", "gamma = 0.5"))
+    made_up("e", 0, 1, argument, changed)
+    assert [result.label for result in hotlap.plot("runs")] == [
+        "v1.py:Mine", "v2.py:Mine", "ppo gamma=0.99", "ppo gamma=0.5",
+        "ppo gamma=0.99 before=['gamma=0.5 to step 20']",
+    ]  # fmt: skip
+    assert "ppo gamma=0.99 have the same seed" in capsys.readouterr().err
+
+
 def test_the_statistics_are_scipys():
     scores = np.random.default_rng(1).normal(size=11)
     expected = stats.bootstrap(

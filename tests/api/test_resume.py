@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import tomllib
 
@@ -10,7 +11,16 @@ import hotlap
 from hotlap import UsageError
 from hotlap.runs.folder import RunFolder
 
-from helpers import contents, learning_rows, rows, same_weights, train, train_from_replay, weights
+from helpers import (
+    config_of,
+    contents,
+    learning_rows,
+    rows,
+    same_weights,
+    train,
+    train_from_replay,
+    weights,
+)
 from toy_envs import Counter, Guess, make_counter
 
 
@@ -69,6 +79,39 @@ def test_exploration_targets_and_priorities_go_on_from_where_they_were(name, alg
     resumed = hotlap.resume(tmp_path / "cut", env=name, quiet=True)
     assert same_weights(weights(whole), weights(resumed))
     assert learning_rows(whole) == learning_rows(resumed)
+
+
+class OwnDice(Counter):
+    """It starts each episode alike, and draws from generators that are not `np_random`."""
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.dice, self.old = np.random.default_rng(seed), np.random.RandomState(seed)
+            self.coin = random.Random(seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.dice.random() + self.old.randn() + self.coin.gauss(), *rest
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_an_environments_own_generators_are_part_of_its_random_state(length, tmp_path):
+    options = {"learning_rate": 1e-3, "env_args": {"length": length}, "eval_episodes": 0}
+    whole = train(OwnDice, tmp_path / "whole", **options)
+    parts = hotlap.resume(
+        train(OwnDice, tmp_path / "parts", steps=32, **options), steps=64, env=OwnDice
+    )
+    assert same_weights(weights(whole), weights(parts))
+
+
+def test_another_algorithm_on_resume_is_told_and_recorded(out, capsys):
+    class Variant(hotlap.PPO):
+        pass
+
+    hotlap.resume(train(Counter, out), algo=Variant, quiet=True)
+    assert "Variant, in place of ppo" in capsys.readouterr().err
+    assert [change["from"] for change in config_of(out)["record"]["changes"]] == ["ppo"]
 
 
 def rates(run):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import hotlap
-from hotlap import Interrupted, RunError, UsageError
+from hotlap import Interrupted, UsageError
 from hotlap.runs.folder import RunFolder
 
 from helpers import config_of, rows, same_weights, train, wait_until, weights
@@ -54,9 +54,9 @@ def test_a_seed_that_had_not_begun_starts_from_the_same_weights(guess_run, out):
 def test_one_seed_that_fails_does_not_stop_the_others(out):
     def fail(event):
         if event.out.name == "seed-0" and event.step:
-            raise RunError("diverged")
+            raise ZeroDivisionError
 
-    with pytest.raises(RunError, match="1 of 2 seeds failed: seed-0"):
+    with pytest.raises(ZeroDivisionError, match="1 of 2 seeds failed: seed-0"):
         train(Counter, out, seeds=2, jobs=1, callback=fail)
     assert rows(out / "seed-1")[-1]["step"] == 64
 

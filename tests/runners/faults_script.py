@@ -6,6 +6,7 @@ python faults_script.py RUNNER ALGO
 import contextlib
 import json
 import resource
+import signal
 import sys
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def rows():
 
 def resume(**changes):
     changes = {"env_args": {"fault": None, "lonely": False}} | changes
-    return hotlap.resume(OUT, env="Awkward-v0", steps=2400, quiet=True, **changes)
+    return hotlap.resume(OUT, env="Awkward-v0", steps=20_000, quiet=True, **changes)
 
 
 @contextlib.contextmanager
@@ -84,6 +85,18 @@ def full_disk():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def require_nothing_began_anew(checkpoint):
+    state = checkpoint.state()
+    trainer = state["trainer"].get("core", state["trainer"])
+    counts = {int(n) for name, n in trainer["learner"].items() if name.endswith("count")}
+    assert counts == {state["history"]["updates"]}
+    if ALGO == "dqn":
+        assert len(trainer["replay"]["priorities"]) >= checkpoint.step
+        assert trainer["replay"]["priorities"][:1600].all()
+    else:
+        assert checkpoint.model()["normaliser.moments.0.samples"] == checkpoint.step
 
 
 def main():
@@ -113,15 +126,19 @@ def main():
         )
         resume()
 
-    last = resume()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        before = RunFolder(OUT).checkpoints.steps()[-1]
+        with pytest.raises(hotlap.Interrupted):
+            resume(callback=lambda e, n=number: e.kind == "log" and signal.raise_signal(n))
+        assert RunFolder(OUT).checkpoints.steps()[-1] > before
     steps = [row["step"] for row in rows()]
     rates = [row["train/learning_rate"] for row in rows()]
     assert steps == sorted(set(steps))
     assert rates == sorted(rates, reverse=True)
-    assert (last.updates > first.updates, last.eval_mean) == (True, -5)
+    require_nothing_began_anew(RunFolder(OUT).checkpoints.to_resume())
 
     with fails_and_keeps_the_checkpoint("diverged at step"):
-        hotlap.resume(OUT, env="Awkward-v0", steps=4000, learning_rate=1e38, quiet=True)
+        hotlap.resume(OUT, env="Awkward-v0", steps=30_000, learning_rate=1e38, quiet=True)
 
 
 if RUNNER == "ray":

@@ -56,6 +56,20 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(name, damage, whole, out, 
     assert (out / "checkpoints" / "000000000200.damaged-1").is_dir()
 
 
+def test_a_run_whose_replay_is_lost_goes_on_with_an_empty_one(whole, out, capsys):
+    shutil.rmtree(Path(shutil.copytree(whole, out), "replay"))
+    assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 16) // 4
+    assert "Step 200 goes on with an empty replay" in capsys.readouterr().err
+    replay = RunFolder(out).checkpoints.to_resume().state()["trainer"]["core"]["replay"]
+    assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40]
+
+
+def test_whoever_can_read_the_config_can_read_the_checkpoints(whole):
+    assert {path.stat().st_mode for path in contents(whole)} == {
+        (whole / "config.toml").stat().st_mode
+    }
+
+
 def test_with_no_whole_checkpoint_the_run_is_refused_and_left_alone(whole, out):
     shutil.copytree(whole, out)
     for path in out.glob("checkpoints/*/model.safetensors"):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,4 +16,6 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kills.py"
 def test_a_run_killed_at_random_moments_ends_as_one_left_alone(algo):
     line = [sys.executable, SCRIPT, algo, "--kills=2"]
     done = subprocess.run(line, capture_output=True, text=True)
-    assert done.stdout.startswith(f"{algo}: the same after 2 kills"), done.stderr
+    said = re.match(rf"{algo}: the same after 2 kills, resumed from \[(\d+), (\d+)\]", done.stdout)
+    assert said, done.stdout + done.stderr
+    assert 0 < int(said[1]) < int(said[2])

@@ -94,6 +94,9 @@ def _native(actions: Actions, action: Any) -> Any:
     if actions.discrete:
         return (action + np.array(actions.low, np.int32)).reshape(actions.shape)
     scale, centre, low, high = (part.astype(np.float32) for part in actions.affine)
+    # A float64 limit may round outwards.
+    low = np.where(low < actions.affine[2], np.nextafter(low, high), low)
+    high = np.where(high > actions.affine[3], np.nextafter(high, low), high)
     action = jnp.minimum(jnp.maximum(action * scale + centre, low), high)
     return (action if actions.dtype.startswith("float") else jnp.round(action)).reshape(
         actions.shape

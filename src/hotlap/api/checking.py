@@ -99,8 +99,8 @@ def _examine(source: Source, options: Options, report: Report) -> None:
             exact = all(envs.restore(saved, seeds.env_seeds(0, "restart", envs.size)))
         if repeats and not exact:
             findings.append(_warning(
-                "A later episode could not be played again from self.np_random and its actions.",
-                "For an exact resume, use no other generator, and keep nothing across episodes.",
+                "A later episode could not be played again from its random state and its actions.",
+                "For an exact resume, draw from self.np_random, and keep nothing across episodes.",
             ))  # fmt: skip
     facts["resume"] = "is exact" if exact else "starts the episodes under way anew"
     if source.backend == "gymnasium" and not source.is_instance:
@@ -109,9 +109,10 @@ def _examine(source: Source, options: Options, report: Report) -> None:
 
 
 def _a_later_moment(envs: Envs) -> list[dict[str, Any] | None]:
-    """Inside an episode that is not the first, if one ends soon."""
-    for step in survey.wander(envs, 2, _SECONDS / 4, 2000):
-        if step.episodes:
+    """Inside a later episode than the second, which two resets alone may bring back."""
+    ended = 0
+    for step in survey.wander(envs, 2, _SECONDS / 2, 10_000):
+        if (ended := ended + len(step.episodes)) > 2:
             break
     for _ in survey.wander(envs, 3, _SECONDS / 4, 7):
         pass

@@ -69,6 +69,8 @@ def plot(
         panels[env][name] = curves.band([record.curve(_AXES[x], metric) for record in own])
         steps, last = np.array([record.curve("step", metric)[:, -1] for record in own]).T
         seconds = float(np.mean([record.curve("seconds", metric)[0, -1] for record in own]))
+        if len({record.seed for record in own}) < len(own):
+            terminal.say(f"Some runs of {label} have the same seed, so its interval is too narrow.")
         if steps.min() < 0.9 * steps.max():
             terminal.say(
                 f"The runs of {label} end from step {steps.min():,.0f} to {steps.max():,.0f}."
@@ -91,7 +93,7 @@ def leave_curve(folder: Path) -> None:
         for metric, label in reversed(_RETURNS.items()):
             if own := [c for record in records if (c := record.curve("step", metric)).size]:
                 bands[label] = curves.band(own)
-        title = f"{records[0].configuration['algo']} on {records[0].env}"
+        title = "{0.label} on {0.env}".format(curves.grouped(records[:1])[0])
         charts.draw({title: bands}, folder / "curve.png", "steps", "return")
     except OSError as error:
         terminal.say(f"There is no curve.png, because it could not be written: {error}")

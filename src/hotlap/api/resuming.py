@@ -120,6 +120,11 @@ def resume(
             original.close()
         target = fork or folder
         configs.write_run(target.config, config, record)
+        if checkpoint:
+            target.checkpoints.go_on_from(checkpoint)
+        for change in made:
+            if change["setting"] in ("algo", "network"):
+                terminal.say(f"The run goes on with {change['to']}, in place of {change['from']}.")
         if monitor.has_reached_target:
             terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
         elif step >= plan.run.steps:
@@ -167,7 +172,8 @@ def _spans(
 
 def _changes(old: configs.Config, new: configs.Config, step: int) -> list[dict[str, Any]]:
     def flat(config: configs.Config) -> dict[str, Any]:
-        values = {"env": config.env, **config.settings}
+        values = {name: getattr(config, name) for name in ("env", "algo", "network")}
+        values |= config.settings
         for table in ("env_args", "eval_env_args"):
             stored = configs.stored_arguments(getattr(config, table))
             values |= {f"{table}.{key}": value for key, value in stored.items()}

@@ -16,7 +16,7 @@ from hotlap.api.beginning import Origin, begin
 from hotlap.api.plan import Plan, make_plan
 from hotlap.api.session import Run
 from hotlap.core import extras, limits, machine, terminal
-from hotlap.core.errors import Interrupted, RunError, UsageError
+from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.settings import Declared
 from hotlap.runners import jobs as running
 from hotlap.runners.events import Callback
@@ -93,7 +93,8 @@ class _Crowd:
         self._on_nodes = bool(means.address) and plan.run.runner != "ray"
         with contextlib.ExitStack() as stack:
             fitted, spec, _ = environments.open_for_training(plan, stack)
-        self._cores = max(int(fitted.run.workers), 2 if plan.run.runner == "asl" else 1)
+        threads = 1 if plan.run.threads == "auto" else plan.run.threads
+        self._cores = max(int(fitted.run.workers), threads + (plan.run.runner == "asl"))
         needed = _PROCESS_BYTES
         if isinstance(fitted.algo, OffPolicy):
             needed += shape_of(fitted.algo, spec, fitted.run.envs).bytes
@@ -175,9 +176,11 @@ class _Crowd:
         )
 
 
-def _outcome(work: running.Work, out: Path) -> Run | RunError:
-    """A seed that diverges does not keep the others from running."""
+def _outcome(work: running.Work, out: Path) -> Run | Exception:
+    """A seed that fails does not keep the others from running."""
     try:
         return work(out, ())
-    except RunError as error:
+    except UsageError:
+        raise
+    except Exception as error:
         return error

@@ -46,6 +46,7 @@ def command(
             algo=algo,
             network=network,
         )
+    output.say_which_checkpoint(run, checkpoint)
     if as_json:
         output.print_json(_as_json(scores))
     else:

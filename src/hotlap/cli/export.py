@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import hotlap
-from hotlap.cli import options
+from hotlap.cli import options, output
 from hotlap.cli.options import Text, text
 from hotlap.core import terminal
 
@@ -21,6 +21,7 @@ def command(
     import onnx
 
     graph = onnx.load(path).graph
+    output.say_which_checkpoint(run, checkpoint)
     terminal.say(f"The policy is in {path}.")
     for role, values in (("input", graph.input), ("output", graph.output)):
         for value in values:

@@ -68,6 +68,16 @@ def own_code(env: str | None, algo: str | None, network: str | None) -> list[str
     return [word for pair in named.items() if pair[1] and ":" in pair[1] for word in map(str, pair)]
 
 
+def say_which_checkpoint(run: str, which: str | None) -> None:
+    from hotlap.runs.folder import RunFolder  # It is slow to import, and --help has no use for it.
+
+    checkpoints = RunFolder.existing(run).checkpoints
+    step, last = checkpoints.open(which).step, checkpoints.steps()[-1]
+    hint = f" The last is of step {last:,}: --checkpoint last" * (step != last)
+    name = "best checkpoint," if hint and not which else "checkpoint"
+    terminal.say(f"This is the {name} of step {step:,}.{hint}")
+
+
 def report(work: Callable[[], "Run"], again: list[str], address: str | None, as_json: bool) -> None:
     """Do the training, then say where the run is and what to type next."""
     try:
@@ -81,16 +91,19 @@ def report(work: Callable[[], "Run"], again: list[str], address: str | None, as_
     for each in run.runs:
         terminal.say(f"{each.out.name}: {_describe(each)}")
     terminal.say(_describe(run))
-    words = (
-        ["plot", run.out] if run.runs else ["resume" if run.cut_short else "eval", run.out, *again]
-    )
+    following = "resume" if run.cut_short else "plot" if run.runs else "eval"
+    words = [following, run.out, *(again if following != "plot" else ())]
     terminal.say(f"The run is in {run.out}. Next: {terminal.command('hotlap', *words)}")
     if as_json:
         print_json(_as_json(run))
 
 
 def _describe(run: "Run") -> str:
-    score = "" if run.eval_mean is None else f", mean return {terminal.number(run.eval_mean)}"
+    score = (
+        ""
+        if run.eval_mean is None
+        else f", mean return {terminal.number(run.eval_mean)} at the end, on fresh episodes"
+    )
     return f"{run.steps:,} steps in {run.seconds:.1f} s{score}."
 
 

@@ -44,12 +44,31 @@ def global_generators(seed: int) -> Iterator[None]:
 
 
 def save_global_generators() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    numpy = np.random.get_state(legacy=False)  # noqa: NPY002
-    return {"python": [version, np.array(words, np.uint32), gauss], "numpy": numpy}
+    return {"python": state_of(random), "numpy": state_of(np.random)}
 
 
 def restore_global_generators(saved: dict[str, Any]) -> None:
-    version, words, gauss = saved["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(saved["numpy"])  # noqa: NPY002
+    set_state(random, saved["python"])
+    set_state(np.random, saved["numpy"])
+
+
+def state_of(generator: Any) -> Any:
+    """Of NumPy's or Python's, in a form that a checkpoint can hold. None if it has none."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if generator is random or type(generator) is random.Random:
+        version, words, gauss = generator.getstate()
+        return [version, np.array(words, np.uint32), gauss]
+    return None
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(state, dict):
+        generator.set_state(state)
+    elif state is not None:
+        version, words, gauss = state
+        generator.setstate((version, tuple(words.tolist()), gauss))

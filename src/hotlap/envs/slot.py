@@ -6,8 +6,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from hotlap.core import seeds
 from hotlap.core.errors import UsageError
 from hotlap.envs.episodes import LARGEST, Tally, finite_number
+from hotlap.envs.generators import Generators
 from hotlap.envs.source import OLD_API
 from hotlap.envs.spec import Spec
 
@@ -26,25 +28,27 @@ class Slot:
         self.info: dict[str, Any] = {}
         self.seed = 0
         self.random_state: Any = None
+        self._others = Generators(env)
+        self._other_states: dict[str, Any] = {}
         self.actions = bytearray()
 
     def reset(self, seed: int | None = None) -> None:
         self.tally.clear()
         self.actions.clear()
         if seed is None:
-            self.random_state = self.generator_state()
+            self.random_state, self._other_states = self.generator_state(), self._others.save()
             result = self.env.reset()
         else:
             self.seed, self.random_state = seed, None
             result = self._seeded_reset(seed)
+            self._others = Generators(self.env)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError(f"reset() did not return (observation, info). {OLD_API}")
         self.observation, self.info = result
         self.idle = False
 
     def generator_state(self) -> Any:
-        generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)
-        return generator.state if generator else None
+        return seeds.state_of(self.env.unwrapped.np_random)
 
     def _seeded_reset(self, seed: int) -> Any:
         try:
@@ -75,10 +79,12 @@ class Slot:
         return {
             "seed": self.seed,
             "random_state": self.random_state,
+            "other_states": self._other_states,
             "actions": actions.reshape(-1, *spec.actions.shape),
             "observation": observation,
             "score": self.tally.score,
             "random_state_now": self.generator_state(),
+            "other_states_now": self._others.save(),
         }
 
     def replay(self, spec: Spec, saved: dict[str, Any]) -> bool:
@@ -88,7 +94,8 @@ class Slot:
         try:
             self.reset(saved["seed"])
             if saved["random_state"] is not None:
-                self.env.unwrapped.np_random.bit_generator.state = saved["random_state"]
+                seeds.set_state(self.env.unwrapped.np_random, saved["random_state"])
+                self._others.restore(saved.get("other_states", {}))
                 self.reset()
             for row in range(len(actions)):
                 action = actions[row] if scalars else actions[row, ...]
@@ -101,5 +108,5 @@ class Slot:
             # An episode that went another way may refuse an action that was legal in the first.
             return False
         now = {"observation": reached, "score": self.tally.score}
-        now["random_state_now"] = self.generator_state()
+        now |= {"random_state_now": self.generator_state(), "other_states_now": self._others.save()}
         return data_equivalence(now, now | {key: saved[key] for key in now if key in saved}, True)

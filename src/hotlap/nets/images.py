@@ -112,7 +112,7 @@ class Halving(eqx.Module):
     def plain(self, x: Images) -> Images:
         """The same as a convolution, for an exported graph."""
         rows, columns = (size - size % 2 for size in x.shape[1:3])
-        kernel = np.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
+        kernel = jnp.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
         padding = [(2 * before, 2 * after) for before, after in self._margins(x)]
         return jax.lax.conv_general_dilated(
             x[:, :rows, :columns], kernel, (2, 2), padding, dimension_numbers=_ORDER

@@ -93,6 +93,9 @@ class Replay:
         return saved
 
     def restore(self, saved: dict[str, Any]) -> None:
+        """It stays empty if the saved rows are lost."""
+        if saved["storage"]["tables"][0] is None:
+            return
         self.storage.restore(saved["storage"])
         self._windows.restore(saved["windows"])
         self._highest, self._ranked, self._dropped = saved["ranking"]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from hotlap.core.errors import UsageError
 
-Kind = Literal["log", "evaluation", "checkpoint"]
+Kind = Literal["start", "log", "evaluation", "checkpoint"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,12 +65,12 @@ class Monitor:
     @contextlib.contextmanager
     def watching(self, folder: RunFolder, callbacks: Sequence[Callback]) -> Iterator[None]:
         self._folder, self._callbacks = folder, callbacks
-        folder.checkpoints.set_aside_after(self.history.step)
         folder.checkpoints.sweep()
         self._selection.forget_lost(folder.checkpoints.is_whole)
         self._last_save = time.perf_counter()
         self._log = Log(folder.path, self.history.step, self._log_position)
         with contextlib.closing(self._log), self._stop, self._display:
+            self._tell("start")
             self._save()
             self._review_best()
             self._clock = time.perf_counter()

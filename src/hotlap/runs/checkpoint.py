@@ -22,6 +22,7 @@ class Checkpoint:
     def __init__(self, path: Path, segments: Segments) -> None:
         self.path, self._segments = path, segments
         self._model: Arrays | None = None
+        self._lost: list[str] = []
         try:
             header = _read_header(path / _HEADER)
             self.step: int = header["step"]
@@ -44,6 +45,7 @@ class Checkpoint:
         """A ring's rows are read from the disk as they are iterated over."""
         arrays: dict[str, Any] = self._arrays(_STATE)
         arrays |= {name: self._segments.read(rows) for name, rows in self.rings.items()}
+        arrays |= dict.fromkeys(self._lost)
         try:
             return stored.put_back(self._state, arrays)
         except (KeyError, TypeError) as error:
@@ -53,6 +55,11 @@ class Checkpoint:
         self.model()
         self.state()
         self._segments.check(self.rings)
+
+    def check_without_replay(self) -> None:
+        """From here on, its state has None in place of each ring."""
+        self._lost, self.rings = list(self.rings), {}
+        self.check_all()
 
     def _arrays(self, name: str) -> Arrays:
         tensors.check(self.path / name, self._checksums.get(name))
@@ -66,16 +73,17 @@ def write(
     state: Mapping[str, Any],
     segments: Segments,
     before: Index,
-) -> None:
+) -> Index:
     """`marks` are the steps of this checkpoint, the best and the first."""
     arrays: Arrays = {}
     rings: dict[str, Ring] = {}
     header = {"format": files.FORMAT, **marks, "state": stored.take_out(state, arrays, rings)}
-    header["rings"] = segments.write(marks["step"], rings, before)
+    header["rings"] = index = segments.write(marks["step"], rings, before)
     parts = {_MODEL: model, _STATE: arrays}
     header["files"] = {name: tensors.write(path / name, part) for name, part in parts.items()}
     files.write_durably(path / _HEADER, json.dumps(header | {"sha256": _digest(header)}).encode())
     files.sync(path)
+    return index
 
 
 def _read_header(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from hotlap.runs.tensors import Arrays, Damaged
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self._run, self._folder, self._segments = run, run / "checkpoints", Segments(run / "replay")
+        self._rings: Index = {}
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
@@ -48,8 +49,13 @@ class Checkpoints:
         return self._at(step)
 
     def to_resume(self) -> Checkpoint:
-        """The newest of which every file is whole."""
-        return self._newest(Checkpoint.check_all)
+        """The newest of which every file is whole, or else of which all but the replay is."""
+        try:
+            return self._newest(Checkpoint.check_all)
+        except Damaged as error:
+            found = self._newest(Checkpoint.check_without_replay)
+            terminal.say(f"{error} Step {found.step:,} goes on with an empty replay.")
+            return found
 
     def is_whole(self, step: int) -> bool:
         """Whether its model is."""
@@ -65,18 +71,18 @@ class Checkpoints:
         best: Mapping[str, Any] | None,
         first: int | None = None,
     ) -> None:
-        """The newest checkpoint has to be an earlier moment of the same history."""
         partial = self._path(step).with_suffix(files.PARTIAL)
-        marks, before = {"step": step, "best": best, "first": first}, self._rings_of_newest(1)
+        marks = {"step": step, "best": best, "first": first}
         try:
             with files.writing(self._path(step)):
                 partial.mkdir(parents=True)
-                checkpoint.write(partial, marks, model, state, self._segments, (before or [{}])[0])
+                rings = checkpoint.write(partial, marks, model, state, self._segments, self._rings)
                 partial.rename(self._path(step))
                 files.sync(self._folder)
         except Exception:
             self.sweep()
             raise
+        self._rings = rings
 
     def prune(self, keep: int, *chosen: int | None) -> None:
         """Remove all but the newest `keep` and the `chosen`, which keep no replay."""
@@ -92,9 +98,10 @@ class Checkpoints:
         if self._segments.folder.is_dir() and (needed := self._rings_of_newest(keep)) is not None:
             self._segments.keep_only(needed)
 
-    def set_aside_after(self, step: int) -> None:
-        """Those that a resume has passed over are kept under another name."""
-        for path in (self._path(later) for later in self.steps() if later > step):
+    def go_on_from(self, restored: Checkpoint) -> None:
+        """Later writes build on it. Those that it passed over are kept under another name."""
+        self._rings = restored.rings
+        for path in (self._path(step) for step in self.steps() if step > restored.step):
             names = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))
 
@@ -116,9 +123,10 @@ class Checkpoints:
                 terminal.say("\n".join([*faults, f"Using that of step {step:,}."]))
             return found
         if faults:
-            raise UsageError(f"{faults[0]} No earlier one is whole either.")
-        resume = terminal.command("hotlap", "resume", self._run)
-        raise UsageError(f"{self._run} has no checkpoint. If it had only just begun: {resume}")
+            raise Damaged(f"{faults[0]} No earlier one is whole either.")
+        raise UsageError(
+            f"{self._run} has no checkpoint: it has only just begun, or they are gone."
+        )
 
     def _at(self, which: str | int) -> Checkpoint:
         try:

@@ -3,7 +3,7 @@
 import collections
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -24,20 +24,29 @@ _CHANGES_NOTHING_LEARNED = (
 class Record(NamedTuple):
     path: Path
     env: str
+    algo: str
+    seed: Any
     configuration: dict[str, Any]
     rows: list[dict[str, Any]]
 
     @classmethod
     def of(cls, path: Path) -> Self:
         config, record = configs.read_run(path / files.CONFIG)
-        own = {k: v for k, v in config.settings.items() if k not in _CHANGES_NOTHING_LEARNED}
-        if own.get("runner") in ("sync", "asl"):
-            own.pop("workers", None)
-        own |= configs.stored_arguments(config.env_args)
-        own |= {f"eval {k}": v for k, v in configs.stored_arguments(config.eval_env_args).items()}
-        own |= {"algo": _short(config.algo), "network": _short(config.network)}
-        own["init_from"] = record.init_from and Path(record.init_from).parent.parent.name
-        return cls(path, _short(config.env) or "", own, logs.read(path))
+        idle = set(_CHANGES_NOTHING_LEARNED)
+        idle |= {"workers"} if config.settings.get("runner") in ("sync", "asl") else set()
+        own = {k: v for k, v in config.settings.items() if k not in idle}
+        for prefix, arguments in (("env", config.env_args), ("eval_env", config.eval_env_args)):
+            own |= {f"{prefix}.{k}": v for k, v in configs.stored_arguments(arguments).items()}
+        own["network"] = config.network
+        own["init_from"] = record.init_from and str(Path(record.init_from).parent.parent)
+        # Seeds that were changed together were not all at the very same step.
+        own["before"] = [
+            f"{change.get('setting')}={change.get('from')} to step {change.get('step', 0):.2g}"
+            for change in record.changes
+            if change.get("setting") not in idle
+        ]
+        seed = config.settings.get("seed")
+        return cls(path, config.env or "", config.algo or "", seed, own, logs.read(path))
 
     def curve(self, x: str, metric: str) -> np.ndarray:
         """As (2, points)."""
@@ -75,22 +84,18 @@ def grouped(records: Sequence[Record]) -> list[Group]:
     """A label has the algorithm, and what differs among that algorithm's runs on that env."""
     members = collections.defaultdict(list)
     for record in records:
-        members[record.env, json.dumps(record.configuration, sort_keys=True, default=str)].append(
-            record
-        )
+        key = json.dumps(record.configuration, sort_keys=True, default=str)
+        members[record.env, record.algo, key].append(record)
     groups = []
-    for own in members.values():
-        env, mine = own[0].env, own[0].configuration
-        rivals = [
-            r.configuration
-            for r in records
-            if (r.env, r.configuration["algo"]) == (env, mine["algo"])
-        ]
-        differing = [
-            name for name in mine if any(other.get(name) != mine[name] for other in rivals)
-        ]
-        label = " ".join([mine["algo"], *(f"{name}={mine[name]}" for name in differing)])
-        groups.append(Group(env, label, own))
+    for (env, algo, _), own in members.items():
+        mine = own[0].configuration
+        rivals = [r.configuration for r in records if (r.env, r.algo) == (env, algo)]
+        differing = [n for n in mine if any(other.get(n) != mine[n] for other in rivals)]
+        name = _shortest(algo, {record.algo for record in records})
+        label = " ".join(
+            [name, *(f"{n}={mine[n]}" for n in differing if mine[n] != [] or n != "before")]
+        )
+        groups.append(Group(_shortest(env, {record.env for record in records}), label, own))
     return groups
 
 
@@ -128,5 +133,9 @@ def _runs_in(path: Path, depth: int) -> Iterator[Path]:
             yield from _runs_in(child, depth - 1)
 
 
-def _short(name: str | None) -> str | None:
-    return name and name.rpartition(":")[2]
+def _shortest(name: str, names: Set[str]) -> str:
+    """Code is named by its class; by its file too, or its whole path, if another has the same."""
+    for shorten in (lambda text: text.rpartition(":")[2], lambda text: Path(text).name):
+        if [shorten(other) for other in names].count(shorten(name)) == 1:
+            return shorten(name)
+    return name

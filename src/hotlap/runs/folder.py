@@ -84,7 +84,7 @@ class RunFolder:
             held = filelock.FileLock(self.path / _LOCK).acquire(timeout=0.25)
         except filelock.Timeout:
             raise UsageError(
-                f"Another process is training in {self.path}. Wait for it, or use another --out."
+                f"Another process is training in {self.path}. Wait for it, or stop it."
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot write in {self.path}: {error.strerror}.") from None

@@ -20,9 +20,9 @@ class Damaged(UsageError):
 
 def write(path: Path, arrays: Arrays) -> str:
     """Returns the checksum."""
-    safetensors.numpy.save_file(arrays, path)
-    files.sync(path)
-    return _checksum(path)
+    # save_file would make a file that only its owner can read.
+    files.write_durably(path, contents := safetensors.numpy.save(arrays))
+    return hashlib.sha256(contents).hexdigest()
 
 
 def check(path: Path, checksum: str | None) -> None:
@@ -44,5 +44,10 @@ def read(path: Path) -> Arrays:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except PermissionError:
+        raise UsageError(f"You have no permission to read {path}.") from None
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None

@@ -1,10 +1,13 @@
 """A whole run on one node of a cluster, copied back at each checkpoint. No disk need be shared."""
 
+import contextlib
 import dataclasses
 import pickle
 import queue
+import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ Listing = dict[str, tuple[int, int]]
 """The size and the time of each file."""
 
 _PATIENCE = 0.5
+_SECONDS_TO_CLOSE = 5
 
 
 def _listing(folder: Path) -> Listing:
@@ -38,7 +42,8 @@ class _Node:
         self._scratch = tempfile.TemporaryDirectory(prefix="hotlap")
         self._out = Path(self._scratch.name)
         self._news: queue.Queue[tuple[Listing, Any]] = queue.Queue()
-        self._waiting = self._stop = False
+        self._waiting = False
+        self._stop: Callable[[], None] = lambda: None
 
     def put(self, name: str, contents: bytes) -> None:
         (self._out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +63,8 @@ class _Node:
 
     def news(self, stop: bool) -> tuple[Listing, Any] | None:
         """Asking again says that the last have been copied. The outcome comes with the final."""
-        self._stop = stop
+        if stop:
+            self._stop()
         if self._waiting:
             self._waiting = False
             self._news.task_done()
@@ -73,11 +79,10 @@ class _Node:
         self._scratch.cleanup()
 
     def _on_event(self, event: Event) -> None:
+        self._stop = event.stop
         if event.kind == "checkpoint":
             self._news.put((_listing(self._out), None))
             self._news.join()
-        if self._stop:
-            event.stop()
 
 
 def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
@@ -97,10 +102,10 @@ def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
                 if news := ray.get(node.news.remote(stop.is_set())):
                     _copy_back(node, out, copied, news[0])
                     copied, outcome = news
-        ray.get(node.close.remote())
     except ray.exceptions.RayError as error:
         raise RunError(f"The node of {out.name} was lost: {error}\nResume to go on.") from None
     finally:
+        ray.wait([node.close.remote()], timeout=_SECONDS_TO_CLOSE)
         ray.kill(node)
     succeeded, value = outcome
     if succeeded:
@@ -109,14 +114,23 @@ def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
 
 
 def _copy_back(node: Any, out: Path, copied: Listing, now: Listing) -> None:
-    """The config comes first, a checkpoint's header after all that it names, and removals last."""
-    changed = (name for name in now if now[name] != copied.get(name))
-    for name in sorted(changed, key=lambda name: (name != files.CONFIG, name.endswith(".json"))):
-        with files.writing(out / name):
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            with files.replacing(out / name) as partial:
+    """A checkpoint appears whole, after all that it needs. Removals come last."""
+    renames = {}
+    with files.writing(out):
+        changed = (name for name in now if now[name] != copied.get(name))
+        for name in sorted(changed, key=lambda name: name != files.CONFIG):
+            path = out / name
+            if name.startswith("checkpoints/"):
+                renames[path.parent] = path.parent.with_name(path.parent.name + files.PARTIAL)
+                path = renames[path.parent] / path.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(path) as partial:
                 partial.write_bytes(ray.get(node.get.remote(name)))
-    for name in copied.keys() - now.keys():
-        (out / name).unlink(missing_ok=True)
-        if not any((out / name).parent.iterdir()):
-            (out / name).parent.rmdir()
+        for folder, partial in renames.items():
+            # One of this name was damaged, and the node has set it aside under another.
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        for name in copied.keys() - now.keys():
+            (out / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                (out / name).parent.rmdir()

@@ -49,16 +49,14 @@ def doom(out, number, rng):
         nonlocal operations_left, armed
         if event not in _FILE_EVENTS or str(out) not in str(arguments[0]):
             return
-        if armed and in_a_save and (operations_left := operations_left - 1) < 0:
+        if not armed:
+            # Most lives get as far as a new checkpoint, so that the next has something to restore.
+            name = Path(arguments[1]).name if event == "os.rename" else ""
+            armed = name == "config.toml" if number % 5 == 4 else name.isdigit() and int(name) > 0
+        elif in_a_save and (operations_left := operations_left - 1) < 0:
             die()
-        # Most lives get as far as a new checkpoint, so that the next has something to restore.
-        name = Path(arguments[1]).name if event == "os.rename" else ""
-        if not armed and (
-            name == "config.toml" if number % 5 == 4 else name.isdigit() and int(name)
-        ):
-            armed = True
-            if not in_a_save:
-                timer.start()
+        elif not in_a_save and not timer.ident:
+            timer.start()
 
     sys.addaudithook(hook)
 

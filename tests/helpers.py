@@ -13,7 +13,8 @@ import psutil
 import hotlap
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
-from hotlap.envs.source import Source, resolve
+from hotlap.envs.resolving import resolve
+from hotlap.envs.source import Source
 from hotlap.runs.folder import RunFolder
 
 TOYS = Path(__file__).with_name("toy_envs.py")

@@ -14,7 +14,7 @@ import hotlap
 from hotlap import PPO, RunError, UsageError, presets
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
-from hotlap.envs.source import resolve
+from hotlap.envs.resolving import resolve
 
 from helpers import config_of, contents, learning_rows, rows, same_weights, train, weights
 from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely, make_counter

@@ -5,7 +5,7 @@ import gymnasium as gym
 import pytest
 
 from hotlap import UsageError
-from hotlap.envs.source import resolve, resolve_recorded
+from hotlap.envs.resolving import resolve, resolve_recorded
 
 from helpers import TOYS, opened, run_script
 from toy_envs import Counter

@@ -13,8 +13,7 @@ from hotlap.api.code import ALGORITHMS
 from hotlap.core import seeds
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.core.terminal import number
-from hotlap.envs import conformance, survey
-from hotlap.envs import source as sources
+from hotlap.envs import conformance, resolving, survey
 from hotlap.envs.base import Envs, Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import CannotBuildAnother, EnvLike, Source
@@ -58,7 +57,7 @@ def check(
     """
     given: dict[str, Any] = {"backend": backend, "max_episode_steps": max_episode_steps}
     run = RunSettings(mask=mask, **given)
-    source = sources.resolve(env).on_backend(run.backend).with_args(env_args or {})
+    source = resolving.resolve(env).on_backend(run.backend).with_args(env_args or {})
     source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
     report = Report({"environment": f"{source.label}, on {source.backend}"}, [])
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from hotlap.api.plan import Plan, make_plan
 from hotlap.api.session import Run
 from hotlap.core import seeds
-from hotlap.envs import source as sources
+from hotlap.envs import resolving
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import EnvLike
@@ -37,7 +37,7 @@ def require_alike(first: Plan, stages: Sequence[EnvLike]) -> None:
 
 
 def start(train: Train, stages: Sequence[EnvLike], out: PathLike | None, **options: Any) -> Run:
-    started, found = time.perf_counter(), [sources.resolve(stage) for stage in stages]
+    started, found = time.perf_counter(), [resolving.resolve(stage) for stage in stages]
     with RunFolder.new(out, f"{found[0].label}-curriculum") as folder:
         series = Series(folder.path, stages=[source.name for source in found])
         with series.written(), series.as_one():
@@ -50,7 +50,7 @@ def go_on(train: Train, resume: Train, series: Series, **options: Any) -> Run:
     started = time.perf_counter()
     with RunFolder(series.path).locked(), series.as_one():
         for name in series.stages[len(series.begun) :]:
-            sources.resolve_recorded(name, series.path)  # Refuses what a file may not have run.
+            resolving.resolve_recorded(name, series.path)  # Refuses what a file may not have run.
         run = resume(RunFolder.existing(series.path).path, **options)
         return _finish(train, series, series.stages, options, run, started)
 

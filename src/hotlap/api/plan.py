@@ -14,7 +14,7 @@ from hotlap.api import code
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared
-from hotlap.envs import source as sources
+from hotlap.envs import resolving
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
 from hotlap.runs.config import Config, Unrecorded, stored_arguments
@@ -146,10 +146,10 @@ def make_plan(
 
 def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
     if env is not None:
-        return sources.resolve(env)
+        return resolving.resolve(env)
     if file.env is None:
         raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
-    return sources.resolve_recorded(file.env, folder)
+    return resolving.resolve_recorded(file.env, folder)
 
 
 def metrics_of(source: Source, *asked: Any) -> tuple[str, ...]:

@@ -1,0 +1,71 @@
+"""From what the user calls an environment to its source."""
+
+from pathlib import Path
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from hotlap.core import terminal, usercode
+from hotlap.core.errors import UsageError
+from hotlap.envs import registry
+from hotlap.envs.source import EnvLike, Source
+
+
+def resolve(env: EnvLike | Source) -> Source:
+    """The source of an id, a reference to code, a class, a factory or a vector environment."""
+    if isinstance(env, Source):
+        return env
+    if isinstance(env, str):
+        return _from_text(env.strip())
+    if isinstance(env, gym.Env):
+        raise UsageError(
+            "Hotlap builds several copies of an environment, so it needs the id, the class or "
+            "a function that builds it, not an instance. Try `lambda: gymnasium.make(...)`."
+        )
+    if not callable(env) and not isinstance(env, VectorEnv):
+        raise UsageError(f"{env!r} is not an id, a class, a factory or a vector environment.")
+    return Source(usercode.name_of(env), env)
+
+
+def resolve_recorded(name: str, folder: Path | None) -> Source:
+    """The source that a file names. A file is not trusted to choose a function to call."""
+    again = "Name it again with --env FILE.py:NAME (env= in Python)."
+    if ":" not in name:
+        return _from_text(name)
+    place, target = usercode.split(name)
+    if folder and any(path.is_relative_to(folder.resolve()) for path in usercode.locations(place)):
+        raise UsageError(f"{name} is inside the run folder, and nothing there is run. {again}")
+    if "<" in target or place.endswith(".__main__"):
+        raise UsageError(f"The environment {name} cannot be imported. {again}")
+    terminal.say(f"Importing {place} for the environment {target}.")
+    try:
+        source = _from_text(name)
+    except UsageError as error:
+        raise UsageError(f"{error} {again}") from error.__cause__
+    if isinstance(source.maker, str):
+        found = usercode.load(source.maker)
+        if not (isinstance(found, type) and issubclass(found, gym.Env)):
+            raise UsageError(
+                f"{name} is not a gymnasium.Env subclass, so a file alone cannot have it run. "
+                f"Name it again with {terminal.command('--env', name)} (env= in Python)."
+            )
+    return source
+
+
+def _from_text(text: str) -> Source:
+    if ":" not in text:
+        if text.endswith(".py"):
+            raise UsageError(f"Name the class or the factory in the file too: {text}:MyEnv.")
+        if find := registry.family_of(text):
+            return find(text)
+        spec = registry.find(text)
+        return Source(spec.id, spec)
+    place, target = usercode.split(text)
+    module = usercode.import_place(place)
+    name = usercode.name_of(text)
+    is_code = all(part.isidentifier() for part in target.split("."))
+    if is_code and (hasattr(module, target.split(".")[0]) or target not in gym.registry):
+        usercode.load(text)
+        return Source(name, name)
+    spec = registry.find(target)
+    return Source(f"{usercode.split(name)[0]}:{spec.id}", spec)

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -14,7 +15,6 @@ import hotlap
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.resolving import resolve
-from hotlap.envs.source import Source
 from hotlap.runs.folder import RunFolder
 
 TOYS = Path(__file__).with_name("toy_envs.py")
@@ -40,7 +40,7 @@ def config_of(run):
 
 def opened(env, size=1, workers=0, args=None, backend="auto", limit=None, **options):
     source = resolve(env).on_backend(backend)
-    source = Source(source.name, source.maker, args or {}, limit)
+    source = dataclasses.replace(source.with_args(args or {}), max_episode_steps=limit)
     envs = open_envs(source, size, Options(**options), workers)
     try:
         envs.reset(list(range(envs.size)))

@@ -1,4 +1,4 @@
-"""Each example, by the commands at its top."""
+"""Each example, by the commands at its top, and the README's commands."""
 
 import re
 import runpy
@@ -61,3 +61,15 @@ def test_optuna_drives_the_training(follow):
     (printed,) = follow("optuna_search.py", ("[TRIALS] [STEPS]", "2 512"))
     assert "'learning_rate'" in printed
     assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_the_readmes_commands_work(follow):
+    Path("my_env.py").write_text((EXAMPLES / "own_environment.py").read_text() + "MyEnv = Knapsack")
+    printed = follow(
+        "../README.md",
+        ("--out runs/mine", "--out runs/mine --steps 1k"),
+        ("--steps 1M", "--steps 2k"),
+        ("--seeds 5", "--seeds 2 --jobs 1 --steps 64 --set learning_starts=32 --set hidden=8"),
+    )
+    assert "Nothing wrong was found" in printed[0]
+    assert all(map(Path.exists, map(Path, ["runs/mine/policy.onnx", "curves.png"])))

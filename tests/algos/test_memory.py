@@ -89,7 +89,7 @@ def test_the_ratio_is_1_before_the_first_update(env, options):
 def test_the_notes_on_images_give_what_a_second_pass_would(options):
     envs = opened(Film, 2, args={"truncate": True})
     algo = PPO(n_steps=7, cnn="small", **options).fit(envs.spec, 2, set())
-    model = algo.build(envs.spec, np.random.default_rng(0), None)
+    model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
     rollouts = open_rollouts(algo, model, envs, 0)
     rollouts.gather({})
     rollout, judge = rollouts.gather({}).rollout, jax.jit(type(model).judge)

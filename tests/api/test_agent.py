@@ -70,7 +70,9 @@ def test_a_loaded_agent_goes_on_exactly_as_the_saved_one_does(name, algo, tmp_pa
     agent.save(path)
     drive(agent, env, 31)
     agent.save(path)
-    loaded = Agent.load(path)
+    loaded, ordinary = Agent.load(path), tmp_path / "ordinary"
+    ordinary.touch()
+    assert path.stat().st_mode == ordinary.stat().st_mode
     assert np.array_equal(drive(agent, env, 60, seed=1), drive(loaded, env, 60, seed=1))
     seen = env.observation_space.sample()
     assert np.array_equal(agent.q_values(seen), loaded.q_values(seen))

@@ -30,8 +30,13 @@ def _own_token(monkeypatch):
 )
 def test_an_awkward_environment_is_learned_and_no_fault_loses_the_run(runner, algo):
     line = [sys.executable, Path(__file__).with_name("faults_script.py"), runner, algo]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    # An orphan would keep the pipes open, and this would not return.
+    done = subprocess.run(
+        line, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": TOYS.parent}
+    )
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert list(Path("rün 1").glob("checkpoints/*.partial"))
+    assert RunFolder("rün 1").checkpoints.to_resume().step >= int(done.stdout.split()[-1])
 
 
 def files_in_use(processes):

@@ -28,7 +28,10 @@ def write(path: PathLike, state: dict[str, Any]) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(file) as partial:
+            partial.touch()
+            usual = partial.stat().st_mode
             safetensors.numpy.save_file(arrays, partial, {_KEY: json.dumps(header)})
+            partial.chmod(usual)  # save_file makes a file that only its owner can read.
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(f"Cannot write {file}: {error}. An earlier save is unharmed.") from None
 

@@ -11,6 +11,8 @@ git clone --quiet "$root" clone
 uv build --quiet --wheel --out-dir . clone
 wheel=$(echo "$scratch"/hotlap-*.whl)
 
+use="hotlap train CartPole-v1 --steps 1k --out run && hotlap eval run --episodes 2"
+use+=" && hotlap plot run && hotlap export run && test -s curves.png -a -s run/policy.onnx"
 declare -A checks=(
   [box2d]="hotlap check LunarLander-v3"
   [mujoco]="hotlap check HalfCheetah-v5"
@@ -18,16 +20,14 @@ declare -A checks=(
   [retro]="hotlap check retro/Airstriker"
   [mame]="python -c 'import MAMEToolkit'"
   [ray]="python -c 'import hotlap.runners.cluster.trainers'"
-  [onnx]="python -c 'import hotlap.agents.onnx_graph'"
+  [onnx]=$use
 )
-use="hotlap train CartPole-v1 --steps 1k --out run && hotlap eval run --episodes 2"
-use+=" && hotlap plot run && hotlap export run && test -s curves.png -a -s run/policy.onnx"
 
 try() {
   rm -rf venv run curves.png
   uv venv --quiet --python "$1" venv
   uv pip install --quiet --python venv "$2"
-  PATH=$scratch/venv/bin:$PATH bash -c "$3" >log 2>&1 || { cat log; exit 1; }
+  PATH=$scratch/venv/bin:$PATH bash -c "$3" >log 2>&1 || { tail -n 30 log; exit 1; }
   echo "$1: ${2/$scratch\//} works"
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import hotlap
 from hotlap import cli
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -73,3 +74,8 @@ def test_the_readmes_commands_work(follow):
     )
     assert "Nothing wrong was found" in printed[0]
     assert all(map(Path.exists, map(Path, ["runs/mine/policy.onnx", "curves.png"])))
+
+
+def test_the_mario_policy_clears_its_stage():
+    # Another processor rounds otherwise, which may lose an episode.
+    assert hotlap.evaluate(EXAMPLES / "mario-1-1", episodes=3).means()["flag"] > 0.5

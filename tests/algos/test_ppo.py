@@ -47,9 +47,10 @@ def plain(tmp_path_factory):
     return pendulum(tmp_path_factory.mktemp("plain"), threads=1)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(declared(PPO).keys() - {"recurrent_size", "sequence_length", "cnn"})
-)
+FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn", "norm_images"}
+
+
+@pytest.mark.parametrize("name", sorted(declared(PPO).keys() - FOR_MEMORY_OR_IMAGES))
 def test_every_setting_changes_the_run(name, plain, out):
     changed = pendulum(out, threads=1, **{name: OTHER_VALUES[name]})
     assert not same_weights(weights(plain), weights(changed))

@@ -94,7 +94,11 @@ def compare(policy, path, make, episodes=4):
     [
         (PPO(recurrent="lstm", previous_action=True, noisy=True), Doors, None),
         (PPO(cnn="small"), lambda: AnySpaces(NESTED, MultiDiscrete([3, 2], start=[-1, 4])), None),
-        (A3C(recurrent="gru", cnn="coarse"), lambda: AnySpaces(STACK, UNEVEN), None),
+        (
+            A3C(recurrent="gru", cnn="coarse", norm_images=True),
+            lambda: AnySpaces(STACK, UNEVEN),
+            None,
+        ),
         (PPO(), lambda: AnySpaces(actions=MultiBinary((2, 2))), Features),
         (DQN(dueling=True, noisy=True), lambda: Masked("obs:mask", "float32"), None),
         (DQN(), lambda: AnySpaces(Box(0, 255, (36, 36), np.uint8), Discrete(9, start=2)), None),

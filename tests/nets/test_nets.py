@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from scipy import special, stats
 
+from hotlap.envs.observations import Observations
 from hotlap.nets.distributions import Categorical, Gaussian
+from hotlap.nets.encoders import Encoder
 from hotlap.nets.images import Convolution, ImageEncoder
 from hotlap.nets.statistics import Moments
 
@@ -73,3 +76,19 @@ def test_the_gaussian_matches_scipys():
     assert policy.log_prob(action)[0] == pytest.approx(reference.logpdf(action).sum())
     assert policy.entropy()[0] == pytest.approx(reference.entropy().sum())
     np.testing.assert_allclose(policy.sample(np.float32([[2, -1]])), [[2, -5]], rtol=1e-6)
+
+
+def test_each_image_is_standardised_by_itself_and_nothing_else_is():
+    picture, place = spaces.Box(0, 255, (36, 36, 3), np.uint8), spaces.Box(-9, 9, (2,))
+    observations, rng = Observations.of(spaces.Tuple([picture, place])), np.random.default_rng(0)
+    encoder = Encoder(rng, observations, lambda shape, key: flattened, "nature", norm_images=True)
+    dark = rng.integers(0, 100, picture.shape, np.uint8)
+    images, places = np.stack([dark, dark + 150, 0 * dark + 7]), np.float32([[3, 5]] * 3)
+    features = encoder((images, places))
+    standard = stats.zscore(dark.ravel())
+    np.testing.assert_allclose(features[:, :-2], [standard, standard, 0 * standard], atol=0.01)
+    np.testing.assert_array_equal(features[:, -2:], places)
+
+
+def flattened(parts):
+    return jnp.concatenate([part.ravel() for part in parts])

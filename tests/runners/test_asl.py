@@ -179,6 +179,7 @@ def test_a_failure_in_one_part_stops_the_others_and_is_reported(part, out, spy):
         ("dqn", {"publish_every": 5}, "is for the asl runner"),
         ("dqn", {"runner": "asl", "actor_device": "gpu"}, "finds no gpu"),
         ("dqn", {"cnn": "small"}, "there is no image"),
+        ("ppo", {"norm_images": True}, "no effect without images"),
         ("dqn", {"highest_epsilon": 0.5}, "without exploring_share"),
     ],
 )

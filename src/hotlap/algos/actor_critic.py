@@ -44,6 +44,7 @@ class ActorCritic(OnPolicy):
     max_grad_norm: float | None = setting(0.5, "The gradient's largest norm.", positive=True)
     normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
     norm_obs: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
+    norm_images: bool = setting(False, "Standardise each image by its own pixels.", fixed=True)
     norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
     hidden: Literal["auto"] | tuple[int, ...] = setting(
         "auto",
@@ -106,6 +107,8 @@ class ActorCritic(OnPolicy):
         if self.recurrent == "none":
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
         images = spec.observations.has_images
+        if not images:
+            self.refuse_unused(given, "norm_images", "without images")
         only_images = spec.observations.only_images
         hidden = (() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden
         if not hidden:
@@ -116,8 +119,8 @@ class ActorCritic(OnPolicy):
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         def torso() -> Torso:
             assert isinstance(self.hidden, tuple), "fit() comes first"
-            encoder, cell = Encoder(rng, spec.observations, network, self.cnn), None
-            size = encoder.size + self.previous_action * spec.actions.width
+            encoder = Encoder(rng, spec.observations, network, self.cnn, self.norm_images)
+            cell, size = None, encoder.size + self.previous_action * spec.actions.width
             if self.recurrent != "none":
                 cell = CELLS[self.recurrent](rng, size, self.recurrent_size)
                 size = cell.size

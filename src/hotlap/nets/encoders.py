@@ -19,6 +19,9 @@ from hotlap.nets.layers import one_hot
 Network = Callable[..., Any]
 """`network(shape, key=key)` builds an Equinox module from one observation to its features."""
 
+_FLAT = 1e-4
+"""Added to an image's variance, so that one of a single colour stays finite."""
+
 
 def _as_floats(field: Field, x: Array) -> Array:
     """Numbers as they are, categories one-hot, and images from 0 to 1 with their channels last."""
@@ -29,6 +32,13 @@ def _as_floats(field: Field, x: Array) -> Array:
         x = jnp.moveaxis(x, -3, -1) if field.layout == "CHW" else x
         return (x.astype(jnp.float32) - low) / (high - low)
     return x.astype(jnp.float32)
+
+
+def _standardised(images: Array) -> Array:
+    """Each by its own mean and deviation, over all its pixels and channels."""
+    axes = tuple(range(1, images.ndim))
+    centred = images - images.mean(axes, keepdims=True)
+    return centred * jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + _FLAT)
 
 
 def _float_shape(field: Field) -> tuple[int, ...]:
@@ -115,6 +125,7 @@ class Encoder(eqx.Module):
 
     network: StandardEncoder | UserEncoder
     fields: tuple[Field, ...] = eqx.field(static=True)
+    norm_images: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -122,8 +133,10 @@ class Encoder(eqx.Module):
         observations: Observations,
         network: Network | None,
         cnn: Architecture,
+        norm_images: bool = False,
     ) -> None:
         self.fields = fields = observations.fields
+        self.norm_images = norm_images
         if cnn != "nature" and (network or not observations.has_images):
             why = "your own network reads the images" if network else "there is no image"
             raise UsageError(f"cnn={cnn} has no effect, because {why}. Leave it out.")
@@ -137,4 +150,7 @@ class Encoder(eqx.Module):
 
     def __call__(self, observation: Sequence[Array]) -> Float[Array, "batch size"]:
         leaves = [_as_floats(*pair) for pair in zip(self.fields, observation, strict=True)]
+        if self.norm_images:
+            pairs = zip(self.fields, leaves, strict=True)
+            leaves = [_standardised(x) if field.kind == "image" else x for field, x in pairs]
         return self.network(leaves)

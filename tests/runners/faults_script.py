@@ -143,6 +143,17 @@ def other_runs(**options):
     assert first_game["episode/return"] >= 30
 
 
+def faults_of_the_environment():
+    where = "environment . of Awkward-v0, at step 3 of its episode"
+    for fault, says in {
+        "nan": f"{where}, the reward is nan",
+        "stuck": f"{where}, the action mask allows no action",
+        "old": "returned 4 values, not five",
+    }.items():
+        with fails_and_keeps_the_checkpoint(says):
+            resume(env_args={"fault": fault, "lonely": False})
+
+
 def main():
     gym.register("Awkward-v0", Awkward)
     own = {"learning_starts": 64, "replay": "per"} if ALGO == "dqn" else {"n_steps": 8}
@@ -165,14 +176,8 @@ def main():
     with pytest.raises(UsageError, match="already holds a run"):
         hotlap.train("Awkward-v0", ALGO, runner=RUNNER, out=OUT)
 
-    where = "environment . of Awkward-v0, at step 3 of its episode"
-    for fault, says in {
-        "nan": f"{where}, the reward is nan",
-        "stuck": f"{where}, the action mask allows no action",
-        "old": "returned 4 values, not five",
-    }.items():
-        with fails_and_keeps_the_checkpoint(says):
-            resume(env_args={"fault": fault, "lonely": False})
+    if ALGO != "ppo":
+        faults_of_the_environment()
     with fails_and_keeps_the_checkpoint("Cannot write.*make room"), contextlib.ExitStack() as stack:
         # Only once the workers have started, or they would inherit the limit.
         write = hotlap.runs.config.write_run

@@ -1,6 +1,7 @@
 """Running Hotlap and its peers, each time in a new process."""
 
 import contextlib
+import hashlib
 import json
 import os
 import platform
@@ -18,6 +19,7 @@ PEERS_FOLDER = HERE / ".peers"
 PEERS = {
     "SB3": {"library": "stable_baselines3"},
     "SB3, 1 thread": {"library": "stable_baselines3", "threads": 1},
+    "SB3 on envpool": {"library": "stable_baselines3", "envpool": True},
     "SBX": {"library": "sbx"},
     "sb3-contrib": {"library": "sb3_contrib"},
     "sb3-contrib, 1 thread": {"library": "sb3_contrib", "threads": 1},
@@ -49,6 +51,16 @@ def run_peer(name, job):
     return last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
 
 
+def run_peer_once(name, job):
+    """For a job that takes minutes. Its result is kept with the peers, for this kind of machine."""
+    peers_python()
+    key = json.dumps([name, job, describe_machine(), (HERE / "peers.txt").read_text()])
+    kept = PEERS_FOLDER / f"result-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    if not kept.exists():
+        kept.write_text(json.dumps(run_peer(name, job)))
+    return json.loads(kept.read_text())
+
+
 @contextlib.contextmanager
 def train_hotlap(env, settings, *arguments):
     """The result of `hotlap train`, whose folder lasts as long as the context."""
@@ -68,9 +80,12 @@ def describe_machine():
 def last_json(command):
     # Everyone starts from compiled bytecode, as they do after a normal installation.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-    start = time.perf_counter()
+    started, start = time.time(), time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=HERE)
     seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{subprocess.list2cmdline(map(str, command))} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1]) | {"command_seconds": seconds}
+    return json.loads(done.stdout.splitlines()[-1]) | {
+        "started": started,
+        "command_seconds": seconds,
+    }

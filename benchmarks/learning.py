@@ -7,8 +7,6 @@ python benchmarks/learning.py features    # runners, memory, priorities and base
 
 import argparse
 import functools
-import hashlib
-import json
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
@@ -48,15 +46,9 @@ def hotlap_score(env, flags, seed):
 
 
 def peer_score(env, steps, seed):
-    """It takes minutes and depends only on the job, so it is kept with the peers."""
     job = {"class": "PPO", "env": env, "envs": 1, "seed": seed, "steps": steps, "settings": {}}
     job["eval_episodes"] = episodes_for(env)
-    harness.peers_python()
-    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]
-    kept = harness.PEERS_FOLDER / f"score-{digest}.json"
-    if not kept.exists():
-        kept.write_text(json.dumps(harness.run_peer("SB3, 1 thread", job)))
-    return json.loads(kept.read_text())["eval_mean"]
+    return harness.run_peer_once("SB3, 1 thread", job)["eval_mean"]
 
 
 def ours(env, flags, seeds=3):

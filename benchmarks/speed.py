@@ -28,7 +28,8 @@ def one_round(workload, seed):
     job["class"] = workload.peer_class or workload.algo.upper()
     job |= {"steps": workload.peer_steps, "seed": seed}
     job["settings"] = workload.settings | workload.theirs
-    results |= {peer: harness.run_peer(peer, job) for peer in workload.peers}
+    for peer in (*workload.peers, *workload.on_our_backend):
+        results[peer] = harness.run_peer(peer, job)
     if workload.whole_command:
         return {name: workload.steps / r["command_seconds"] for name, r in results.items()}
     return {name: r["steps_per_second"] for name, r in results.items()}
@@ -42,10 +43,13 @@ def report(name, workload, rounds):
             print(f"  {library:<24}{spread([workload.steps / r for r in rates], '.1f')} s")
         else:
             print(f"  {library:<24}{spread(rates, ',.0f')} steps/s")
-    rivals = rounds[0].keys() - {"Hotlap"}
+    rivals = rounds[0].keys() - {"Hotlap", *workload.on_our_backend}
     ratios = [rates["Hotlap"] / max(rates[rival] for rival in rivals) for rates in rounds]
     verdict = "met" if statistics.median(ratios) >= workload.target else "MISSED"
     print(f"  {'ratio':<24}{spread(ratios, '.2f')}; target {workload.target:.2g}x {verdict}")
+    for peer in workload.on_our_backend:
+        ratios = [rates["Hotlap"] / rates[peer] for rates in rounds]
+        print(f"  {'to ' + peer:<24}{spread(ratios, '.2f')}")
 
 
 def main():

@@ -18,6 +18,8 @@ class Workload(NamedTuple):
     warm_up: int
     target: float
     peers: tuple[str, ...] = ("SB3", "SB3, 1 thread", "SBX")
+    on_our_backend: tuple[str, ...] = ()
+    """Peers that get a ratio of their own, which leaves out what the environment gains."""
     peer_class: str | None = None
     whole_command: bool = False
     variant: dict | None = None
@@ -145,6 +147,7 @@ WORKLOADS = {
         warm_up=1024,
         target=1.3,
         peers=("SB3",),
+        on_our_backend=("SB3 on envpool",),
     ),
     "W8": Workload(
         "DQN Pong: not double, batch 32, an update every 4 steps, Nature CNN",
@@ -159,6 +162,7 @@ WORKLOADS = {
         warm_up=1064,
         target=1.3,
         peers=("SB3",),
+        on_our_backend=("SB3 on envpool",),
     ),
     "W9": _W1._replace(
         about="W1 as a whole command, 100,000 steps, with no compilation cache",

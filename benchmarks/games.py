@@ -19,24 +19,25 @@ from hotlap.core.terminal import numbers
 
 
 class Case(NamedTuple):
-    """`held` are baselines that always take the first action of a game with these arguments."""
+    """`held` are baselines that always take one action, in a game with these arguments."""
 
     env: str
     algo: str
     held: tuple[dict, ...] = ()
+    action: int = 0
 
 
 _HOLD_RIGHT = ({"actions": "RIGHT,NOOP"},)
 _HOLD_FIRE = tuple({"actions": [move, "NOOP"], "macros": None} for move in ("B", "B:2 NOOP:2"))
-_FOOTBALL = "football/academy_empty_goal_close"
+_FOOTBALL, _SHOOT = "football/academy_empty_goal_close", 12
 
 CASES = {
     "pong": Case("ALE/Pong-v5", "dqn"),
     "mario": Case("mario/1-1", "ppo", _HOLD_RIGHT),
     "mario-a3c": Case("mario/1-1", "a3c", _HOLD_RIGHT),
     "airstriker": Case("retro/Airstriker-Genesis-v0", "ppo", _HOLD_FIRE),
-    "football": Case(_FOOTBALL, "ppo"),
-    "football-a3c": Case(_FOOTBALL, "a3c"),
+    "football": Case(_FOOTBALL, "ppo", ({},), _SHOOT),
+    "football-a3c": Case(_FOOTBALL, "a3c", ({},), _SHOOT),
 }
 
 
@@ -48,8 +49,9 @@ def report(case, run):
     players = {"sampled" if sample else "greedy": ours, "random": ours.baseline}
     tuned = presets.for_env(case.env, case.algo).env_args(case.algo)
     for changes in case.held:
-        scores = hotlap.evaluate(lambda _: 0, case.env, episodes=20, env_args=tuned | changes)
-        players[f"holding the first of {changes['actions']}"] = scores
+        players[f"holding action {case.action}, with {changes}"] = hotlap.evaluate(
+            lambda _: case.action, case.env, episodes=20, env_args=tuned | changes
+        )
     for name, scores in players.items():
         print(f"  {name}: {numbers(scores.means())}; sd of the return {scores.std:.3g}", flush=True)
 

@@ -12,32 +12,38 @@ from hotlap.nets.images import Convolution, ImageEncoder
 from hotlap.nets.statistics import Moments
 
 
-@pytest.mark.parametrize("filters", [2, 50])
-@pytest.mark.parametrize("geometry", [(8, 4, 0), (8, 4, 0, True), (4, 2, 0), (3, 1, 0), (3, 2, 1)])
-def test_the_cpus_form_of_a_convolution_and_the_gpus_agree(geometry, filters):
+@pytest.mark.parametrize("geometry", [(8, 4, 0), (4, 2, 0), (3, 1, 0), (3, 2, 1)])
+def test_the_cpus_gradients_of_a_convolution_are_jaxs_own(geometry):
     rng = np.random.default_rng(0)
-    layer, x = Convolution(rng, 3, filters, *geometry), rng.random((2, 21, 26, 3), np.float32)
+    layer, x = Convolution(rng, 3, 5, *geometry), rng.random((2, 21, 26, 3), np.float32)
     layer = jax.tree.map(lambda weight: weight + np.float32(0.1), layer)
-    np.testing.assert_allclose(jax.jit(Convolution.__call__)(layer, x), layer.plain(x), atol=1e-4)
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1)))(layer, x)
+        for f in (Convolution.__call__, Convolution.plain)
+    )
+    for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3)])
-def test_only_a_gpu_gets_xlas_own_convolutions(platform, convolutions):
-    encoder = ImageEncoder(np.random.default_rng(0), (36, 36, 1), "nature", False)
-    traced = jax.jit(ImageEncoder.__call__).trace(encoder, np.zeros((1, 36, 36, 1), np.float32))
+@pytest.mark.parametrize(("platform", "in_the_fast_order"), [("cpu", 8), ("cuda", 3)])
+def test_only_a_cpu_gets_rearranged_gradients(platform, in_the_fast_order):
+    encoder = ImageEncoder(np.random.default_rng(0), (36, 36, 1), "nature")
+    gradient = jax.jit(jax.grad(lambda encoder, x: encoder(x).sum()))
+    traced = gradient.trace(encoder, np.zeros((1, 36, 36, 1), np.float32))
     program = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert program.count("stablehlo.convolution") == convolutions
+    assert program.count("stablehlo.convolution") == 8
+    assert program.count("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]") == in_the_fast_order
 
 
 @pytest.mark.parametrize(("name", "features"), [("nature", 7 * 7 * 64), ("small", 6 * 6 * 32)])
 def test_the_encoders_have_their_published_sizes(name, features):
-    encoder = ImageEncoder(np.random.default_rng(0), (84, 84, 4), name, True)
+    encoder = ImageEncoder(np.random.default_rng(0), (84, 84, 4), name)
     assert encoder.dense.weight.shape == (features, 512)
 
 
 @pytest.mark.parametrize("shape", [(84, 84, 1), (72, 96, 1), (36, 38, 1)])
 def test_the_coarse_encoder_reads_every_pixel(shape):
-    encoder = ImageEncoder(np.random.default_rng(0), shape, "coarse", False)
+    encoder = ImageEncoder(np.random.default_rng(0), shape, "coarse")
     positive = jax.tree.map(np.abs, encoder)
     assert jax.jit(jax.grad(lambda x: positive(x).sum()))(np.ones((1, *shape), np.float32)).all()
 

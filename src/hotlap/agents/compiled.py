@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hotlap.agents import xla
 from hotlap.agents.host import HostProgram, NotForHost
 from hotlap.algos.base import Algorithm
 
@@ -23,8 +24,10 @@ class Bound:
         leaves, structure = jax.tree.flatten((model, *example))
         weights = jax.tree.leaves(model)
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        self._program, self._result = _program(algo, method, structure, shapes, len(weights))
-        self._device = weights[0].device
+        self._device = device = weights[0].device
+        self._program, self._result = _program(
+            algo, method, structure, shapes, len(weights), device
+        )
         self.use(weights)
 
     def use(self, weights: Sequence[Any]) -> None:
@@ -42,15 +45,18 @@ class Bound:
 
 @functools.lru_cache(maxsize=128)
 def _program(
-    algo: Algorithm, method: str, structure: Any, shapes: tuple[Any, ...], weights: int
+    algo: Algorithm, method: str, structure: Any, shapes: tuple[Any, ...], weights: int, device: Any
 ) -> tuple[Any, Any]:
-    jitted = jax.jit(lambda *leaves: getattr(algo, method)(*structure.unflatten(leaves)))
-    traced = jitted.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    def function(*leaves: Any) -> Any:
+        return getattr(algo, method)(*structure.unflatten(leaves))
+
+    leaves = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+    traced = jax.jit(function).trace(*leaves)
     result = jax.tree.structure(traced.out_info)
     try:
         return HostProgram(traced.jaxpr, weights), result
     except NotForHost:
-        return jitted, result
+        return jax.jit(function, compiler_options=xla.options(leaves[:weights], device)), result
 
 
 def _run_compiled(jitted: Any, weights: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:

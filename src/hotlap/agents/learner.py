@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hotlap.agents import arrays
+from hotlap.agents import arrays, xla
 from hotlap.agents.arrays import Arrays, Packing
 from hotlap.agents.devices import Place
 from hotlap.algos.base import Algorithm, Metrics, State
@@ -75,6 +75,9 @@ class Learner:
         state = _init(algo, jax.device_put(model, place.device), envs)
         prefixes = tuple(f"{path}." for path in algo.independent_part) if place.threads > 1 else ()
         self._parts = [Part(prefixes), Part(prefixes, inside=True)] if prefixes else [Part()]
+        self._options = xla.options(
+            jax.tree.leaves(model), place.device, place.threads // len(self._parts)
+        )
         self._pool = ThreadPoolExecutor(len(self._parts), "hotlap-learner")
         self._structure: Any = jax.tree.structure(state)
         self._model_structure: Any = jax.tree.structure(model)
@@ -108,7 +111,9 @@ class Learner:
         function = _in_place if len(recipes) == 1 else _side_by_side
         arguments = self._packs, np.zeros(len(names), np.float32), data
         # Each part compiles in the background while the next is traced.
-        compiling = [self._pool.submit(function.lower(r, *arguments).compile) for r in recipes]
+        compiling = [
+            self._pool.submit(function.lower(r, *arguments).compile, self._options) for r in recipes
+        ]
         self._calls = [(c.result(), r.packs) for c, r in zip(compiling, recipes, strict=True)]
 
     def learn(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from hotlap.agents import arrays
+from hotlap.agents import arrays, xla
 from hotlap.agents.arrays import Arrays, Packing
 from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.actor_critic_model import Statistics
@@ -63,6 +63,7 @@ class SharedLearner:
         self._shapes = self.first_packs()
         self._gradients = _Vector(eqx.filter(model.networks, eqx.is_inexact_array))
         self._statistics = _Vector(Statistics(model.normaliser, model.returns))
+        self._options = xla.options(jax.tree.leaves(model), device)
         self._compiled: dict[Callable[..., Any], Any] = {}
 
     # The state.
@@ -194,7 +195,7 @@ class SharedLearner:
         if function not in self._compiled:
             place = jax.sharding.SingleDeviceSharding(self._device)
             jitted = jax.jit(function, in_shardings=place, out_shardings=place)
-            self._compiled[function] = jitted.lower(*arguments).compile()
+            self._compiled[function] = jitted.lower(*arguments).compile(self._options)
         return self._compiled[function](*arguments)
 
     def _change(self, function: Callable[..., Any], *arguments: Any) -> Packs:

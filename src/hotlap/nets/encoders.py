@@ -57,9 +57,7 @@ class StandardEncoder(eqx.Module):
         self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture
     ) -> None:
         self.images = tuple(
-            ImageEncoder(rng, _float_shape(field), cnn, field.layout == "CHW")
-            if field.kind == "image"
-            else None
+            ImageEncoder(rng, _float_shape(field), cnn) if field.kind == "image" else None
             for field in fields
         )
         self.size = sum(

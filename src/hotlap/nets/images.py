@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from hotlap.nets import convolving
+from hotlap.nets.convolving import Images
 from hotlap.nets.layers import Linear
-
-Images = Float[Array, "batch height width channels"]
 
 Architecture = Literal["nature", "small", "coarse"]
 
@@ -21,20 +21,15 @@ _LAYERS = {
 }
 _LAYERS["coarse"] = _LAYERS["nature"]
 _FEATURES = 512
-_ORDER = "NHWC", "HWIO", "NHWC"
 
 
 class Convolution(eqx.Module):
-    """The kernel's rows are in the usual order, on every device: row, column, channel.
-
-    `planar` says that the input's channels came first in memory. It changes only the speed.
-    """
+    """The kernel's rows are in the usual order: row, column, channel."""
 
     kernel: Linear
     side: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
     padding: int = eqx.field(static=True)
-    planar: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -44,57 +39,25 @@ class Convolution(eqx.Module):
         side: int,
         stride: int,
         padding: int,
-        planar: bool = False,
     ) -> None:
         self.kernel = Linear.new(rng, side * side * channels, filters)
-        self.side, self.stride, self.padding, self.planar = side, stride, padding, planar
+        self.side, self.stride, self.padding = side, stride, padding
 
     def size_after(self, size: int) -> int:
         return (size + 2 * self.padding - self.side) // self.stride + 1
 
     def __call__(self, x: Images) -> Images:
         cls = type(self)
-        return jax.lax.platform_dependent(self, x, cpu=cls.as_product, default=cls.plain)
+        return jax.lax.platform_dependent(self, x, cpu=cls.for_cpu, default=cls.plain)
 
     def plain(self, x: Images) -> Images:
-        weight = self.kernel.weight.reshape(self.side, self.side, x.shape[-1], -1)
-        strides, padding = (self.stride,) * 2, [(self.padding,) * 2] * 2
-        outputs = jax.lax.conv_general_dilated(
-            x, weight, strides, padding, dimension_numbers=_ORDER
-        )
-        return outputs + self.kernel.bias
+        return convolving.plain(x, self._weight(), self.stride, self.padding) + self.kernel.bias
 
-    def as_product(self, x: Images) -> Images:
-        """The gradient of XLA's CPU convolution is ten times slower inside a loop."""
-        rows, columns = map(self.size_after, x.shape[1:3])
-        taps = -(-self.side // self.stride)
-        kernel = self.kernel.weight.reshape(self.side, self.side, x.shape[-1], -1)
-        x = self._in_blocks(x, self.padding, rows + taps - 1, columns + taps - 1)
-        kernel = self._in_blocks(jnp.moveaxis(kernel, -1, 0), 0, taps, taps)
-        filters, channels = len(kernel), x.shape[-1]
-        shifts = [np.s_[:, i : i + rows, j : j + columns] for i in range(taps) for j in range(taps)]
-        # Shifting takes more time than multiplying, so the narrower of the two sides is shifted.
-        if channels <= filters:
-            patches = jnp.concatenate([x[shift] for shift in shifts], axis=-1)
-            return _product(patches, kernel.reshape(filters, -1).T) + self.kernel.bias
-        parts = _product(x, kernel.transpose(3, 1, 2, 0).reshape(channels, -1))
-        starts = range(0, parts.shape[-1], filters)
-        shifted = (parts[(*s, slice(i, i + filters))] for s, i in zip(shifts, starts, strict=True))
-        return sum(shifted, self.kernel.bias)
+    def for_cpu(self, x: Images) -> Images:
+        return convolving.for_cpu(x, self._weight(), self.stride, self.padding) + self.kernel.bias
 
-    def _in_blocks(self, x: Images, padding: int, rows: int, columns: int) -> Images:
-        """Each square of stride x stride pixels as one pixel, which leaves a stride of 1."""
-        (batch, height, width, channels), stride = x.shape, self.stride
-        ends = rows * stride - height - padding, columns * stride - width - padding
-        if padding or any(ends):
-            x = jax.lax.pad(x, 0.0, [(0, 0, 0), *((padding, end, 0) for end in ends), (0, 0, 0)])
-        x = x.reshape(batch, rows, stride, columns, stride, channels)
-        within = (5, 2, 4) if self.planar else (2, 4, 5)
-        return x.transpose(0, 1, 3, *within).reshape(batch, rows, columns, -1)
-
-
-def _product(x: Array, weight: Array) -> Array:
-    return (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:-1], -1)
+    def _weight(self) -> Array:
+        return self.kernel.weight.reshape(self.side, self.side, -1, self.kernel.bias.size)
 
 
 class Halving(eqx.Module):
@@ -114,9 +77,7 @@ class Halving(eqx.Module):
         rows, columns = (size - size % 2 for size in x.shape[1:3])
         kernel = jnp.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
         padding = [(2 * before, 2 * after) for before, after in self._margins(x)]
-        return jax.lax.conv_general_dilated(
-            x[:, :rows, :columns], kernel, (2, 2), padding, dimension_numbers=_ORDER
-        )
+        return convolving.plain(x[:, :rows, :columns], kernel, 2, padding)
 
     def _margins(self, x: Images) -> list[tuple[int, int]]:
         gaps = (self.size_after(size) - size // 2 for size in x.shape[1:3])
@@ -129,21 +90,15 @@ class ImageEncoder(eqx.Module):
     halving: Halving | None
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        shape: tuple[int, ...],
-        architecture: Architecture,
-        planar: bool,
+        self, rng: np.random.Generator, shape: tuple[int, ...], architecture: Architecture
     ) -> None:
         height, width, channels = shape
         self.halving = Halving() if architecture == "coarse" else None
         if self.halving:
             height, width = map(self.halving.size_after, (height, width))
         convolutions = []
-        for index, geometry in enumerate(_LAYERS[architecture]):
-            convolutions.append(
-                layer := Convolution(rng, channels, *geometry, planar and not index)
-            )
+        for geometry in _LAYERS[architecture]:
+            convolutions.append(layer := Convolution(rng, channels, *geometry))
             height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)

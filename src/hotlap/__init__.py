@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hotlap import games as _games  # noqa: F401  (registers the built-in environments)
+from hotlap.core import garbage as _garbage
 from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hotlap.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
+    with _garbage.uncollected():
+        globals()[name] = getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

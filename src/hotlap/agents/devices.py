@@ -1,7 +1,9 @@
 """Where the arithmetic is done."""
 
+import faulthandler
 import functools
 import os
+import threading
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -42,7 +44,18 @@ def choose(
     if threads == "auto":
         small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
         threads = min(parts, cores()) if small else cores()
+    _give_signals_a_stack()
     return Place(_cpu(threads, role), threads)
+
+
+def _give_signals_a_stack() -> None:
+    """XLA's long products point the stack at a block of the heap, which a signal would overrun.
+
+    Python handles signals on a stack of their own if there is one, and faulthandler leaves one.
+    """
+    if threading.current_thread() is threading.main_thread() and not faulthandler.is_enabled():
+        faulthandler.enable(2)
+        faulthandler.disable()
 
 
 @functools.cache

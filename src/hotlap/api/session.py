@@ -13,7 +13,7 @@ from hotlap.agents import summary
 from hotlap.agents.arrays import fill
 from hotlap.api import environments, plotting
 from hotlap.api.plan import Plan
-from hotlap.core import machine, seeds, terminal
+from hotlap.core import garbage, machine, seeds, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.runners import choice
@@ -63,6 +63,7 @@ class Session:
         self._address, self._stack, self._quiet = address, stack, quiet
         self.plan, self.spec, self._envs = environments.open_for_training(plan, stack)
 
+    @garbage.uncollected()
     def prepare(self, spans: Mapping[str, Span], weights: Checkpoint | None, step: int) -> Monitor:
         plan, run = self.plan, self.plan.run
         model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)

@@ -25,6 +25,8 @@ class Goal(NamedTuple):
     score: float
     every: int
     algo: str
+    patience: float = math.inf
+    """The seconds after which a peer is given up, even if none has reached the score."""
 
 
 class Finish(NamedTuple):
@@ -36,11 +38,11 @@ class Finish(NamedTuple):
 
 
 GOALS = {
-    "CartPole-v1": Goal(475, 5000, "ppo"),
-    "Acrobot-v1": Goal(-100, 5000, "ppo"),
-    "LunarLander-v3": Goal(200, 10_000, "ppo"),
-    "Pendulum-v1": Goal(-200, 1000, "sac"),
-    "HalfCheetah-v5": Goal(3000, 10_000, "ppo"),
+    "CartPole-v1": Goal(475, 5000, "dqn"),
+    "Acrobot-v1": Goal(-100, 5000, "dqn"),
+    "LunarLander-v3": Goal(200, 10_000, "ppo", patience=150),
+    "Pendulum-v1": Goal(-200, 1000, "td3"),
+    "HalfCheetah-v5": Goal(3000, 10_000, "ppo", patience=150),
 }
 
 
@@ -77,8 +79,8 @@ def show(name, finishes):
 
 
 def fastest_peer(env, goal):
-    """The least median of any recipe on any peer."""
-    best = math.inf
+    """The least median of any recipe on any peer, or else the patience."""
+    best = goal.patience
     for recipe in tomllib.loads((harness.HERE / "recipes.toml").read_text())[env]:
         for peer in recipe.pop("peers"):
             finishes = peer_finishes(env, goal, peer, recipe, best)
@@ -99,11 +101,15 @@ def main():
     for env in arguments.envs or GOALS:
         goal = GOALS[env]
         print(f"{env} to {goal.score:,}")
-        ours = show("Hotlap", [hotlap_finish(env, goal, seed, flags) for seed in seeds])
+        ours = show(
+            f"{goal.algo.upper()}, Hotlap",
+            [hotlap_finish(env, goal, seed, flags) for seed in seeds],
+        )
         if not arguments.no_peers:
-            ratio = fastest_peer(env, goal) / ours
+            theirs = fastest_peer(env, goal)
+            ratio, bound = theirs / ours, "over " * (theirs == goal.patience)
             verdict = "met" if ratio >= TARGET else "MISSED"
-            print(f"  {'ratio of medians':<24}{ratio:.2f}; target {TARGET}x {verdict}")
+            print(f"  {'ratio of medians':<24}{bound}{ratio:.2f}; target {TARGET}x {verdict}")
 
 
 if __name__ == "__main__":

@@ -79,6 +79,25 @@ _W4 = Workload(
     target=2.5,
 )
 
+_W3 = Workload(
+    "DQN CartPole: 1 env, 64x64, batch 64, an update every 4 steps",
+    "CartPole-v1",
+    "dqn",
+    envs=1,
+    settings=_REPLAY | {"batch_size": 64, "train_freq": 4, "target_update_interval": 500},
+    ours={"hidden": [64, 64], "double": False, "epsilon": 0.05},
+    theirs={"policy_kwargs": {"net_arch": [64, 64]}, "exploration_initial_eps": 0.05},
+    steps=30_000,
+    peer_steps=5000,
+    warm_up=1200,
+    target=5,
+)
+
+
+def _full_replay(size):
+    return {"buffer_size": size, "learning_starts": size, "checkpoint_every": 0}
+
+
 WORKLOADS = {
     "W1": _W1,
     "W2": Workload(
@@ -94,18 +113,13 @@ WORKLOADS = {
         warm_up=2048,
         target=5,
     ),
-    "W3": Workload(
-        "DQN CartPole: 1 env, 64x64, batch 64, an update every 4 steps",
-        "CartPole-v1",
-        "dqn",
-        envs=1,
-        settings=_REPLAY | {"batch_size": 64, "train_freq": 4, "target_update_interval": 500},
-        ours={"hidden": [64, 64], "double": False, "epsilon": 0.05},
-        theirs={"policy_kwargs": {"net_arch": [64, 64]}, "exploration_initial_eps": 0.05},
-        steps=30_000,
-        peer_steps=5000,
-        warm_up=1200,
-        target=5,
+    "W3": _W3,
+    "W3-large": _W3._replace(
+        about="W3 with a full prioritized replay of a million transitions, against one of 100,000",
+        ours=_W3.ours | _full_replay(100_000) | {"replay": "per", "log_every": 10_000},
+        steps=130_000,
+        target=1 / 1.2,
+        variant=_full_replay(1_000_000) | {"steps": 1_030_000},
     ),
     "W4": _W4,
     "W4-per": _W4._replace(

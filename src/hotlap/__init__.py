@@ -85,8 +85,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hotlap.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
-    with _garbage.uncollected():
-        globals()[name] = getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
+    globals()[name] = getattr(_garbage.import_module(f"hotlap.{_HOMES[name]}"), name)
     return globals()[name]
 
 

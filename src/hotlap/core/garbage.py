@@ -1,22 +1,28 @@
-"""Sparing Python's collector the objects that a start makes."""
+"""Sparing Python's collector the objects that a start makes. It would take a fifth of the time."""
 
 import contextlib
 import gc
+import importlib
 from collections.abc import Iterator
+from types import ModuleType
 
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """Importing and tracing make objects that last. Searching them takes a fifth of the time."""
-    if not gc.isenabled():
-        yield
-        return
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():
-            # This moves them to the oldest generation, unsearched.
-            gc.freeze()
-            gc.unfreeze()
-        gc.enable()
+        if was_on:
+            gc.enable()
+
+
+@uncollected()
+def import_module(name: str) -> ModuleType:
+    module = importlib.import_module(name)
+    # What an import makes lasts. This moves it to the oldest generation, unsearched.
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+    return module

@@ -9,7 +9,7 @@ import jax
 _TILE = 64
 
 
-def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, str]:
+def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:
     """For a call with these weights. An option that this release of XLA lacks is left out."""
     # YNNPACK's convolutions take up to seven times as long as Eigen's. Its products are the faster
     # ones, unless a wide layer ends in a part of a tile.

@@ -1,8 +1,8 @@
 import os
+import secrets
 import sys
 import tempfile
 
-import jax
 import pytest
 
 import helpers
@@ -16,9 +16,6 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    if jax.__version__.startswith("0.10."):
-        # Its older code generator takes half the time. Later versions have only the new one.
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +42,11 @@ def guess_run(tmp_path_factory):
     """A run that has learned Guess. Tests only read it."""
     out = tmp_path_factory.mktemp("guess") / "run"
     return helpers.train(toy_envs.Guess, out, steps=4096, learning_rate=3e-3, metrics="wrong:sum")
+
+
+@pytest.fixture
+def ray_token(monkeypatch):
+    """Ray would otherwise write one into the user's home."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

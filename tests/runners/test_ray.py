@@ -4,7 +4,6 @@ import importlib.util
 import ipaddress
 import json
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -63,12 +62,7 @@ class Mine(gym.Env):
         return np.ones(1, np.float32), float(action), True, False, {}
 """
 
-
-@pytest.fixture(autouse=True)
-def _own_token(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+pytestmark = pytest.mark.usefixtures("ray_token")
 
 
 @pytest.fixture

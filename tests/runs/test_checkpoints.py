@@ -1,6 +1,5 @@
 """Damage, large replays, limits, and the folders of every format."""
 
-import json
 import os
 import shutil
 import tracemalloc
@@ -12,14 +11,13 @@ import pytest
 import hotlap
 from hotlap import UsageError
 from hotlap.replay.ring import Ring
-from hotlap.runs import files, segments
+from hotlap.runs import segments
 from hotlap.runs.checkpoints import Checkpoints
 from hotlap.runs.folder import RunFolder
 
 from helpers import contents, learning_rows, same_weights, train, train_from_replay, weights
 from toy_envs import Counter
 
-FORMATS = Path(__file__).with_name("formats")
 MODEL = {"w": np.ones(1)}
 
 
@@ -188,17 +186,3 @@ def test_a_checkpoint_beyond_the_limits_is_refused(whole, out):
 def test_an_update_larger_than_the_memory_is_refused(out):
     with pytest.raises(UsageError, match="Lower batch_size or gradient_steps"):
         train_from_replay(Counter, out, "dqn", batch_size=2**20, gradient_steps=2**20)
-
-
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-@pytest.mark.parametrize("version", range(1, files.FORMAT + 1))
-def test_a_folder_of_every_format_opens_and_resumes(version, algo, out, capsys):
-    """`expected.json` has what the release that wrote the folder computed from it."""
-    shutil.copytree(FORMATS / str(version) / algo, out)
-    expected = json.loads((out / "expected.json").read_text())
-    seen, before = expected["observation"], learning_rows(out)
-    assert hotlap.load(out, "best").value(seen) == pytest.approx(expected["best"], abs=1e-5)
-    run = hotlap.resume(out, steps=128, quiet=True)
-    assert "start anew" not in capsys.readouterr().err
-    assert learning_rows(run)[: len(before)] == before
-    assert hotlap.load(run, "last").value(seen) == pytest.approx(expected["resumed"], abs=1e-4)

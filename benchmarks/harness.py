@@ -48,6 +48,9 @@ def spread(values, form):
 
 
 def run_peer(name, job):
+    if name == "RLtools":
+        python = environment_for("rltools.txt", HERE / ".rltools")
+        return last_json([python, HERE / "peer_rltools.py", json.dumps(job)])
     return last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
 
 

@@ -44,7 +44,7 @@ _W1 = Workload(
     steps=102_400,
     peer_steps=20_480,
     warm_up=1024,
-    target=4,
+    target=6,
 )
 
 _REPLAY = {"learning_rate": 3e-4, "learning_starts": 1024, "buffer_size": 1_000_000}
@@ -60,7 +60,7 @@ _W10 = Workload(
     steps=160_000,
     peer_steps=24_000,
     warm_up=400,
-    target=3,
+    target=6,
     peers=("SB3", "SB3, 1 thread"),
     peer_class="A2C",
 )
@@ -76,7 +76,7 @@ _W4 = Workload(
     steps=9600,
     peer_steps=1600,
     warm_up=1152,
-    target=2.5,
+    target=3,
 )
 
 _W3 = Workload(
@@ -90,7 +90,7 @@ _W3 = Workload(
     steps=30_000,
     peer_steps=5000,
     warm_up=1200,
-    target=5,
+    target=8,
 )
 
 
@@ -109,9 +109,10 @@ WORKLOADS = {
         ours=_OUR_PPO,
         theirs=_THEIR_PPO,
         steps=40_960,
-        peer_steps=6144,
+        peer_steps=40_960,
         warm_up=2048,
-        target=5,
+        target=1,
+        peers=("RLtools",),
     ),
     "W3": _W3,
     "W3-large": _W3._replace(
@@ -136,6 +137,7 @@ WORKLOADS = {
         steps=2200,
         peer_steps=500,
         target=1.5,
+        peers=(*_W4.peers, "RLtools"),
     ),
     "W6": _W1._replace(
         about="W1 with an LSTM of 64 and a head of 64, each for actor and critic",
@@ -187,6 +189,17 @@ WORKLOADS = {
         whole_command=True,
     ),
     "W10": _W10,
+    "W11": _W4._replace(
+        about="TD3 Pendulum: 64x64, batch 100, an update a step",
+        env="Pendulum-v1",
+        settings=_REPLAY | {"batch_size": 100, "train_freq": 1, "gradient_steps": 1},
+        ours={"hidden": [64, 64]},
+        theirs={"policy_kwargs": {"net_arch": [64, 64]}},
+        steps=11_024,
+        peer_steps=10_000,
+        target=0.8,
+        peers=("RLtools",),
+    ),
     "hogwild": _W10._replace(
         about="W10 on two hogwild workers, against one; each has 8 envs",
         ours=_OUR_PPO | {"runner": "hogwild", "workers": 1},

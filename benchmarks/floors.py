@@ -24,12 +24,12 @@ from hotlap.agents.compiled import Bound
 from hotlap.agents.learner import Learner
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.pool import PoolEnvs
-from hotlap.replay.buffer import Replay
+from hotlap.replay.memory import ReplayMemory
 
 PARTS = {
     "environment": [(LocalEnvs, "step"), (PoolEnvs, "step")],
     "acting": [(Bound, "__call__"), (Bound, "use")],
-    "replay": [(Replay, "add"), (Replay, "sample"), (Replay, "prioritize")],
+    "replay": [(ReplayMemory, "add"), (ReplayMemory, "sample"), (ReplayMemory, "prioritize")],
     "update": [(Learner, "learn")],
 }
 

@@ -19,7 +19,7 @@ declare -A checks=(
   [envpool]="hotlap check ALE/Pong-v5"
   [retro]="hotlap check retro/Airstriker"
   [mame]="python -c 'import MAMEToolkit'"
-  [ray]="python -c 'import hotlap.runners.cluster.trainers'"
+  [ray]="python -c 'import hotlap.runners.ray.masters'"
   [onnx]=$use
 )
 

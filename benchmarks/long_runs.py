@@ -14,7 +14,7 @@ import harness
 import psutil
 
 import hotlap
-from hotlap.runners.monitor import Monitor
+from hotlap.monitor.monitor import Monitor
 
 USUAL = 100_000
 # A replay grows until it is full, so these are full at the usual length.

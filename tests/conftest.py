@@ -29,7 +29,7 @@ def _own_folder(tmp_path_factory, monkeypatch):
 def _no_curves(request, monkeypatch):
     """Drawing one takes longer than most tests' training."""
     if "test_plot" not in request.path.name:
-        monkeypatch.setattr("hotlap.api.plotting.leave_curve", lambda folder: None)
+        monkeypatch.setattr("hotlap.api.plot.leave_curve", lambda folder: None)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.observations import Observations
 from hotlap.envs.spec import Spec
-from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
 from hotlap.runs import config, stored
 from hotlap.runs.settings import RunSettings
@@ -109,11 +109,11 @@ def test_replay_holds_the_newest_n_step_transitions_through_a_save(
     spec = Spec(Observations.of(spaces.Box(0, 1e4, (1,))), Actions.of(spaces.Discrete(9)))
     shape = Shape(Layout(spec), size, False, envs, n)
     reward, action = rng.integers(9, size=(2, length, envs))
-    (terminated, truncated), replay = endings(rng, length, envs), Replay(shape, 0.5)
+    (terminated, truncated), replay = endings(rng, length, envs), ReplayMemory(shape, 0.5)
     seen = np.arange(length * envs, dtype=np.float32).reshape(length, envs, 1)
     for t in range(length):
         if t == saved_at:
-            arrays, saved, replay = {}, replay.save(), Replay(shape, 0.5)
+            arrays, saved, replay = {}, replay.save(), ReplayMemory(shape, 0.5)
             replay.restore(stored.put_back(stored.take_out(saved, arrays), arrays))
         ends, valid = (terminated[t], truncated[t]), np.ones(envs, bool)
         step = Step(

@@ -10,26 +10,30 @@ from typing import TYPE_CHECKING, Any
 from hotlap import games as _games  # noqa: F401  (registers the built-in environments)
 from hotlap.core import garbage as _garbage
 from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
+from hotlap.core.settings import setting
+from hotlap.core.values import Rate
 
 if TYPE_CHECKING:
-    from hotlap.agents.policy import Policy
-    from hotlap.agents.scores import Scores
     from hotlap.algos.a3c import A3C
     from hotlap.algos.dqn import DQN
+    from hotlap.algos.off_policy import OffPolicy
+    from hotlap.algos.on_policy import OnPolicy
     from hotlap.algos.ppo import PPO
     from hotlap.algos.sac import SAC
     from hotlap.algos.td3 import TD3
     from hotlap.api.agent import Agent
-    from hotlap.api.checking import check
-    from hotlap.api.evaluating import evaluate
-    from hotlap.api.exporting import export
-    from hotlap.api.loading import load
-    from hotlap.api.playing import play
-    from hotlap.api.plotting import plot
-    from hotlap.api.resuming import resume
+    from hotlap.api.check import check
+    from hotlap.api.evaluate import evaluate
+    from hotlap.api.export import export
+    from hotlap.api.load import load
+    from hotlap.api.play import play
+    from hotlap.api.plot import plot
+    from hotlap.api.resume import resume
     from hotlap.api.session import Run
-    from hotlap.api.training import train
-    from hotlap.runners.events import Event
+    from hotlap.api.train import train
+    from hotlap.monitor.events import Event
+    from hotlap.policy.policy import Policy
+    from hotlap.policy.scores import Scores
 
 __version__ = "0.1.0"
 
@@ -43,7 +47,10 @@ __all__ = [
     "Event",
     "HotlapError",
     "Interrupted",
+    "OffPolicy",
+    "OnPolicy",
     "Policy",
+    "Rate",
     "Run",
     "RunError",
     "Scores",
@@ -55,6 +62,7 @@ __all__ = [
     "play",
     "plot",
     "resume",
+    "setting",
     "train",
 ]
 
@@ -65,18 +73,20 @@ _HOMES = {
     "SAC": "algos.sac",
     "TD3": "algos.td3",
     "Agent": "api.agent",
-    "Event": "runners.events",
-    "Policy": "agents.policy",
+    "Event": "monitor.events",
+    "OffPolicy": "algos.off_policy",
+    "OnPolicy": "algos.on_policy",
+    "Policy": "policy.policy",
     "Run": "api.session",
-    "Scores": "agents.scores",
-    "check": "api.checking",
-    "evaluate": "api.evaluating",
-    "export": "api.exporting",
-    "load": "api.loading",
-    "play": "api.playing",
-    "plot": "api.plotting",
-    "resume": "api.resuming",
-    "train": "api.training",
+    "Scores": "policy.scores",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "load": "api.load",
+    "play": "api.play",
+    "plot": "api.plot",
+    "resume": "api.resume",
+    "train": "api.train",
 }
 
 

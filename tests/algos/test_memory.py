@@ -68,12 +68,12 @@ def test_the_ratio_is_1_before_the_first_update(env, options):
         for (seen, mask, carry, noise), action in zip(acted, rollout.action, strict=True)
     ]
     judge = jax.jit(type(model).judge)
-    judged = judge(model, rollout)
-    np.testing.assert_allclose(judged.log_prob, chances, atol=1e-4)
+    predicted = judge(model, rollout)
+    np.testing.assert_allclose(predicted.log_prob, chances, atol=1e-4)
     # A cut in the other environment makes the critic look at every step's own next observation.
     looked = judge(model, rollout._replace(truncated=rollout.truncated | [True, False])).next_value
     goes_on = rollout.goes_on[:, 1]
-    np.testing.assert_allclose(judged.next_value[goes_on, 1], looked[goes_on, 1], atol=1e-4)
+    np.testing.assert_allclose(predicted.next_value[goes_on, 1], looked[goes_on, 1], atol=1e-4)
 
     @jax.jit
     def first_metrics(state, rollout):

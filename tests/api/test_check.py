@@ -6,7 +6,7 @@ import pytest
 
 import hotlap
 from hotlap import UsageError, cli
-from hotlap.api import checking
+from hotlap.api import check
 
 from helpers import TOYS
 from toy_envs import Counter, Faulty, Guess, Lonely, Masked, Unrepeatable
@@ -15,7 +15,7 @@ from toy_envs import Counter, Faulty, Guess, Lonely, Masked, Unrepeatable
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
     monkeypatch.setattr("hotlap.envs.survey._MOST_STEPS", 400)
-    monkeypatch.setattr(checking, "_SECONDS", 60)
+    monkeypatch.setattr(check, "_SECONDS", 60)
 
 
 class GlobalDice(Counter):

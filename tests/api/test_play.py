@@ -121,7 +121,7 @@ def test_following_a_curriculum_moves_on_to_the_next_stages_environment(out, mon
         Path(name).rename(second / name)
 
     monkeypatch.setattr(RunFolder, "is_busy", lambda _: len(steps) < 2)
-    monkeypatch.setattr("hotlap.api.playing.time.sleep", go_on)
+    monkeypatch.setattr("hotlap.api.play.time.sleep", go_on)
     hotlap.play(out, follow=True, video="all.gif", eval_max_steps=1)
     told = [line.split()[1] for line in capsys.readouterr().err.splitlines() if "Playing" in line]
     assert told == ["CartPole-v1", "CartPole-v0"]

@@ -166,12 +166,14 @@ def own_loop():
 
 def main():
     replay = {"batch_size": 8, "learning_starts": 16, "learning_rate": 0.01}
+    # At a higher rate, TD3 magnifies the differences in rounding between processors.
+    gentle = replay | {"learning_rate": 0.001}
     scores = hotlap.evaluate(first_free, "hotlap/JobScheduling-v0", episodes=2, baseline="random")
     assert callable(random_legal)
     results = {
         "on policy": trained("a", "CartPole-v1", Reinforce, hidden=None),
         "off policy": trained("b", "CartPole-v1", LinearQ, replay="per", **replay),
-        "td3": trained("c", "Pendulum-v1", ClippedTD3, gradient_steps=3, **replay),
+        "td3": trained("c", "Pendulum-v1", ClippedTD3, gradient_steps=3, **gentle),
         "ppo": trained("d", "CartPole-v1", CautiousPPO, n_steps=8, learning_rate=0.01),
         "agent": own_loop(),
         "scores": [scores.mean, scores.std, scores.baseline.mean, scores.difference.mean],

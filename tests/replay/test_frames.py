@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
 from hotlap.runs import stored
 
@@ -26,7 +26,7 @@ def transition_keys(batch):
 
 def fill(envs, steps, shape, replay=None):
     """After each step, checks samples against what the environments gave."""
-    replay, rng = replay or Replay(shape, 0.5), np.random.default_rng(0)
+    replay, rng = replay or ReplayMemory(shape, 0.5), np.random.default_rng(0)
     taken, given, actions = [], set(), envs.spec.actions
     for _ in range(steps):
         action = actions.random(rng, envs.size, None)
@@ -94,7 +94,7 @@ def test_frames_that_are_not_the_stack_they_claim_to_be_are_kept_whole():
 def test_a_restored_replay_goes_on_as_the_saved_one_does():
     envs = opened(lambda: gym.wrappers.FrameStackObservation(AnySpaces(GREY), 3), 2)
     shape = Shape(Layout(envs.spec), 300, True, 2, 3)
-    first, second, arrays = fill(envs, 251, shape)[0], Replay(shape, 0.5), {}
+    first, second, arrays = fill(envs, 251, shape)[0], ReplayMemory(shape, 0.5), {}
     second.restore(stored.put_back(stored.take_out(first.save(), arrays), arrays))
     for _ in range(5):
         step = envs.step(np.zeros(2, int))

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout, Transitions
 from hotlap.replay.priorities import SumTree
 
@@ -18,7 +18,7 @@ def numbered(*numbers):
 
 
 def replay_of(capacity, priorities):
-    replay = Replay(Shape(Layout(opened(Counter).spec), capacity, prioritized=True), gamma=1)
+    replay = ReplayMemory(Shape(Layout(opened(Counter).spec), capacity, prioritized=True), gamma=1)
     replay.storage.add(numbered(*range(len(priorities))))
     everything = replay.sample(np.random.default_rng(0), 1, 1)._replace(
         slots=np.arange(len(priorities))
@@ -40,7 +40,7 @@ def test_frequencies_follow_the_priorities_and_no_empty_slot_is_drawn(capacity):
 
 
 def test_uniform_sampling_draws_every_filled_slot_alike():
-    replay = Replay(Shape(Layout(opened(Counter).spec), 8, prioritized=False), gamma=1)
+    replay = ReplayMemory(Shape(Layout(opened(Counter).spec), 8, prioritized=False), gamma=1)
     replay.storage.add(numbered(0, 1, 2, 3))
     np.testing.assert_allclose(frequencies(replay), [0.25] * 4 + [0] * 4, rtol=0.03)
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from hotlap.replay.buffer import Replay, Shape
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
 from hotlap.replay.storage import Storage
 from hotlap.replay.windows import Windows
@@ -90,7 +90,7 @@ def test_the_memory_worked_out_beforehand_is_what_replay_takes(env, capacity, ra
     shape = Shape(Layout(opened(env).spec), capacity, prioritized)
     tracemalloc.start()
     try:
-        replay = Replay(shape, 1)
+        replay = ReplayMemory(shape, 1)
         taken = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()

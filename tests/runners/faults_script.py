@@ -207,7 +207,7 @@ def main():
 
 
 if RUNNER == "ray":
-    from hotlap.runners.cluster import connection
+    from hotlap.runners.ray import connection
 
     with connection.connected(None, 1):
         main()

@@ -16,7 +16,7 @@ import pytest
 
 import hotlap
 from hotlap.agents.shared_learner import Gradient, average
-from hotlap.runners.cluster.janitor import MARK
+from hotlap.runners.ray.janitor import MARK
 from hotlap.runs.folder import RunFolder
 
 from helpers import TOYS, command_line, has_ended, rows, run_script, wait_until, weights

@@ -4,30 +4,36 @@ The runner makes it asynchronous. On `sync` it is A2C.
 """
 
 import dataclasses
+import functools
 from collections.abc import Set
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from hotlap.algos import targets
-from hotlap.algos.actor_critic import ActorCritic
-from hotlap.algos.actor_critic_model import Judged, Model, Statistics
-from hotlap.algos.base import Metrics, Rates, Rollout, State
-from hotlap.algos.samples import Samples
+from hotlap.algos.across import Across
+from hotlap.algos.actor_critic import ActorCritic, Samples
+from hotlap.algos.algorithm import Metrics, Rates, State, Updated
+from hotlap.algos.on_policy import minibatch
+from hotlap.algos.optimiser import follow
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
+from hotlap.envs.base import Rollout
 from hotlap.envs.spec import Spec
+from hotlap.nets import statistics
+from hotlap.nets.actor_critic_model import Model, Predictions, Statistics
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class A3C(ActorCritic):
     """One gradient step for each rollout. Any setting may also be given as text."""
 
-    name = "a3c"
+    name, runners, asynchronous = "a3c", ("sync", "hogwild", "ray"), True
     run_defaults: ClassVar = {"runner": "hogwild"}
 
     n_steps: int = setting(
@@ -83,10 +89,12 @@ class A3C(ActorCritic):
     def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
         return np.arange(self.sample_count(envs), dtype=np.int32)[None]
 
-    def value_targets(self, state: State, rollout: Rollout, judged: Judged) -> Array:
+    def value_targets(self, state: State, rollout: Rollout, predicted: Predictions) -> Array:
         if self.tau:
-            judged = state.model._replace(networks=state.extra).judge(rollout._replace(notes=None))
-        return super().value_targets(state, rollout, judged)
+            predicted = state.model._replace(networks=state.extra).predict(
+                rollout._replace(notes=None)
+            )
+        return super().value_targets(state, rollout, predicted)
 
     def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
         samples, metrics = super().prepare(state, rollout)
@@ -98,9 +106,32 @@ class A3C(ActorCritic):
     def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
         return -log_prob * batch.advantage, {}
 
-    def finish(self, state: State, statistics: Statistics) -> State:
+    def finish(self, state: State, seen: Statistics) -> State:
         if self.tau:
-            state = state._replace(
-                extra=targets.follow(state.extra, state.model.networks, self.tau)
-            )
-        return super().finish(state, statistics)
+            state = state._replace(extra=follow(state.extra, state.model.networks, self.tau))
+        return super().finish(state, seen)
+
+    def contribute(
+        self, state: State, batch: Rollout, noise: Array, rates: Rates, across: Across
+    ) -> Updated:
+        """A worker's half of `update`. It outputs the gradient, the statistics and their count."""
+        state, seen = self.measure(state, batch)
+        begun = self.begin(state, seen)
+        samples, rollout_metrics = self.prepare(begun, batch)
+        grads, metrics, _ = self.gradients(begun, minibatch(samples, noise[0]), rates)
+        output = ravel_pytree((grads, seen, batch.valid.sum(dtype=jnp.float32)))[0]
+        return Updated(state, 0, metrics | rollout_metrics, output)
+
+    def absorb(
+        self, state: State, batch: Array, noise: Any, rates: Rates, across: Across
+    ) -> Updated:
+        """The other half, on weights that may have moved. `batch` has a row from each worker."""
+        unravel = ravel_pytree(self.blank_contribution(state.model))[1]
+        shares = batch[:, -1:] / jnp.maximum(batch[:, -1].sum(), 1)
+        grads = unravel((shares * batch).sum(0))[0]
+        seen = functools.reduce(statistics.merge, [unravel(row)[1] for row in batch])
+        return Updated(self.finish(self.apply(self.begin(state, seen), grads, rates), seen), 1, {})
+
+    def blank_contribution(self, model: Model) -> Any:
+        grads = eqx.filter(model.networks, eqx.is_inexact_array)
+        return grads, Statistics(model.normaliser, model.returns), np.float32(0)

@@ -3,33 +3,93 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Set
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
-from hotlap.algos import losses, returns
-from hotlap.algos.actor_critic_model import Judged, Model, Statistics
-from hotlap.algos.base import Gradients, Metrics, OnPolicy, Rates, Rollout, State
+from hotlap.algos.algorithm import Gradients, Metrics, Rates, State
+from hotlap.algos.on_policy import OnPolicy
 from hotlap.algos.optimiser import Adam
-from hotlap.algos.samples import Samples, in_order_of_time, into_sequences, join_axes
+from hotlap.algos.sequences import in_order_of_time, into_sequences
+from hotlap.compute.arrays import join_axes
 from hotlap.core import limits
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
+from hotlap.envs.base import Rollout
 from hotlap.envs.spec import Spec
-from hotlap.nets.actor_critic import Branch, Networks, Torso
+from hotlap.nets import statistics
+from hotlap.nets.actor_critic import Branch, Networks, Torso, idle_settings, usual_shape
+from hotlap.nets.actor_critic_model import Model, Predictions, Statistics
 from hotlap.nets.cells import CELLS
-from hotlap.nets.distributions import Categorical, PolicyHead, draw_noise
+from hotlap.nets.distributions import PolicyHead, draw_noise
 from hotlap.nets.encoders import Encoder, Network
 from hotlap.nets.images import Architecture
 from hotlap.nets.layers import Activation, Layers, Linear, factorised_noise
 from hotlap.nets.statistics import Moments, Normaliser
 
+Series = Float[Array, "time env"]
+Flags = Bool[Array, "time env"]
+
+
+def generalised_advantage(
+    reward: Series,
+    *,
+    value: Series,
+    next_value: Series,
+    terminated: Flags,
+    truncated: Flags,
+    gamma: float,
+    gae_lambda: float,
+) -> Series:
+    """GAE (Schulman et al., 2016). Termination stops the bootstrap; any ending cuts the trace."""
+    delta = reward + jnp.where(terminated, 0, gamma * next_value) - value
+    decay = jnp.where(terminated | truncated, 0, gamma * gae_lambda).astype(delta.dtype)
+
+    def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = now[0] + now[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def discounted_sums(
+    before: Float[Array, "env"], reward: Series, *, ended: Flags, gamma: float
+) -> tuple[Float[Array, "env"], Series]:
+    """Each episode's rewards so far, the older discounted: the sums to carry on, and all sums.
+
+    They are as large as returns are, and known without waiting for the episode's end.
+    """
+
+    def step(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = gamma * total + now[0]
+        return jnp.where(now[1], 0, total), total
+
+    return jax.lax.scan(step, before, (reward, ended))
+
+
+class Samples(NamedTuple):
+    """Observations are normalised, and so are values' units. `carry` is that before the step."""
+
+    observation: Any
+    mask: Any
+    action: Array
+    held_noise: Any
+    log_prob: Array
+    advantage: Array
+    value_target: Array
+    valid: Array
+    goes_on: Any
+    carry: Any
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCritic(OnPolicy):
+    trained = "model.networks"
+
     learning_rate: Rate = setting("linear(1e-3, 1e-4)", "Adam's step size.", positive=True)
     critic_learning_rate: Rate | None = setting(
         None, "The step size for what the critic does not share, if it differs.", positive=True
@@ -95,25 +155,18 @@ class ActorCritic(OnPolicy):
 
     @property
     def independent_part(self) -> tuple[str, ...]:
-        # A variant that rewrites either function may tie the two together.
-        cls = type(self)
-        plain = (cls.gradients, cls.apply) == (ActorCritic.gradients, ActorCritic.apply)
-        critic = "model.networks.critic", "optimiser.critic", "value_loss"
-        return critic if plain and not self.shared else ()
+        return () if self.shared else ("model.networks.critic", "optimiser.critic", "value_loss")
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
-        if spec.actions.discrete:
-            self.refuse_unused(given, "log_std_init", "on discrete actions")
+        for name, why in idle_settings(spec):
+            self.refuse_unused(given, name, why)
         if self.recurrent == "none":
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
-        images = spec.observations.has_images
-        if not images:
-            self.refuse_unused(given, "norm_images", "without images")
-        only_images = spec.observations.only_images
-        hidden = (() if only_images else (64, 64)) if self.hidden == "auto" else self.hidden
+        hidden, shared = usual_shape(spec)
+        hidden = hidden if self.hidden == "auto" else self.hidden
         if not hidden:
             self.refuse_unused(given, "activation_fn", "without hidden layers")
-        shared = images if self.shared == "auto" else self.shared
+        shared = shared if self.shared == "auto" else self.shared
         return dataclasses.replace(self, hidden=hidden, shared=shared)
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
@@ -169,28 +222,25 @@ class ActorCritic(OnPolicy):
 
     def probabilities(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
         policy = model(observation, mask, carry).policy
-        assert isinstance(policy, Categorical)
         return policy.probabilities(model.networks.actor.head.actions.choices)
 
     def measure(self, state: State, rollout: Rollout) -> tuple[State, Statistics]:
         ended, valid = rollout.terminated | rollout.truncated, rollout.valid.ravel()
-        carried, sums = returns.discounted_sums(
-            state.local, rollout.reward, ended=ended, gamma=self.gamma
-        )
+        carried, sums = discounted_sums(state.local, rollout.reward, ended=ended, gamma=self.gamma)
         return state._replace(local=carried), Statistics(
             state.model.normaliser.measure(join_axes(rollout.observation), valid),
             Moments.of(sums.ravel(), valid) if self.norm_reward else None,
         )
 
-    def begin(self, state: State, statistics: Statistics) -> State:
-        return state._replace(model=state.model.before_update(statistics))
+    def begin(self, state: State, seen: Statistics) -> State:
+        return state._replace(model=state.model.before_update(seen))
 
-    def value_targets(self, state: State, rollout: Rollout, judged: Judged) -> Array:
+    def value_targets(self, state: State, rollout: Rollout, predicted: Predictions) -> Array:
         """The lambda-return of each step."""
-        return judged.value + returns.generalised_advantage(
+        return predicted.value + generalised_advantage(
             rollout.reward / state.model.reward_scale,
-            value=judged.value,
-            next_value=judged.next_value,
+            value=predicted.value,
+            next_value=predicted.next_value,
             terminated=rollout.terminated,
             truncated=rollout.truncated,
             gamma=self.gamma,
@@ -198,38 +248,40 @@ class ActorCritic(OnPolicy):
         )
 
     def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
-        judged = state.model.judge(rollout)
-        target = self.value_targets(state, rollout, judged)
+        predicted = state.model.predict(rollout)
+        target = self.value_targets(state, rollout, predicted)
         steps = Samples(
             observation=state.model.normaliser(rollout.observation),
             mask=rollout.mask,
             action=rollout.action,
             held_noise=rollout.held_noise,
-            log_prob=judged.log_prob,
-            advantage=target - judged.value,
+            log_prob=predicted.log_prob,
+            advantage=target - predicted.value,
             value_target=target,
             valid=rollout.valid,
             goes_on=rollout.goes_on if self.has_memory else None,
-            carry=judged.carry,
+            carry=predicted.carry,
         )
         samples = into_sequences(steps, self.sample_length) if self.has_memory else join_axes(steps)
-        explained = losses.explained_variance(judged.value, target=target, valid=rollout.valid)
+        explained = statistics.explained_variance(
+            predicted.value, target=target, valid=rollout.valid
+        )
         return samples, {"explained_variance": explained}
 
     def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
-        batch, trail = in_order_of_time(batch)
+        batch, sequence = in_order_of_time(batch)
         if self.normalize_advantage:
-            batch = batch._replace(advantage=losses.standardise(batch.advantage, batch.valid))
+            batch = batch._replace(advantage=statistics.standardise(batch.advantage, batch.valid))
 
         def loss(networks: Networks) -> tuple[Array, tuple[Metrics, Array]]:
             inputs = batch.observation, batch.mask, batch.carry, batch.held_noise
-            policy, value, _ = networks(*inputs, trail)
+            policy, value, _ = networks(*inputs, sequence)
             policy_loss, extra = self.policy_loss(policy.log_prob(batch.action), batch, rates)
             error, entropy = batch.value_target - value, policy.entropy()
             total = policy_loss + self.vf_coef * error**2 - rates["ent_coef"] * entropy
             each = {"policy_loss": policy_loss, "value_loss": error**2, "entropy": entropy, **extra}
-            metrics = {name: losses.mean(x, batch.valid) for name, x in each.items()}
-            return losses.mean(total, batch.valid), (metrics, error)
+            metrics = {name: statistics.mean(x, batch.valid) for name, x in each.items()}
+            return statistics.mean(total, batch.valid), (metrics, error)
 
         grads, (metrics, errors) = eqx.filter_grad(loss, has_aux=True)(state.model.networks)
         return Gradients(grads, metrics, errors)
@@ -245,8 +297,8 @@ class ActorCritic(OnPolicy):
         model = state.model._replace(networks=Networks(actor, critic))
         return state._replace(model=model, optimiser=Networks(actor_optimiser, critic_optimiser))
 
-    def finish(self, state: State, statistics: Statistics) -> State:
-        return state._replace(model=state.model.after_update(statistics))
+    def finish(self, state: State, seen: Statistics) -> State:
+        return state._replace(model=state.model.after_update(seen))
 
     @property
     def _adam(self) -> Adam:

@@ -8,13 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
-from hotlap.algos import targets
-from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
+from hotlap.algos.optimiser import follow
 from hotlap.core import limits
-from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -24,6 +23,29 @@ from hotlap.nets.layers import factorised_noise
 from hotlap.nets.values import Perceptron
 
 _OVERWHELMING = np.float32(1e30)
+
+
+def best_legal(q: Float[Array, "batch action"], legal: Bool[Array, "batch action"] | None) -> Array:
+    return jnp.argmax(q if legal is None else jnp.where(legal, q, -jnp.inf), axis=-1)
+
+
+def value_of(q: Float[Array, "batch action"], action: Array) -> Float[Array, "batch"]:
+    return jnp.where(action[:, None] == jnp.arange(q.shape[-1]), q, 0).sum(-1)
+
+
+def double_q_target(
+    reward: Float[Array, "batch"],
+    discount: Float[Array, "batch"],
+    *,
+    choosing_q: Float[Array, "batch action"],
+    target_q: Float[Array, "batch action"],
+    legal: Bool[Array, "batch action"] | None,
+) -> Float[Array, "batch"]:
+    """One network picks the next action, and the target network values it.
+
+    In plain Q-learning, the target network also picks (van Hasselt et al., 2016).
+    """
+    return reward + discount * value_of(target_q, best_legal(choosing_q, legal))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,20 +72,18 @@ class DQN(OffPolicy):
         maximum=1,
     )
     exploring_share: Rate | None = setting(
-        None, "The share of environments whose chances rise above `epsilon`.", minimum=0, maximum=1
+        None,
+        "The fraction of environments that explore with a higher epsilon.",
+        minimum=0,
+        maximum=1,
     )
-    highest_epsilon: float = setting(0.8, "The highest of those chances.", minimum=0, maximum=1)
+    highest_epsilon: float = setting(0.8, "The highest of those epsilons.", minimum=0, maximum=1)
     double: bool = setting(True, "The online network picks the target's action.")
     dueling: bool = setting(False, "Learn a state's value and advantages.", fixed=True)
     noisy: bool = setting(False, "Explore by learned noise in the dense layers.", fixed=True)
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
-        if not spec.actions.discrete or spec.actions.size > 1:
-            others = "ppo" if spec.actions.discrete else "sac, td3 or ppo"
-            raise UsageError(
-                f"DQN makes one discrete choice, but the actions here are {spec.actions}. "
-                f"Give a Discrete action space, or use --algo {others}."
-            )
+        spec.actions.require_one_choice("DQN")
         fitted = super().fit(spec, envs, given)
         vectorised = self.exploring_share is not None
         if not vectorised:
@@ -71,6 +91,16 @@ class DQN(OffPolicy):
         if "epsilon" in given | self.changed() or not (self.noisy or vectorised):
             return fitted
         return dataclasses.replace(fitted, epsilon=0.0 if self.noisy else 0.01)
+
+    def for_runner(self, runner: str, given: Set[str]) -> Self:
+        """On `asl` it explores as that paper does, unless it has been told how to."""
+        if (
+            runner != "asl"
+            or self.noisy
+            or {"epsilon", "exploring_share"} & (given | self.changed())
+        ):
+            return self
+        return dataclasses.replace(self, exploring_share="linear(1, 0.032, fraction=0.1)")
 
     def final_rates(self) -> dict[str, float]:
         # A trained policy explores as the greediest environments did.
@@ -86,7 +116,7 @@ class DQN(OffPolicy):
         return epsilons[:, None]
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Perceptron:
-        outputs = spec.actions.choices[0] + self.dueling
+        outputs = spec.actions.width + self.dueling
         return self.perceptron(spec, rng, network, outputs, noisy=self.noisy)
 
     def init(self, model: Perceptron, envs: int) -> State:
@@ -111,27 +141,28 @@ class DQN(OffPolicy):
         else:
             choices = self._choices(model)
             q = self._q(model, observation, noise[:, choices:]) + noise[:, :choices]
-        return targets.best_legal(q, mask)[:, None].astype(jnp.int32), carry
+        return best_legal(q, mask)[:, None].astype(jnp.int32), carry
 
     def q_values(self, model: Perceptron, observation: Any, action: Any) -> Array:
         q = self._q(model, observation)
-        return q if action is None else targets.value_of(q, action[:, 0])
+        return q if action is None else value_of(q, action[:, 0])
 
     def value(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
         q = self._q(model, observation)
-        return targets.value_of(q, targets.best_legal(q, mask))
+        return value_of(q, best_legal(q, mask))
 
     def probabilities(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
         """Those of the greedy policy."""
         q = self._q(model, observation)
-        return jax.nn.one_hot(targets.best_legal(q, mask), q.shape[-1])
+        return jax.nn.one_hot(best_legal(q, mask), q.shape[-1])
 
     def elapsed(self, before: int, now: int) -> dict[str, float]:
+        """Target updates that fall due within one update are applied together, before it."""
         moves = now // self.target_update_interval - before // self.target_update_interval
         return {"target_share": 1 - (1 - self.tau) ** moves}
 
     def prepare(self, state: State, rates: Rates) -> State:
-        return state._replace(extra=targets.follow(state.extra, state.model, rates["target_share"]))
+        return state._replace(extra=follow(state.extra, state.model, rates["target_share"]))
 
     def update_noise(self, rng: np.random.Generator, model: Any, steps: int) -> np.ndarray | None:
         # One draw each for the online network, the target network and the choice of action.
@@ -141,7 +172,7 @@ class DQN(OffPolicy):
         steps, noise = batch.transitions, (None,) * 3 if batch.noise is None else batch.noise
         target_q = self._q(state.extra, steps.next_observation, noise[1])
         online_q = self._q(state.model, steps.next_observation, noise[2])
-        target = targets.double_q_target(
+        target = double_q_target(
             steps.reward,
             steps.discount,
             choosing_q=online_q if self.double else target_q,
@@ -150,7 +181,7 @@ class DQN(OffPolicy):
         )
 
         def loss(model: Perceptron) -> tuple[Array, Array]:
-            q = targets.value_of(self._q(model, steps.observation, noise[0]), steps.action[:, 0])
+            q = value_of(self._q(model, steps.observation, noise[0]), steps.action[:, 0])
             return self.td_loss(target - q, batch.weight, huber=True), q
 
         (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(state.model)

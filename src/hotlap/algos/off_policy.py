@@ -1,15 +1,18 @@
-"""What the algorithms that learn from replay share."""
+"""The settings and the gradient loop of the algorithms that learn from replay."""
 
 import abc
 import dataclasses
 from collections.abc import Set
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from hotlap.algos.base import Algorithm, Rates, State
+from hotlap.algos.across import Across
+from hotlap.algos.algorithm import Algorithm, Rates, Replay, State, Updated
 from hotlap.algos.optimiser import Adam
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
@@ -20,7 +23,17 @@ from hotlap.nets.encoders import Encoder, Network
 from hotlap.nets.images import Architecture
 from hotlap.nets.layers import Activation
 from hotlap.nets.values import Perceptron
-from hotlap.replay.layout import Transitions
+from hotlap.replay.layout import Arrays, Layout, Transitions
+
+jax.tree_util.register_static(Layout)
+
+
+class Sampled(NamedTuple):
+    """A batch for each gradient step of an update, packed as replay keeps them."""
+
+    layout: Layout
+    arrays: Arrays
+    weight: Any
 
 
 class Batch(NamedTuple):
@@ -33,8 +46,9 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicy(Algorithm):
-    """Learns from replay. Each compiled call is `prepare`, then some gradient steps."""
+    """Learns from replay. Each update is `prepare`, then some gradient steps."""
 
+    runners = "sync", "asl"
     run_defaults: ClassVar = {"envs": 1}
 
     learning_rate: Rate = setting(3e-4, "Adam's step size.", positive=True)
@@ -73,13 +87,25 @@ class OffPolicy(Algorithm):
     def q_values(self, model: Any, observation: Any, action: Any) -> Array:
         """The value of each given action. With None, of every discrete one, or of the policy's."""
 
-    def update_noise(self, rng: np.random.Generator, model: Any, steps: int) -> np.ndarray | None:
-        """The random numbers of some gradient steps, with a row for each."""
-        return None
+    def data(self) -> Replay:
+        priorities = None if self.replay == "uniform" else self.priorities
+        same = {name: getattr(self, name) for name in Replay._fields[:-2]}
+        return Replay(**same, priorities=priorities, weighted=self.replay == "per")
 
-    def elapsed(self, before: int, now: int) -> dict[str, float]:
-        """Further rates for `prepare`, from the steps taken at the last call and at this one."""
-        return {}
+    def update(
+        self, state: State, batch: Sampled, noise: Any, rates: Rates, across: Across
+    ) -> Updated:
+        def step(state: State, row: tuple[Sampled, Any]) -> tuple[State, Any]:
+            (layout, arrays, weight), noise = row
+            chosen = Batch(layout.unpack(arrays), weight, noise)
+            grads, metrics, errors = self.gradients(state, chosen, rates)
+            grads, metrics = across.mean((grads, metrics), jnp.int32(self.batch_size))
+            return self.apply(state, grads, rates), (metrics, errors)
+
+        count, state = len(batch.arrays[0]), self.prepare(state, rates)
+        state, (rows, errors) = jax.lax.scan(step, state, (batch, noise), unroll=count == 1)
+        metrics = {name: row.mean() for name, row in rows.items()}
+        return Updated(state, count, metrics, () if self.replay == "uniform" else errors)
 
     def prepare(self, state: State, rates: Rates) -> State:
         return state

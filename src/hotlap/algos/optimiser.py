@@ -1,14 +1,17 @@
-"""Adam, on all of a network's weights as one vector: a few large kernels, not many small ones."""
+"""How weights move: by Adam, or towards those of another network."""
 
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
 
 
 class Adam(NamedTuple):
-    """The rate is an argument of each step, so a schedule needs no recompiling."""
+    """On all of a network's weights as one vector: a few large kernels, not many small ones."""
 
     epsilon: float = 1e-8
     max_grad_norm: float | None = None
@@ -26,3 +29,12 @@ class Adam(NamedTuple):
 
     def _transform(self) -> Any:
         return optax.scale_by_adam(eps=self.epsilon)
+
+
+def follow(target: Any, online: Any, tau: Any) -> Any:
+    """Move a target network the share `tau` of the way. At 0 and at 1 it is exact."""
+
+    def move(old: Array, new: Array) -> Array:
+        return (1 - tau) * old + tau * new if jnp.issubdtype(old.dtype, jnp.inexact) else new
+
+    return jax.tree.map(move, target, online)

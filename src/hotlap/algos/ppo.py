@@ -9,24 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hotlap.algos import losses
-from hotlap.algos.actor_critic import ActorCritic
-from hotlap.algos.base import Metrics, Rates
-from hotlap.algos.samples import Samples
+from hotlap.algos.actor_critic import ActorCritic, Samples
+from hotlap.algos.algorithm import Metrics, Rates
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
+from hotlap.nets.statistics import Values
 
 _LONGEST_SEQUENCE = 32
+
+
+def clipped_surrogate(log_ratio: Values, *, advantage: Values, clip_range: Array) -> Values:
+    """The negative of PPO's objective (Schulman et al., 2017, equation 7)."""
+    ratio = jnp.exp(log_ratio)
+    clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
+    return -jnp.minimum(ratio * advantage, clipped * advantage)
+
+
+def approximate_kl(log_ratio: Values) -> Values:
+    """An unbiased estimate of KL(old, new) that is never negative."""
+    return jnp.expm1(log_ratio) - log_ratio
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPO(ActorCritic):
     """PPO with a clipped objective. Any setting may also be given as text."""
 
-    name = "ppo"
+    name, runners = "ppo", ("sync", "ray")
 
     batch_size: int = setting(128, "Samples in a gradient step.", minimum=1)
     n_epochs: int = setting(10, "Passes over each rollout.", minimum=1, maximum=limits.COUNT)
@@ -50,8 +61,7 @@ class PPO(ActorCritic):
     @property
     def independent_part(self) -> tuple[str, ...]:
         # The actor's KL stops the critic too.
-        stops = self.target_kl is not None or type(self).should_stop is not PPO.should_stop
-        return () if stops else super().independent_part
+        return super().independent_part if self.target_kl is None else ()
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         samples = envs * self.n_steps
@@ -71,7 +81,6 @@ class PPO(ActorCritic):
         return dataclasses.replace(fitted, batch_size=min(self.batch_size, samples))
 
     def share(self, workers: int) -> Self:
-        """For one of several workers, whose minibatches together make one of `batch_size`."""
         size = math.ceil(self.batch_size / workers)
         return dataclasses.replace(self, batch_size=size, sequence_length=self.sample_length)
 
@@ -88,9 +97,9 @@ class PPO(ActorCritic):
         # A sample that does not count may hold any action, whose ratio could overflow.
         log_ratio = jnp.where(batch.valid, log_prob - batch.log_prob, 0)
         clip_range = rates["clip_range"]
-        loss = losses.clipped_surrogate(log_ratio, advantage=batch.advantage, clip_range=clip_range)
+        loss = clipped_surrogate(log_ratio, advantage=batch.advantage, clip_range=clip_range)
         return loss, {
-            "approx_kl": losses.approximate_kl(log_ratio),
+            "approx_kl": approximate_kl(log_ratio),
             "clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > clip_range,
         }
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hotlap.algos import targets
-from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch
+from hotlap.algos.optimiser import follow
 from hotlap.algos.twin_critics import Critics, Model, TwinCritics, both
 from hotlap.core.settings import setting
 from hotlap.envs.spec import Spec
@@ -105,5 +105,5 @@ class SAC(TwinCritics):
         return State(
             Model(actor, critics),
             _Learned(actor_moments, critic_moments, moments),
-            _Extra(targets.follow(state.extra.target, critics, self.tau), log_temperature),
+            _Extra(follow(state.extra.target, critics, self.tau), log_temperature),
         )

@@ -10,13 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hotlap.algos import targets
-from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch
+from hotlap.algos.optimiser import follow
 from hotlap.algos.twin_critics import Model, TwinCritics, both
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.nets.values import Perceptron
+
+
+def smoothed_action(action: Array, *, normal: Array, scale: float, clip: float) -> Array:
+    """TD3's target policy (Fujimoto et al., 2018, equation 14), for actions in [-1, 1]."""
+    return jnp.clip(action + jnp.clip(scale * normal, -clip, clip), -1, 1)
 
 
 class _Extra(NamedTuple):
@@ -55,7 +60,7 @@ class TD3(TwinCritics):
 
     def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
         steps, (actor, critics), target = batch.transitions, state.model, state.extra.target
-        next_action = targets.smoothed_action(
+        next_action = smoothed_action(
             jnp.tanh(target.actor(steps.next_observation)),
             normal=batch.noise,
             scale=self.target_policy_noise,
@@ -79,7 +84,7 @@ class TD3(TwinCritics):
 
         def move() -> tuple[Perceptron, Any, _Extra]:
             actor, moments = self.step_actor(state, grads.actor, rates)
-            target = targets.follow(state.extra.target, Model(actor, critics), self.tau)
+            target = follow(state.extra.target, Model(actor, critics), self.tau)
             return actor, moments, _Extra(target, jnp.int32(0))
 
         def wait() -> tuple[Perceptron, Any, _Extra]:

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.algos.base import Gradients, Rates, State
+from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
-from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -41,17 +40,7 @@ class TwinCritics(OffPolicy):
         return 1
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
-        actions, name = spec.actions, type(self).__name__
-        if actions.discrete:
-            raise UsageError(
-                f"{name} needs continuous actions, but these are {actions}. "
-                f"Use --algo {'dqn or ' if actions.size == 1 else ''}ppo."
-            )
-        if not actions.bounded.all():
-            raise UsageError(
-                f"{name} needs bounded actions, but dimension {actions.bounded.argmin()} of "
-                f"{actions} is unbounded. Give the action space finite limits, or use --algo ppo."
-            )
+        spec.actions.require_bounded(type(self).__name__)
         return super().fit(spec, envs, given)
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:

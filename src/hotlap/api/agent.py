@@ -1,24 +1,26 @@
 """`hotlap.Agent`."""
 
-import math
 from typing import Any, Self
 
 import gymnasium as gym
+import jax
 import numpy as np
 
-from hotlap.agents import arrays, devices
-from hotlap.agents.compiled import Bound
-from hotlap.agents.replay_learner import ReplayLearner, fit_to_memory
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.api import code
-from hotlap.core import schedules, seeds, usercode
-from hotlap.core.errors import RunError, UsageError
+from hotlap.compute import arrays, devices
+from hotlap.core import seeds, usercode
+from hotlap.core.errors import UsageError
+from hotlap.core.schedules import Schedules
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
-from hotlap.envs.masks import MaskSource, find_mask, read_mask
+from hotlap.envs.masks import find_mask, given_as_argument, read_mask
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.spec import Spec
+from hotlap.roles.actor import Actor
+from hotlap.roles.learner import Learner
+from hotlap.roles.replay_buffer import ReplayBuffer, fit_to_memory
 from hotlap.runs import agent_file
 from hotlap.runs.config import Config
 from hotlap.runs.folder import PathLike
@@ -53,7 +55,7 @@ class Agent:
             )
         actions = Actions.of(action_space)
         # Masks may come at any time, so replay always has room for them.
-        mask = MaskSource("method", "mask") if actions.discrete else None
+        mask = given_as_argument(actions)
         spec, given = Spec(Observations.of(observation_space), actions, mask), algorithm.changed()
         algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, 1, given)
         self._start(algorithm, spec, code.network_of(network), None, seed, steps, device)
@@ -61,20 +63,18 @@ class Agent:
     @property
     def steps(self) -> int:
         """How many steps have been observed."""
-        return self._core.steps
+        return self._buffer.steps
 
     def act(self, observation: Any, mask: Any = None, deterministic: bool = False) -> Any:
         """An action that explores, as in training, or else the best."""
         batch, legal = self._observation(observation), self._mask(mask, observation, "mask")
         self._uses_masks |= mask is not None
         actions = self._spec.actions
-        if deterministic:
-            action = self._call("act", batch, legal, None, None)[0]
-        elif self._core.warming_up:
-            action = actions.random(self._rng, 1, legal)
+        if self._buffer.warming_up and not deterministic:
+            action = actions.random(self._actor.rng, 1, legal)
         else:
-            noise = self._algo.noise(self._rng, self._shapes, self._rates(), 1)
-            action = self._call("act", batch, legal, None, noise)[0]
+            rates = None if deterministic else self._schedules.at(self.steps)
+            action = self._actor.act(batch, legal, rates)
         return actions.first(actions.decode(action))
 
     def observe(
@@ -93,15 +93,15 @@ class Agent:
         legal = self._spec.all_legal(1)
         legal = legal if terminated else self._mask(next_mask, next_observation, "next_mask")
         rewards = np.array([finite_number(reward, "the reward")], np.float32)
-        chosen = self._action(action)
+        chosen = self._spec.actions.encode(action)
         self._uses_masks |= next_mask is not None
         ended, cut, valid = (np.array([bool(flag)]) for flag in (terminated, truncated, True))
         if self._expected and not all(map(np.array_equal, self._expected, before)):
             # This step does not follow the last, so no n-step return may span the two.
-            self._core.replay.cut(valid)
+            self._buffer.memory.cut(valid)
         self._expected = after if self._algo.n_steps > 1 else ()
         step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
-        self._core.observe([step], [chosen])
+        self._buffer.add([(step, chosen, None, None, None)])
 
     def learn(self) -> dict[str, float]:
         """Take the gradient steps that are due. Returns their metrics: none if none was due."""
@@ -110,18 +110,18 @@ class Agent:
                 f"{self._stalling[0]} has fallen to zero, so nothing is learned after step "
                 f"{self._run.steps:,}. Give the Agent more steps=, or a rate that ends above zero."
             )
-        updates, metrics = self._core.learn(self._rates())
-        if updates:
-            self._stale.update(self._bound)
-        for name, value in metrics.items():
-            if not math.isfinite(value):
-                raise RunError.diverged(f"{name} is {value}", self.steps)
+        metrics = {}
+        while self._buffer.is_due:
+            try:
+                metrics = self._learner.learn(self._schedules.at(self.steps))
+            finally:
+                self._actor.use(self._learner.weights)
         return metrics
 
     def q_values(self, observation: Any, action: Any = None) -> np.ndarray | float:
         """The value of `action`. With none: of every discrete action, or of the policy's own."""
-        chosen = None if action is None else self._action(action)
-        q = self._call("q_values", self._observation(observation), chosen)[0]
+        chosen = None if action is None else self._spec.actions.encode(action)
+        q = self._actor.ask("q_values", self._observation(observation), chosen)[0]
         return q if q.ndim else float(q)
 
     def save(self, path: PathLike) -> None:
@@ -138,9 +138,10 @@ class Agent:
                 "uses_masks": self._uses_masks,
                 "mask_key": self._mask_key,
                 "expected": self._expected,
-                "random_state": self._rng.bit_generator.state,
-                "model": arrays.name_arrays(self._core.learner.model),
-                "core": self._core.save(),
+                "random_state": self._actor.rng.bit_generator.state,
+                "model": arrays.name_arrays(self._learner.model),
+                "buffer": self._buffer.save(),
+                "learner": self._learner.save(),
             },
         )
 
@@ -168,8 +169,9 @@ class Agent:
             saved["steps"],
             device,
         )
-        agent._core.restore(saved["core"])
-        agent._rng.bit_generator.state = saved["random_state"]
+        agent._buffer.restore(saved["buffer"], np.zeros(1, bool))
+        agent._learner.restore(saved["learner"])
+        agent._actor.rng.bit_generator.state = saved["random_state"]
         agent._uses_masks, agent._expected = saved["uses_masks"], tuple(saved["expected"])
         agent._mask_key = saved["mask_key"]
         return agent
@@ -187,42 +189,22 @@ class Agent:
         self._run = run = RunSettings(seed=seed, steps=steps, device=device)
         self._algo, self._spec, self._network = algo, spec, network and usercode.name_of(network)
         model = algo.build(spec, seeds.generator(run.seed, "weights"), network)
-        self._shapes = model = model if weights is None else arrays.fill(model, weights)
-        place = devices.choose(run.device, "auto", model)
-        self._core = ReplayLearner(algo, spec, model, 1, run.seed, place)
-        self._rng = seeds.generator(run.seed, "explore")
-        self._schedules, self._stalling = algo.rates(), algo.stalling()
-        self._spans = dict.fromkeys(self._schedules, (0, run.steps))
-        self._uses_masks = False
+        model = model if weights is None else arrays.fill(model, weights)
+        placement = devices.choose(run.device, "auto", model)
+        placed = jax.device_put(model, placement.device)
+        self._actor = Actor(algo, placed, seeds.generator(run.seed, "explore"))
+        self._buffer = ReplayBuffer(algo.data(), spec, 1)
+        rng = seeds.generator(run.seed, "shuffle")
+        self._learner = Learner(algo, model, placement, self._buffer, rng)
+        self._schedules = Schedules(algo.rates(), dict.fromkeys(algo.rates(), (0, run.steps)))
+        self._stalling, self._uses_masks, self._expected = algo.stalling(), False, ()
         self._mask_key: str | None = None
-        self._expected = ()
-        self._bound: dict[tuple[str, bool], Bound] = {}
-        self._stale: set[tuple[str, bool]] = set()
-
-    def _rates(self) -> dict[str, float]:
-        return schedules.evaluate(self._schedules, self._spans, self.steps)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        key, learner = (method, arguments[-1] is None), self._core.learner
-        if key not in self._bound:
-            self._bound[key] = Bound(self._algo, method, learner.model, *arguments)
-        elif key in self._stale:
-            self._bound[key].use(learner.weights)
-        self._stale.discard(key)
-        return self._bound[key](*arguments)
 
     def _observation(self, observation: Any) -> Observation:
         batch = self._spec.observations.stack([observation])
         if fault := self._spec.observations.first_non_finite(batch):
             raise BadData(fault[1])
         return batch
-
-    def _action(self, action: Any) -> np.ndarray:
-        actions = self._spec.actions
-        encoded = actions.encode(actions.check(action)[None])
-        if not actions.discrete and np.abs(encoded).max() > 1.001:
-            raise BadData(f"the action {action!r} is outside the action space ({actions})")
-        return encoded
 
     def _mask(self, mask: Any, observation: Any, name: str) -> np.ndarray | None:
         if self._mask_key is None:
@@ -234,6 +216,4 @@ class Agent:
             if self._uses_masks:
                 raise UsageError(f"This agent has had masks, so it needs {name}= too.")
             return self._spec.all_legal(1)
-        if not self._spec.actions.discrete:
-            raise UsageError("A mask is for discrete actions, but this agent's are continuous.")
         return read_mask(mask, self._spec.actions)[None]

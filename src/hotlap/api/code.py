@@ -1,7 +1,7 @@
 """Algorithms and networks: as the user gives them, and as a file records them."""
 
 from hotlap.algos.a3c import A3C
-from hotlap.algos.base import Algorithm
+from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.dqn import DQN
 from hotlap.algos.ppo import PPO
 from hotlap.algos.sac import SAC

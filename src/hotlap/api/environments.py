@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from hotlap.agents.replay_learner import fit_to_memory
-from hotlap.algos.base import Algorithm, OnPolicy
-from hotlap.algos.off_policy import OffPolicy
+from hotlap.algos.algorithm import Replay
 from hotlap.api.plan import Plan
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import UsageError
@@ -17,6 +15,7 @@ from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
+from hotlap.roles.replay_buffer import fit_to_memory
 from hotlap.runners import choice
 from hotlap.runs.settings import RunSettings
 
@@ -51,26 +50,23 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
             raise UsageError(f"The one vector environment is busy with training. {remedy}")
         terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
         run = dataclasses.replace(run, eval_every=0)
-    algo = choice.fit_algorithm(run, plan.algo, plan.given).fit(spec, run.envs, plan.given)
-    if isinstance(algo, OffPolicy):
-        if algo.learning_starts >= run.steps:
+    algo = plan.algo.for_runner(run.runner, plan.given).fit(spec, run.envs, plan.given)
+    if isinstance(data := algo.data(), Replay):
+        if data.learning_starts >= run.steps:
             raise UsageError(
                 f"The run's {run.steps:,} steps are all random warm-up, so nothing would be "
-                f"learned. Raise --steps, or lower learning_starts from {algo.learning_starts:,}."
+                f"learned. Raise --steps, or lower learning_starts from {data.learning_starts:,}."
             )
         algo = fit_to_memory(algo, spec, run.envs, plan.given)
-    _require_room(algo, spec, run.envs)
+        count = data.batch_size * data.steps_together(run.envs)
+        _require_room(count, spec, "batch_size or gradient_steps")
+    else:
+        _require_room(data.length * run.envs, spec, "envs or n_steps")
     return plan.fitted(algo, run.settled())
 
 
-def _require_room(algo: Algorithm, spec: Spec, envs: int) -> None:
+def _require_room(count: int, spec: Spec, names: str) -> None:
     """For the data of one update: the observations before and after, gathered and stacked."""
-    if isinstance(algo, OffPolicy):
-        count = algo.batch_size * algo.gradient_steps * max(envs // algo.train_freq, 1)
-        names = "batch_size or gradient_steps"
-    else:
-        assert isinstance(algo, OnPolicy)
-        count, names = algo.rollout_length * envs, "envs or n_steps"
     needed, usable = 3 * count * (spec.observation_bytes + 8), machine.usable_memory()
     if needed > usable:
         raise UsageError(

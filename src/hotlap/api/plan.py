@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hotlap import presets
-from hotlap.algos.base import Algorithm
+from hotlap.algos.algorithm import Algorithm
 from hotlap.api import code
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest

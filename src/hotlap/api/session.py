@@ -9,18 +9,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hotlap.agents import summary
-from hotlap.agents.arrays import fill
-from hotlap.api import environments, plotting
+from hotlap.api import environments, plot
 from hotlap.api.plan import Plan
+from hotlap.compute.arrays import fill
 from hotlap.core import garbage, machine, seeds, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
+from hotlap.monitor.evaluator import Evaluator
+from hotlap.monitor.events import Callback
+from hotlap.monitor.monitor import Monitor
+from hotlap.nets import summary
 from hotlap.runners import choice
-from hotlap.runners.evaluator import Evaluator
-from hotlap.runners.events import Callback
 from hotlap.runners.job import Job
-from hotlap.runners.monitor import Monitor
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 
@@ -51,7 +51,7 @@ class Run:
 
 
 class Session:
-    """The environments and the compiled trainer of one call to `train` or `resume`."""
+    """The environments and the compiled runner of one call to `train` or `resume`."""
 
     def __init__(
         self, plan: Plan, address: str | None, stack: contextlib.ExitStack, quiet: bool
@@ -88,17 +88,10 @@ class Session:
             spans=spans,
             first_step=step,
         )
-        trainer = choice.make_trainer(job, model, place, self._envs, self._address)
-        self._stack.callback(trainer.close)
-        self._monitor = Monitor(
-            trainer,
-            evaluator,
-            run,
-            plan.algo.rates(),
-            spans,
-            plan.evaluation_terms,
-            self._quiet,
-        )
+        runner = choice.make_runner(job, model, place, self._envs, self._address)
+        self._stack.callback(runner.close)
+        terms = plan.evaluation_terms
+        self._monitor = Monitor(runner, evaluator, run, job.schedules, terms, self._quiet)
         return self._monitor
 
     def platform(self) -> dict[str, Any]:
@@ -110,12 +103,12 @@ class Session:
             **{package: metadata.version(package) for package in _PACKAGES},
         }
 
-    def doubts(self, before: Mapping[str, Any]) -> list[str]:
+    def warnings(self, before: Mapping[str, Any]) -> list[str]:
         """Why the arithmetic from here on may differ from that on the platform `before`."""
         now = self.platform()
         moved = [name for name in now if now[name] != before.get(name, now[name])]
-        doubts = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
-        return doubts + ["it runs on a GPU"] * (self._place.device.platform != "cpu")
+        warnings = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
+        return warnings + ["it runs on a GPU"] * (self._place.device.platform != "cpu")
 
     def run(self, folder: RunFolder, started: float, callbacks: Sequence[Callback]) -> Run:
         monitor = self._monitor
@@ -123,7 +116,7 @@ class Session:
             terminal.say(self._introduction(folder))
         with monitor.watching(folder, callbacks):
             monitor.run()
-        plotting.leave_curve(folder.path)
+        plot.leave_curve(folder.path)
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)
         scores = monitor.conclude()

@@ -10,7 +10,7 @@ from hotlap.cli.options import Text, text
 from hotlap.core.terminal import number, printable
 
 if TYPE_CHECKING:
-    from hotlap.agents.scores import Scores
+    from hotlap.policy.scores import Scores
 
 
 def command(

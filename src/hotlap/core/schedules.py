@@ -64,8 +64,15 @@ def parse(rate: float | str) -> Schedule:
     return schedule
 
 
-def evaluate(
-    rates: Mapping[str, float | str], spans: Mapping[str, Span], step: int
-) -> dict[str, float]:
-    """The value of each rate at a step."""
-    return {name: parse(rate).at(step, spans[name]) for name, rate in rates.items()}
+class Schedules:
+    """The rates of a run, each with its span."""
+
+    def __init__(self, rates: Mapping[str, float | str], spans: Mapping[str, Span]) -> None:
+        self._starts = {name: float(parse(rate).start) for name, rate in rates.items()}
+        self._moving = [(n, parse(r), spans[n]) for n, r in rates.items() if isinstance(r, str)]
+
+    def at(self, step: int) -> dict[str, float]:
+        values = self._starts.copy()
+        for name, schedule, span in self._moving:
+            values[name] = schedule.at(step, span)
+        return values

@@ -1,13 +1,10 @@
-"""Actions of any space, from the two forms that algorithms choose in.
+"""Actions of any space, from the two forms that algorithms choose in."""
 
-A discrete action is a flat int32 vector of choices counted from zero. A continuous action is a
-flat float32 vector in which -1 and 1 are the limits of each bounded dimension.
-"""
-
+import abc
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -23,17 +20,20 @@ _UNBOUNDED = 1e15
 
 
 @dataclasses.dataclass(frozen=True)
-class Actions:
+class Actions(abc.ABC):
     """The actions of one space. `low` and `high` are flat and inclusive."""
 
-    discrete: bool
+    discrete: ClassVar[bool]
+    inner_dtype: ClassVar[str]
+    """That of the flat vectors that an algorithm chooses."""
+
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float, ...]
     high: tuple[float, ...]
 
-    @classmethod
-    def of(cls, space: spaces.Space) -> "Actions":
+    @staticmethod
+    def of(space: spaces.Space) -> "Actions":
         low: Any
         high: Any
         match space:
@@ -52,80 +52,157 @@ class Actions:
                     f"Hotlap cannot choose actions in {space}. Wrap the environment so that it "
                     "takes one Box, Discrete, MultiDiscrete or MultiBinary."
                 )
-        number = int if discrete else float
+        kind, number = (Discrete, int) if discrete else (Continuous, float)
         low, high = (tuple(map(number, np.ravel(limit))) for limit in (low, high))
-        return cls(discrete, space.shape or (), np.dtype(space.dtype).name, low, high)
+        return kind(space.shape or (), np.dtype(space.dtype).name, low, high)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return len(self.low)
+
+    @functools.cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many choices each discrete component has. A mask has an entry for each choice."""
+        return ()
 
     @property
     def width(self) -> int:
         """The entries of an action whose choices are one-hot."""
-        return sum(self.choices) if self.discrete else self.size
-
-    @functools.cached_property
-    def choices(self) -> tuple[int, ...]:
-        """How many choices each component of a discrete action has."""
-        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
-
-    @functools.cached_property
-    def bounded(self) -> np.ndarray:
-        return (np.abs(self.low) < _UNBOUNDED) & (np.abs(self.high) < _UNBOUNDED)
+        return sum(self.choices) or self.size
 
     def zeros(self, *batch: int) -> np.ndarray:
-        return np.zeros((*batch, self.size), np.int32 if self.discrete else np.float32)
+        return np.zeros((*batch, self.size), self.inner_dtype)
 
+    def require_one_choice(self, algorithm: str) -> None:
+        if len(self.choices) != 1:
+            raise UsageError(
+                f"{algorithm} makes one discrete choice, but the actions here are {self}. Give a "
+                f"Discrete action space, or use --algo {'' if self.choices else 'sac, td3 or '}ppo."
+            )
+
+    def require_bounded(self, algorithm: str) -> None:
+        raise UsageError(
+            f"{algorithm} needs continuous actions, but these are {self}. "
+            f"Use --algo {'dqn or ' if self.size == 1 else ''}ppo."
+        )
+
+    @abc.abstractmethod
     def random(self, rng: np.random.Generator, size: int, legal: np.ndarray | None) -> np.ndarray:
         """A batch that is uniform over the legal choices, or from -1 to 1."""
-        if not self.discrete:
-            return rng.uniform(-1, 1, (size, self.size)).astype(np.float32)
-        draws = rng.random((size, sum(self.choices))) + (0 if legal is None else legal)
-        parts = np.split(draws, np.cumsum(self.choices)[:-1], axis=1)
-        return np.stack([part.argmax(1) for part in parts], axis=1).astype(np.int32)
 
+    @abc.abstractmethod
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """A new batch in the environment's own units, shape and type, inside its limits."""
-        if self.discrete:
-            native = actions + self._start
-        else:
-            scale, centre, low, high = self.affine
-            native = np.minimum(np.maximum(actions * scale + centre, low), high)
-            if not self.dtype.startswith("float"):
-                native = np.rint(native)
-        return native.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
 
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        """The reverse of `decode`."""
-        flat = actions.reshape(len(actions), -1)
-        if self.discrete:
-            return (flat - self._start).astype(np.int32)
-        scale, centre, _, _ = self.affine
-        return ((flat - centre) / np.where(scale > 0, scale, 1)).astype(np.float32)
+    @abc.abstractmethod
+    def decode_in_graph(self, action: Any) -> Any:
+        """`decode` of a batch of one, in 32 bits and in any array library."""
+
+    @abc.abstractmethod
+    def encode(self, action: Any) -> np.ndarray:
+        """One action that the user's code took, as an algorithm's batch of one."""
 
     def first(self, actions: np.ndarray) -> Any:
         """The first of a decoded batch, of the type that its space's samples have."""
-        return actions[0] if self.discrete and not self.shape else actions[0, ...]
+        return actions[0] if self.choices and not self.shape else actions[0, ...]
 
     def check(self, action: Any) -> np.ndarray:
         """One action that the user's code chose, as an array of the space's shape and type."""
         array = np.asarray(action)
         if array.dtype.kind not in "fiub" or array.size != self.size:
             raise BadData(f"the action {action!r} does not have the space's shape {self.shape}")
-        flat = array.ravel().astype(float)
-        inside = (flat >= self.low) & (flat <= self.high) & (flat % 1 == 0)
-        if not (inside if self.discrete else np.isfinite(flat)).all():
-            raise BadData(f"the action {action!r} is outside the action space ({self})")
+        self._require(self._allows(array.ravel().astype(float)), action)
         return array.reshape(self.shape).astype(self.dtype)
 
-    @functools.cached_property
-    def _start(self) -> np.ndarray:
-        return np.array([self.low], np.int64)
+    def _allows(self, flat: np.ndarray) -> np.ndarray:
+        return np.isfinite(flat)
+
+    def _require(self, inside: np.ndarray, action: Any) -> None:
+        if not inside.all():
+            raise BadData(f"the action {action!r} is outside the action space ({self})")
+
+
+class Discrete(Actions):
+    """An algorithm chooses a vector of choices, counted from zero."""
+
+    discrete, inner_dtype = True, "int32"
 
     @functools.cached_property
-    def affine(self) -> tuple[np.ndarray, ...]:
-        """The scale, centre and limits that turn a continuous action into the environment's."""
+    def choices(self) -> tuple[int, ...]:
+        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
+
+    def random(self, rng: np.random.Generator, size: int, legal: np.ndarray | None) -> np.ndarray:
+        draws = rng.random((size, self.width)) + (0 if legal is None else legal)
+        parts = np.split(draws, np.cumsum(self.choices)[:-1], axis=1)
+        return np.stack([part.argmax(1) for part in parts], axis=1).astype(np.int32)
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        native = actions + np.array(self.low) if any(self.low) else actions
+        return native.astype(self.dtype).reshape(len(actions), *self.shape)
+
+    def decode_in_graph(self, action: Any) -> Any:
+        return (action + np.array(self.low, np.int32)).reshape(self.shape)
+
+    def encode(self, action: Any) -> np.ndarray:
+        return (self.check(action).reshape(1, -1) - np.array(self.low)).astype(np.int32)
+
+    def _allows(self, flat: np.ndarray) -> np.ndarray:
+        return (flat >= self.low) & (flat <= self.high) & (flat % 1 == 0)
+
+    def __str__(self) -> str:
+        start = f", from {list(self.low)}" if any(self.low) else ""
+        return f"one of {' x '.join(map(str, self.choices))}{start}"
+
+
+class Continuous(Actions):
+    """An algorithm chooses a vector in which -1 and 1 are the limits of each bounded dimension."""
+
+    discrete, inner_dtype = False, "float32"
+
+    @functools.cached_property
+    def bounded(self) -> np.ndarray:
+        return (np.abs(self.low) < _UNBOUNDED) & (np.abs(self.high) < _UNBOUNDED)
+
+    def require_bounded(self, algorithm: str) -> None:
+        if not self.bounded.all():
+            raise UsageError(
+                f"{algorithm} needs bounded actions, but dimension {self.bounded.argmin()} of "
+                f"{self} is unbounded. Give the action space finite limits, or use --algo ppo."
+            )
+
+    def random(self, rng: np.random.Generator, size: int, legal: np.ndarray | None) -> np.ndarray:
+        return rng.uniform(-1, 1, (size, self.size)).astype(np.float32)
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        scale, centre, low, high = self._affine
+        native = actions if self._is_unit else actions * scale + centre
+        native = np.minimum(np.maximum(native, low), high)
+        if "float" not in self.dtype:
+            native = np.rint(native)
+        return native.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
+
+    def decode_in_graph(self, action: Any) -> Any:
+        xp = action.__array_namespace__()
+        scale, centre, low, high = (part.astype(np.float32) for part in self._affine)
+        # A float64 limit may round outwards.
+        low = np.where(low < self._affine[2], np.nextafter(low, high), low)
+        high = np.where(high > self._affine[3], np.nextafter(high, low), high)
+        action = xp.minimum(xp.maximum(action * scale + centre, low), high)
+        return (action if "float" in self.dtype else xp.round(action)).reshape(self.shape)
+
+    def encode(self, action: Any) -> np.ndarray:
+        scale, centre, _, _ = self._affine
+        flat = (self.check(action).reshape(1, -1) - centre) / np.where(scale > 0, scale, 1)
+        self._require(np.abs(flat) <= 1.001, action)
+        return flat.astype(np.float32)
+
+    @functools.cached_property
+    def _is_unit(self) -> bool:
+        return {*self.low} == {-1} and {*self.high} == {1}
+
+    @functools.cached_property
+    def _affine(self) -> tuple[np.ndarray, ...]:
+        """The scale, centre and limits that turn an algorithm's action into the environment's."""
         # Arithmetic in float32 is exact at the limits only where the space itself is float32.
         dtype = np.float32 if self.dtype == "float32" else np.float64
         most = min(_UNBOUNDED, 65504.0 if self.dtype == "float16" else math.inf)
@@ -137,9 +214,6 @@ class Actions:
         return tuple(array.astype(dtype)[None] for array in (scale, centre, *limits))
 
     def __str__(self) -> str:
-        if self.discrete:
-            start = f", from {list(self.low)}" if any(self.low) else ""
-            return f"one of {' x '.join(map(str, self.choices))}{start}"
         if len(set(self.low)) == len(set(self.high)) == 1:
             return f"numbers {self.shape} in [{self.low[0]:g}, {self.high[0]:g}]"
         low, high = (", ".join(f"{x:g}" for x in limit) for limit in (self.low, self.high))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from hotlap.core.errors import RunError
-from hotlap.envs.episodes import Episode, Metric, Tally
+from hotlap.envs.episodes import Episode, EpisodeTotals, Metric
 from hotlap.envs.observations import BadData, Observation
 from hotlap.envs.rendering import Clip
 from hotlap.envs.spec import Spec
@@ -32,8 +32,34 @@ class Step(NamedTuple):
     episodes: list[Episode]
 
     @classmethod
+    def blank(cls, spec: Spec, size: int) -> "Step":
+        """One of the right shapes, that does not count."""
+        seen, mask, no = spec.observations.zeros(size), spec.all_legal(size), np.zeros(size, bool)
+        return cls(seen, mask, np.zeros(size, np.float32), no, ~no, seen, mask, no, [])
+
+    @classmethod
     def join(cls, steps: Sequence["Step"]) -> "Step":
         return steps[0] if len(steps) == 1 else cls(*map(join, zip(*steps, strict=True)))
+
+
+class Rollout(NamedTuple):
+    """Consecutive steps, as (time, environment, ...). `carry` is that of the first step."""
+
+    observation: Any
+    mask: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_observation: Any
+    valid: Any
+    action: Any
+    held_noise: Any
+    carry: Any
+    notes: Any = None
+
+    @property
+    def goes_on(self) -> Any:
+        return goes_on(self)
 
 
 def goes_on(steps: Any) -> Any:
@@ -96,6 +122,9 @@ class Envs(abc.ABC):
     def render(self) -> Clip:
         """The first environment, whose source `renders`."""
 
+    def random_actions(self, rng: np.random.Generator) -> np.ndarray:
+        return self.spec.actions.decode(self.spec.actions.random(rng, self.size, self.mask))
+
     def save(self) -> list[dict[str, Any] | None]:
         """For each environment, what brings it back to this moment, if anything can."""
         return [None] * self.size
@@ -114,10 +143,10 @@ class Envs(abc.ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_finite(self, batch: Observation, tallies: Sequence[Tally]) -> None:
+    def _check_finite(self, batch: Observation, batch_totals: Sequence[EpisodeTotals]) -> None:
         if fault := self.spec.observations.first_non_finite(batch):
-            tally = tallies[fault[0]]
-            self._blame(BadData(fault[1]), tally.env, tally.length)
+            totals = batch_totals[fault[0]]
+            self._blame(BadData(fault[1]), totals.env, totals.length)
 
     def _blame(self, error: Exception, env: int, step: int) -> NoReturn:
         """Raise `error` again, with the environment and the step at which it came."""

@@ -61,7 +61,7 @@ def mean_of_reported(column: Sequence[float]) -> float | None:
     return float(np.mean(reported)) if reported else None
 
 
-class Tally:
+class EpisodeTotals:
     """The running totals of one environment's episode."""
 
     __slots__ = ("_metrics", "_totals", "env", "length", "score")

@@ -66,6 +66,11 @@ def find_mask(
     )
 
 
+def given_as_argument(actions: Actions) -> MaskSource | None:
+    """For a caller that may pass a mask at any time."""
+    return MaskSource("method", "mask") if actions.discrete else None
+
+
 def late_keys(setting: str, actions: Actions, found: MaskSource | None) -> tuple[str, ...]:
     """The keys of info under which a mask, arriving after the first reset, would go unheeded."""
     return _INFO_KEYS if found is None and actions.discrete and setting == "auto" else ()
@@ -82,6 +87,8 @@ def refuse_late(keys: Sequence[str], info: Mapping[str, Any]) -> None:
 
 def read_mask(mask: Any, actions: Actions) -> np.ndarray:
     """A new flat mask, in which every component of the action has a legal choice."""
+    if not actions.discrete:
+        raise BadData("a mask is for discrete actions, but these are continuous")
     flat = _flatten(mask, actions)
     stop = 0
     for component, choices in enumerate(actions.choices):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -24,22 +24,13 @@ class BadData(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One leaf of an observation space.
+    """One leaf of an observation space. `dtype` is the type that it is stored in."""
 
-    Numbers are stored as float32, or in their one-byte type. Categories are stored as int32
-    from zero, flat. Images have three axes, with the channels first or last as they came.
-    """
+    kind: ClassVar[str]
 
     path: Path
-    kind: Literal["numbers", "categories", "image"]
     shape: tuple[int, ...]
     dtype: str
-    choices: tuple[int, ...] = ()
-    start: tuple[int, ...] = ()
-    layout: str = ""
-    limits: tuple[float, ...] = ()
-    stacked: bool = dataclasses.field(default=False, compare=False)
-    """Whether an image's channels are the last few frames. Only replay's size depends on it."""
 
     @property
     def name(self) -> str:
@@ -47,9 +38,29 @@ class Field:
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
-        if self.kind == "categories":
-            return (len(self.choices),)
-        return (*self.shape, 1) if self.layout == "HW" else self.shape
+        return self.shape
+
+    @property
+    def native_dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many values each of its categories can take."""
+        return ()
+
+    @property
+    def frames(self) -> int:
+        """The parts of it that later observations may repeat, which replay keeps only once."""
+        return 0
+
+    def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
+        """One observation as bytes to be looked at."""
+        return []
+
+    def convert_in_graph(self, value: Any) -> Any:
+        """`convert` to a batch of one, with no checks and in any array library."""
+        return value.reshape(1, *self.stored_shape)
 
     def pick(self, observation: Any) -> Any:
         try:
@@ -69,11 +80,14 @@ class Field:
             array = self._reshaped(array, batch)
         if array.dtype.kind not in "fiub":
             raise BadData(f"{self.name} holds {value!r}, which is not a number")
-        if self.kind == "categories":
-            return self._from_zero(array.reshape(*batch, -1))
+        return self._stored(array, batch)
+
+    def _stored(self, array: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
         if self.dtype != "float32" and array.dtype != self.dtype:
-            self._check_fits_a_byte(array)
-        return array[..., None] if self.layout == "HW" else array
+            with np.errstate(invalid="ignore"):
+                if not (array.astype(self.dtype) == array).all():
+                    raise BadData(f"{self.name} holds values that its space's {self.dtype} cannot")
+        return array.reshape(batch + self.stored_shape)
 
     def _reshaped(self, array: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
         # One number has one meaning, however it is nested.
@@ -81,24 +95,80 @@ class Field:
             return array.reshape(batch + self.shape)
         raise BadData(f"{self.name} has shape {array.shape}, but {batch + self.shape} is expected")
 
-    def _from_zero(self, array: np.ndarray) -> np.ndarray:
-        index = array - np.asarray(self.start)
+
+class Numbers(Field):
+    """Stored as float32, or in their one-byte type."""
+
+    kind = "numbers"
+
+    def __str__(self) -> str:
+        return f"numbers {self.shape}" + (", flattened" if len(self.shape) > 1 else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Categories(Field):
+    """Stored flat, and counted from zero."""
+
+    kind = "categories"
+
+    choices: tuple[int, ...]
+    start: tuple[int, ...]
+
+    @functools.cached_property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (len(self.choices),)
+
+    @property
+    def native_dtype(self) -> str:
+        return "int64"
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self.choices
+
+    def convert_in_graph(self, value: Any) -> Any:
+        return super().convert_in_graph(value) - np.array(self.start, np.int32)
+
+    def _stored(self, array: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+        index = array.reshape(*batch, -1) - np.asarray(self.start)
         if not ((index >= 0) & (index < self.choices) & (index % 1 == 0)).all():
             raise BadData(f"{self.name} is {np.squeeze(array)}, which is outside its space")
         return index
 
-    def _check_fits_a_byte(self, array: np.ndarray) -> None:
-        with np.errstate(invalid="ignore"):
-            if not (array.astype(self.dtype) == array).all():
-                raise BadData(f"{self.name} holds values that its space's {self.dtype} cannot")
+    def __str__(self) -> str:
+        return f"one of {' x '.join(map(str, self.choices))}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Image(Field):
+    """Stored with three axes, and the channels first or last as they came."""
+
+    kind = "image"
+
+    layout: str
+    limits: tuple[float, ...]
+    stacked: bool = dataclasses.field(default=False, compare=False)
+    """Whether its channels are the last few frames. Only replay's size depends on it."""
+
+    @functools.cached_property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 1) if self.layout == "HW" else self.shape
+
+    @property
+    def frames(self) -> int:
+        return self.shape[0] if self.stacked else 1
+
+    def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
+        """One in colour, or else one for each channel."""
+        low, high = self.limits
+        image = np.moveaxis(stored, 0, -1) if self.layout == "CHW" else stored
+        pixels = np.clip((image.astype(float) - low) * 255 / (high - low), 0, 255).astype(np.uint8)
+        in_colour = pixels.shape[-1] == 3 and not self.stacked
+        return [pixels] if in_colour else list(np.moveaxis(pixels, -1, 0))
 
     def __str__(self) -> str:
-        if self.kind == "image":
-            order = {"CHW": "channels first", "HWC": "channels last", "HW": "one channel"}
-            return f"image {self.shape}, {'stacked frames' if self.stacked else order[self.layout]}"
-        if self.kind == "categories":
-            return f"one of {' x '.join(map(str, self.choices))}"
-        return f"numbers {self.shape}" + (", flattened" if len(self.shape) > 1 else "")
+        order = {"CHW": "channels first", "HWC": "channels last", "HW": "one channel"}
+        return f"image {self.shape}, {'stacked frames' if self.stacked else order[self.layout]}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,27 +179,16 @@ class Observations:
 
     @classmethod
     def of(cls, space: spaces.Space, stacked: bool = False) -> "Observations":
-        fields = tuple(
-            dataclasses.replace(field, stacked=stacked and field.layout == "CHW")
-            for field in _fields(space, ())
-        )
+        fields = tuple(_fields(space, (), stacked))
         if not fields:
             raise UsageError(f"The observation space {space} is empty. Give it at least one value.")
         return cls(fields)
-
-    @property
-    def has_images(self) -> bool:
-        return any(field.kind == "image" for field in self.fields)
-
-    @property
-    def only_images(self) -> bool:
-        return all(field.kind == "image" for field in self.fields)
 
     @functools.cached_property
     def _plain(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shapes and types of the commonest observations, which need no converting."""
         field = self.fields[0]
-        if field.path or field.kind != "numbers" or field.dtype != "float32":
+        if field.path or not isinstance(field, Numbers) or field.dtype != "float32":
             return []
         return [(field.shape, np.dtype(dtype)) for dtype in (np.float32, np.float64)]
 
@@ -164,8 +223,8 @@ class Observations:
     def first_non_finite(self, batch: Observation) -> tuple[int, str] | None:
         """The row and a description of the first NaN or infinity, if there is one."""
         for field, array in zip(self.fields, batch, strict=True):
-            # Counting takes a third of the time that all() takes on a small array.
-            if field.dtype == "float32" and np.count_nonzero(np.isfinite(array)) < array.size:
+            # On a small array this takes a fifth of the time of all().
+            if field.dtype == "float32" and 0 in np.isfinite(array).tobytes():
                 row, *index = np.argwhere(~np.isfinite(array))[0].tolist()
                 return row, f"{field.name}{index or ''} is {array[(row, *index)]}"
         return None
@@ -177,24 +236,24 @@ class Observations:
         )
 
 
-def _fields(space: spaces.Space, path: Path) -> Iterator[Field]:
+def _fields(space: spaces.Space, path: Path, stacked: bool) -> Iterator[Field]:
     match space:
         case spaces.Dict():
             for key in sorted(space.spaces, key=str):
-                yield from _fields(space[key], (*path, key))
+                yield from _fields(space[key], (*path, key), stacked)
         case spaces.Tuple():
             for index, part in enumerate(space.spaces):
-                yield from _fields(part, (*path, index))
+                yield from _fields(part, (*path, index), stacked)
         case spaces.Discrete():
-            yield Field(path, "categories", (), "int32", (int(space.n),), (int(space.start),))
+            yield Categories(path, (), "int32", (int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
             choices, start = space.nvec.ravel().tolist(), space.start.ravel().tolist()
-            yield Field(path, "categories", space.shape, "int32", tuple(choices), tuple(start))
+            yield Categories(path, space.shape, "int32", tuple(choices), tuple(start))
         case spaces.MultiBinary():
-            yield Field(path, "numbers", space.shape, "int8")
+            yield Numbers(path, space.shape, "int8")
         case spaces.Box():
             if math.prod(space.shape):
-                yield _box_field(space, path)
+                yield _box_field(space, path, stacked)
         case _:
             raise UsageError(
                 f"Hotlap cannot read observations of {space}. Wrap the environment so that it "
@@ -202,13 +261,13 @@ def _fields(space: spaces.Space, path: Path) -> Iterator[Field]:
             )
 
 
-def _box_field(space: spaces.Box, path: Path) -> Field:
+def _box_field(space: spaces.Box, path: Path, stacked: bool) -> Field:
     dtype = np.dtype(space.dtype)
     stored = dtype.name if dtype.itemsize == 1 else "float32"
     if layout := _image_layout(space):
         limits = (float(space.low.min()), float(space.high.max()))
-        return Field(path, "image", space.shape, stored, layout=layout, limits=limits)
-    return Field(path, "numbers", space.shape, stored)
+        return Image(path, space.shape, stored, layout, limits, stacked and layout == "CHW")
+    return Numbers(path, space.shape, stored)
 
 
 def _image_layout(space: spaces.Box) -> str:

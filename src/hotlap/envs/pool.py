@@ -13,7 +13,7 @@ from gymnasium import spaces
 from hotlap.core.errors import UsageError
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
-from hotlap.envs.episodes import Episode, Tally, finite_number
+from hotlap.envs.episodes import Episode, EpisodeTotals, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.pool_task import Task
 from hotlap.envs.rendering import Clip
@@ -37,7 +37,7 @@ class PoolEnvs(Envs):
                 options={**self._rules.options, **self._task.drawing}
             )
         self._options, self._max_episode_steps = options, source.max_episode_steps
-        self._tallies = [Tally(row, options.metrics) for row in range(size)]
+        self._totals = [EpisodeTotals(row, options.metrics) for row in range(size)]
         self._pool: Any = None
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -67,7 +67,7 @@ class PoolEnvs(Envs):
             self._lives[rows] = info["lives"]
 
         ended = rows[over | cut]
-        episodes = [self._tallies[row].episode() for row in ended]
+        episodes = [self._totals[row].episode() for row in ended]
         if episodes and self._options.autoreset:
             self._begin(ended)
         elif episodes:
@@ -79,7 +79,7 @@ class PoolEnvs(Envs):
         return list(self.observation[0].astype(self._dtype).reshape(self.size, *self._shape))
 
     def unfinished(self) -> list[Episode]:
-        return [self._tallies[row].episode() for row in np.flatnonzero(self._playing)]
+        return [self._totals[row].episode() for row in np.flatnonzero(self._playing)]
 
     def render(self) -> Clip:
         picture = self._task.draw(self._pool, self.observation[0][0])
@@ -100,7 +100,7 @@ class PoolEnvs(Envs):
     def _begin(self, rows: np.ndarray) -> None:
         seen, info = self._pool.reset(rows)
         for row in rows:
-            self._tallies[row].clear()
+            self._totals[row].clear()
         if self._rules.life_loss:
             self._lives[rows] = info["lives"]
         self.observation = self._with_rows(rows, seen)
@@ -113,16 +113,16 @@ class PoolEnvs(Envs):
             batch = tuple(array.copy() for array in self.observation)
             for array, part in zip(batch, new, strict=True):
                 array[rows] = part
-        self._check_finite(batch, self._tallies)
+        self._check_finite(batch, self._totals)
         return batch
 
     def _add_up(self, rows: np.ndarray, scores: np.ndarray, info: dict[str, Any]) -> None:
         wanted = bool(self._options.metrics)
         for index, (row, score) in enumerate(zip(rows.tolist(), scores.tolist(), strict=True)):
-            tally = self._tallies[row]
+            totals = self._totals[row]
             try:
-                tally.add(
+                totals.add(
                     finite_number(score, "the reward"), InfoRow(info, index) if wanted else info
                 )
             except BadData as error:
-                self._blame(error, row, tally.length + 1)
+                self._blame(error, row, totals.length + 1)

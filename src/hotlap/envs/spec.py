@@ -9,9 +9,11 @@ import numpy as np
 
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
-from hotlap.envs.actions import Actions
+from hotlap.envs.actions import Actions, Continuous, Discrete
 from hotlap.envs.masks import MaskSource
-from hotlap.envs.observations import Field, Observations
+from hotlap.envs.observations import Categories, Image, Numbers, Observations
+
+_FIELDS = {kind.kind: kind for kind in (Numbers, Categories, Image)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +24,10 @@ class Spec:
 
     def __post_init__(self) -> None:
         fields, actions = self.observations.fields, self.actions
-        counts = [n for f in fields for n in (*f.shape, *f.choices)] + list(actions.shape)
+        counts = [n for f in fields for n in (*f.shape, *f.counts)] + list(actions.shape)
         if not all(type(count) is int and count > 0 for count in counts):
             raise UsageError("A space's shape and choices must be whole numbers above 0.")
-        seen = sum(math.prod(field.shape) + sum(field.choices) for field in fields)
+        seen = sum(math.prod(field.shape) + sum(field.counts) for field in fields)
         limits.require(seen, limits.VALUES, "The values of one observation")
         chosen = max(math.prod(actions.shape), actions.width)
         limits.require(chosen, limits.VALUES, "The values of one action")
@@ -51,27 +53,25 @@ class Spec:
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = {
-            "observations": [_given(field) for field in self.observations.fields],
-            "actions": _given(self.actions),
+            "observations": [_given(field, "kind") for field in self.observations.fields],
+            "actions": _given(self.actions, "discrete"),
         }
         return data | ({"mask": _given(self.mask)} if self.mask else {})
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Spec":
         return cls(
-            Observations(tuple(Field(**_tuples(field)) for field in data["observations"])),
-            Actions(**_tuples(data["actions"])),
+            Observations(tuple(_rebuilt(field, "kind", _FIELDS) for field in data["observations"])),
+            _rebuilt(data["actions"], "discrete", {True: Discrete, False: Continuous}),
             MaskSource(**data["mask"]) if "mask" in data else None,
         )
 
 
-def _given(record: Any) -> dict[str, Any]:
-    return {
-        field.name: getattr(record, field.name)
-        for field in dataclasses.fields(record)
-        if getattr(record, field.name) != field.default
-    }
+def _given(record: Any, *tags: str) -> dict[str, Any]:
+    fields = [f.name for f in dataclasses.fields(record) if getattr(record, f.name) != f.default]
+    return {name: getattr(record, name) for name in [*tags, *fields]}
 
 
-def _tuples(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+def _rebuilt(data: Mapping[str, Any], tag: str, classes: Mapping[Any, Any]) -> Any:
+    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in data.items()}
+    return classes[fields.pop(tag)](**fields)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hotlap.envs.base import Envs, Step
 from hotlap.envs.episodes import Episode
+from hotlap.envs.observations import Numbers
 
 _MOST_STEPS = 20_000
 _STEPS_TO_COMPARE = 300
@@ -15,10 +16,9 @@ _STEPS_TO_COMPARE = 300
 
 def wander(envs: Envs, seed: int, seconds: float, most: int) -> Iterator[Step]:
     """Random legal actions, which follow from the seed."""
-    rng, actions = np.random.default_rng(seed), envs.spec.actions
-    deadline = time.perf_counter() + seconds
+    rng, deadline = np.random.default_rng(seed), time.perf_counter() + seconds
     for _ in range(most):
-        yield envs.step(actions.decode(actions.random(rng, envs.size, envs.mask)))
+        yield envs.step(envs.random_actions(rng))
         if time.perf_counter() > deadline:
             return
 
@@ -37,8 +37,7 @@ class Survey:
     @classmethod
     def of(cls, envs: Envs, seconds: float) -> "Survey":
         survey, start = cls(), time.perf_counter()
-        kinds = [field.kind for field in envs.spec.observations.fields]
-        first = envs.observation
+        fields, first = envs.spec.observations.fields, envs.observation
         for step in wander(envs, 0, seconds, _MOST_STEPS):
             survey.seconds += time.perf_counter() - start
             survey.rewards += step.reward[step.valid].tolist()
@@ -46,11 +45,11 @@ class Survey:
             survey.truncated += int(np.count_nonzero(step.truncated & ~step.terminated))
             if step.mask is not None:
                 survey.legal_share.append(float(step.mask.mean()))
-            for kind, was, now, after in zip(
-                kinds, first, step.observation, step.next_observation, strict=True
+            for field, was, now, after in zip(
+                fields, first, step.observation, step.next_observation, strict=True
             ):
                 survey.observation_changes |= bool((was != now).any() or (was != after).any())
-                if kind == "numbers":
+                if isinstance(field, Numbers):
                     largest = float(np.abs(after.astype(float)).max())
                     survey.largest_number = max(survey.largest_number, largest)
             start = time.perf_counter()

@@ -14,7 +14,7 @@ from hotlap.core.errors import RunError, UsageError
 from hotlap.envs import masks
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
-from hotlap.envs.episodes import Episode, Tally, finite_number
+from hotlap.envs.episodes import Episode, EpisodeTotals, finite_number
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source
@@ -60,7 +60,7 @@ class VectorEnvs(Envs):
         # Vector environments of one class can share their metadata, so the attribute comes first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._tallies = [Tally(row, options.metrics) for row in range(self.size)]
+        self._totals = [EpisodeTotals(row, options.metrics) for row in range(self.size)]
         self._members: list[Any] = []
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             self._members = env.unwrapped.envs
@@ -70,8 +70,8 @@ class VectorEnvs(Envs):
         self._native, info = self._env.reset(seed=seeds[0])
         self._idle = np.arange(self.size) >= len(seeds)
         self._resetting = np.zeros(self.size, bool)
-        for tally in self._tallies:
-            tally.clear()
+        for totals in self._totals:
+            totals.clear()
         if not hasattr(self, "spec"):
             actions = Actions.of(self._env.single_action_space)
             first = self.native_observations()[0]
@@ -97,7 +97,7 @@ class VectorEnvs(Envs):
         after, after_mask = self.observation, self.mask
         if has_reset.any():
             after, after_mask = self._final(info, has_reset, terminated)
-        episodes = [self._tallies[row].episode() for row in np.flatnonzero(done & valid)]
+        episodes = [self._totals[row].episode() for row in np.flatnonzero(done & valid)]
         self._start_again(done)
         return Step(
             before, before_mask, rewards, terminated & valid, truncated & valid,
@@ -108,7 +108,7 @@ class VectorEnvs(Envs):
         return list(iterate(self._env.observation_space, self._native))
 
     def unfinished(self) -> list[Episode]:
-        return [self._tallies[row].episode() for row in np.flatnonzero(~self._idle)]
+        return [self._totals[row].episode() for row in np.flatnonzero(~self._idle)]
 
     def render(self) -> Clip:
         return clip_of(self._env, self.name, first_of_many=True)
@@ -134,14 +134,14 @@ class VectorEnvs(Envs):
     ) -> np.ndarray:
         checked = np.zeros(self.size, np.float32)
         for row in np.flatnonzero(valid).tolist():
-            tally = self._tallies[row]
+            totals = self._totals[row]
             try:
                 checked[row] = reward = finite_number(rewards[row], "the reward")
                 own = InfoRow(info.get("final_info", {}) if has_reset[row] else info, row)
                 masks.refuse_late(self._late_mask_keys, own)
-                tally.add(reward, own)
+                totals.add(reward, own)
             except BadData as error:
-                self._blame(error, row, tally.length + 1)
+                self._blame(error, row, totals.length + 1)
         return checked
 
     def _copy_observations(self) -> Observation:
@@ -149,7 +149,7 @@ class VectorEnvs(Envs):
             batch = self.spec.observations.copy(self._native, self.size)
         except BadData as error:
             raise RunError(f"In the vector environment {self.name}, {error}.") from None
-        self._check_finite(batch, self._tallies)
+        self._check_finite(batch, self._totals)
         return batch
 
     def _read_masks(
@@ -174,7 +174,7 @@ class VectorEnvs(Envs):
                     given = source.fetch(observations[row], InfoRow(info, row), call)
                 batch[row] = masks.read_mask(given, self.spec.actions)
             except BadData as error:
-                self._blame(error, row, self._tallies[row].length)
+                self._blame(error, row, self._totals[row].length)
         return batch
 
     def _final(
@@ -191,8 +191,8 @@ class VectorEnvs(Envs):
             try:
                 self.spec.observations.write(after, row, info["final_obs"][row])
             except BadData as error:
-                self._blame(error, row, self._tallies[row].length)
-        self._check_finite(after, self._tallies)
+                self._blame(error, row, self._totals[row].length)
+        self._check_finite(after, self._totals)
         if self.mask is None or self.spec.mask is None:
             return after, None
         mask = self.mask | rows[:, None]
@@ -208,7 +208,7 @@ class VectorEnvs(Envs):
         if not done.any():
             return
         for row in np.flatnonzero(done):
-            self._tallies[row].clear()
+            self._totals[row].clear()
         if not self._options.autoreset:
             self._idle |= done
         if self._mode is AutoresetMode.DISABLED:

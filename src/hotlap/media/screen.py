@@ -9,7 +9,6 @@ from PIL import Image
 
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs
-from hotlap.envs.observations import Field
 
 _COMFORTABLE_HEIGHT = 400
 
@@ -50,7 +49,7 @@ def enlarged_size(picture: Image.Image) -> tuple[int, int]:
 def _observed(envs: Envs) -> Image.Image:
     """A tile for each frame of a stack, or for each channel of an image that is not in colour."""
     pairs = zip(envs.spec.observations.fields, envs.observation, strict=True)
-    tiles = [t for field, batch in pairs if field.kind == "image" for t in _tiles(field, batch[0])]
+    tiles = [Image.fromarray(x) for field, batch in pairs for x in field.pictures(batch[0])]
     if not tiles:
         raise UsageError(
             f"The observations of {envs.name} are not images. Leave out --show-observation."
@@ -61,14 +60,6 @@ def _observed(envs: Envs) -> Image.Image:
         row, column = divmod(index, columns)
         grid.paste(tile.resize((width, height)), (column * width, row * height))
     return grid
-
-
-def _tiles(field: Field, image: np.ndarray) -> list[Image.Image]:
-    low, high = field.limits
-    image = np.moveaxis(image, 0, -1) if field.layout == "CHW" else image
-    pixels = np.clip((image.astype(float) - low) * 255 / (high - low), 0, 255).astype(np.uint8)
-    in_colour = pixels.shape[-1] == 3 and not field.stacked
-    return list(map(Image.fromarray, [pixels] if in_colour else np.moveaxis(pixels, -1, 0)))
 
 
 def _beside(frame: np.ndarray, seen: Image.Image) -> Image.Image:

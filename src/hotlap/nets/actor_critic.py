@@ -3,15 +3,32 @@
 A carry holds the previous action if that is an input, and then the state of each recurrent cell.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from hotlap.envs.observations import Image
+from hotlap.envs.spec import Spec
 from hotlap.nets.cells import Cell
 from hotlap.nets.distributions import Categorical, Gaussian
 from hotlap.nets.encoders import Encoder
 from hotlap.nets.layers import Layers, one_hot
+
+
+def usual_shape(spec: Spec) -> tuple[tuple[int, ...], bool]:
+    """The hidden layers' widths, and whether actor and critic share a torso."""
+    images = [isinstance(field, Image) for field in spec.observations.fields]
+    return () if all(images) else (64, 64), any(images)
+
+
+def idle_settings(spec: Spec) -> Iterator[tuple[str, str]]:
+    """The settings that these spaces leave with no effect, and why."""
+    if spec.actions.discrete:
+        yield "log_std_init", "on discrete actions"
+    if not any(isinstance(field, Image) for field in spec.observations.fields):
+        yield "norm_images", "without images"
 
 
 class Torso(NamedTuple):
@@ -39,7 +56,7 @@ class Branch(NamedTuple):
     head: Any
 
 
-class Trail(NamedTuple):
+class SequenceInfo(NamedTuple):
     """How consecutive steps follow one another."""
 
     action: Any
@@ -65,24 +82,29 @@ class Networks(NamedTuple):
         return self.actor.torso.previous_size + sum(torso.state_size for torso in self.torsos)
 
     def __call__(
-        self, observation: Any, mask: Any, carry: Any, noise: Any = None, trail: Trail | None = None
+        self,
+        observation: Any,
+        mask: Any,
+        carry: Any,
+        noise: Any = None,
+        sequence: SequenceInfo | None = None,
     ) -> Outputs:
-        """One step of a batch. With a `trail`, all its steps, as one batch in order of time.
+        """One step of a batch. With a `sequence`, all its steps, as one batch in order of time.
 
         Only the cells run step by step: an encoder's gradient is slow inside a loop.
         """
         start = self.actor.torso.previous_size
-        previous = [self._previous_actions(carry[:, :start], trail)] if start else []
+        previous = [self._previous_actions(carry[:, :start], sequence)] if start else []
         features, states = [], []
         for torso in self.torsos:
             x = jnp.concatenate([torso.encoder(observation), *previous], axis=-1)
             if torso.cell:
                 state, start = carry[:, start : start + torso.state_size], start + torso.state_size
-                if trail is None:
+                if sequence is None:
                     states.append(torso.cell(x, state))
                     x = states[-1][:, : torso.cell.size]
                 else:
-                    x = torso.cell.unroll(x, state, trail.goes_on)
+                    x = torso.cell.unroll(x, state, sequence.goes_on)
             features.append(torso.hidden(x))
         policy = self.actor.head(features[0], mask, noise)
         return Outputs(policy, self.critic.head(features[-1])[:, 0], states)
@@ -91,10 +113,10 @@ class Networks(NamedTuple):
         previous = [self._as_input(action)] if self.actor.torso.previous_size else []
         return jnp.concatenate([*previous, *outputs.states], axis=-1) if self.carry_size else None
 
-    def _previous_actions(self, first: Array, trail: Trail | None) -> Array:
-        if trail is None:
+    def _previous_actions(self, first: Array, sequence: SequenceInfo | None) -> Array:
+        if sequence is None:
             return first
-        later = self._as_input(trail.action) * trail.goes_on.reshape(-1, 1)
+        later = self._as_input(sequence.action) * sequence.goes_on.reshape(-1, 1)
         return jnp.concatenate([first, later[: -len(first)]])
 
     def _as_input(self, action: Array) -> Array:

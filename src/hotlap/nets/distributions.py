@@ -5,7 +5,7 @@ double the cost of acting with a small network.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -13,8 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from hotlap.core.errors import UsageError
 from hotlap.envs.actions import Actions
 from hotlap.nets.layers import Dense, Linear
+
+NO_PROBABILITIES = (
+    "This policy gives no probabilities. Use act(observation, deterministic=False) to sample."
+)
 
 _ILLEGAL = -1e30
 """A logit whose probability is exactly 0. Being finite, it leaves no NaN in an entropy."""
@@ -82,6 +87,9 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Float[Array, "batch"]:
         each = self.log_std + math.log(2 * math.pi * math.e) / 2
         return jnp.broadcast_to(each, self.mean.shape).sum(-1)
+
+    def probabilities(self, choices: tuple[int, ...]) -> NoReturn:
+        raise UsageError(NO_PROBABILITIES)
 
 
 class SquashedGaussian(NamedTuple):

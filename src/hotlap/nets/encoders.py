@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.core.errors import UsageError
-from hotlap.envs.observations import Field, Observations
+from hotlap.envs.observations import Categories, Field, Image, Observations
 from hotlap.nets.images import Architecture, ImageEncoder
 from hotlap.nets.layers import one_hot
 
@@ -25,9 +25,9 @@ _FLAT = 1e-4
 
 def _as_floats(field: Field, x: Array) -> Array:
     """Numbers as they are, categories one-hot, and images from 0 to 1 with their channels last."""
-    if field.kind == "categories":
+    if isinstance(field, Categories):
         return one_hot(x, field.choices)
-    if field.kind == "image":
+    if isinstance(field, Image):
         low, high = field.limits
         x = jnp.moveaxis(x, -3, -1) if field.layout == "CHW" else x
         return (x.astype(jnp.float32) - low) / (high - low)
@@ -42,9 +42,9 @@ def _standardised(images: Array) -> Array:
 
 
 def _float_shape(field: Field) -> tuple[int, ...]:
-    if field.layout == "CHW":
+    if isinstance(field, Image) and field.layout == "CHW":
         return *field.shape[1:], field.shape[0]
-    return (sum(field.choices),) if field.kind == "categories" else field.stored_shape
+    return (sum(field.choices),) if isinstance(field, Categories) else field.stored_shape
 
 
 class StandardEncoder(eqx.Module):
@@ -57,7 +57,7 @@ class StandardEncoder(eqx.Module):
         self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture
     ) -> None:
         self.images = tuple(
-            ImageEncoder(rng, _float_shape(field), cnn) if field.kind == "image" else None
+            ImageEncoder(rng, _float_shape(field), cnn) if isinstance(field, Image) else None
             for field in fields
         )
         self.size = sum(
@@ -135,7 +135,7 @@ class Encoder(eqx.Module):
     ) -> None:
         self.fields = fields = observations.fields
         self.norm_images = norm_images
-        if cnn != "nature" and (network or not observations.has_images):
+        if cnn != "nature" and (network or not any(self.convolves)):
             why = "your own network reads the images" if network else "there is no image"
             raise UsageError(f"cnn={cnn} has no effect, because {why}. Leave it out.")
         self.network = (
@@ -146,9 +146,13 @@ class Encoder(eqx.Module):
     def size(self) -> int:
         return self.network.size
 
+    @property
+    def convolves(self) -> list[bool]:
+        return [isinstance(field, Image) for field in self.fields]
+
     def __call__(self, observation: Sequence[Array]) -> Float[Array, "batch size"]:
         leaves = [_as_floats(*pair) for pair in zip(self.fields, observation, strict=True)]
         if self.norm_images:
             pairs = zip(self.fields, leaves, strict=True)
-            leaves = [_standardised(x) if field.kind == "image" else x for field, x in pairs]
+            leaves = [_standardised(x) if isinstance(field, Image) else x for field, x in pairs]
         return self.network(leaves)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.nets import convolving
-from hotlap.nets.convolving import Images
+from hotlap.nets import convolution
+from hotlap.nets.convolution import Images
 from hotlap.nets.layers import Linear
 
 Architecture = Literal["nature", "small", "coarse"]
@@ -51,16 +51,16 @@ class Convolution(eqx.Module):
         return jax.lax.platform_dependent(self, x, cpu=cls.for_cpu, default=cls.plain)
 
     def plain(self, x: Images) -> Images:
-        return convolving.plain(x, self._weight(), self.stride, self.padding) + self.kernel.bias
+        return convolution.plain(x, self._weight(), self.stride, self.padding) + self.kernel.bias
 
     def for_cpu(self, x: Images) -> Images:
-        return convolving.for_cpu(x, self._weight(), self.stride, self.padding) + self.kernel.bias
+        return convolution.for_cpu(x, self._weight(), self.stride, self.padding) + self.kernel.bias
 
     def _weight(self) -> Array:
         return self.kernel.weight.reshape(self.side, self.side, -1, self.kernel.bias.size)
 
 
-class Halving(eqx.Module):
+class AveragePool(eqx.Module):
     """The mean of each square of four pixels, with zeros around."""
 
     def size_after(self, size: int) -> int:
@@ -77,7 +77,7 @@ class Halving(eqx.Module):
         rows, columns = (size - size % 2 for size in x.shape[1:3])
         kernel = jnp.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
         padding = [(2 * before, 2 * after) for before, after in self._margins(x)]
-        return convolving.plain(x[:, :rows, :columns], kernel, 2, padding)
+        return convolution.plain(x[:, :rows, :columns], kernel, 2, padding)
 
     def _margins(self, x: Images) -> list[tuple[int, int]]:
         gaps = (self.size_after(size) - size // 2 for size in x.shape[1:3])
@@ -87,13 +87,13 @@ class Halving(eqx.Module):
 class ImageEncoder(eqx.Module):
     convolutions: tuple[Convolution, ...]
     dense: Linear
-    halving: Halving | None
+    halving: AveragePool | None
 
     def __init__(
         self, rng: np.random.Generator, shape: tuple[int, ...], architecture: Architecture
     ) -> None:
         height, width, channels = shape
-        self.halving = Halving() if architecture == "coarse" else None
+        self.halving = AveragePool() if architecture == "coarse" else None
         if self.halving:
             height, width = map(self.halving.size_after, (height, width))
         convolutions = []
@@ -106,6 +106,6 @@ class ImageEncoder(eqx.Module):
     def __call__(self, x: Images) -> Float[Array, "batch features"]:
         if self.halving:
             x = self.halving(x)
-        for convolution in self.convolutions:
-            x = jax.nn.relu(convolution(x))
+        for layer in self.convolutions:
+            x = jax.nn.relu(layer(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))

@@ -1,4 +1,4 @@
-"""Running statistics, and the normalisation of observations by them."""
+"""Running statistics, normalisation by them, and averages over the samples that count."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from hotlap.envs.observations import Observations
+from hotlap.envs.observations import Numbers, Observations
+
+Values = Float[Array, "batch"]
+Valid = Bool[Array, "batch"]
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -60,7 +63,7 @@ class Normaliser(eqx.Module):
     def of(cls, observations: Observations, enabled: bool) -> "Normaliser":
         return cls(
             tuple(
-                Moments.of_nothing(field.shape) if enabled and field.kind == "numbers" else None
+                Moments.of_nothing(field.shape) if enabled and isinstance(field, Numbers) else None
                 for field in observations.fields
             )
         )
@@ -82,3 +85,23 @@ def map_moments(function: Callable[..., Moments], *trees: Any) -> Any:
 def merge(first: Any, second: Any) -> Any:
     """Two pytrees of moments, as one."""
     return map_moments(Moments.merge, first, second)
+
+
+def mean(x: Values, valid: Valid) -> Float[Array, ""]:
+    return jnp.where(valid, x, 0).sum() / jnp.maximum(valid.sum(), 1)
+
+
+def variance(x: Values, valid: Valid) -> Float[Array, ""]:
+    return mean((x - mean(x, valid)) ** 2, valid)
+
+
+def standardise(x: Values, valid: Valid) -> Values:
+    """To mean 0 and variance 1. A lone sample has no spread, and stays as it is."""
+    standard = (x - mean(x, valid)) / (jnp.sqrt(variance(x, valid)) + 1e-8)
+    return jnp.where(valid.sum() > 1, standard, x)
+
+
+def explained_variance(prediction: Values, *, target: Values, valid: Valid) -> Float[Array, ""]:
+    """1 for a perfect prediction, 0 for one no better than a constant."""
+    spread = variance(target, valid)
+    return jnp.where(spread > 1e-12, 1 - variance(target - prediction, valid) / spread, 0)

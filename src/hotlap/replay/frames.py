@@ -20,7 +20,7 @@ class Frames:
     """
 
     def __init__(self, field: Field, size: int) -> None:
-        self._shape, self.depth = field.stored_shape, depth_of(field)
+        self._shape, self.depth = field.stored_shape, field.frames
         self._ring = np.zeros((size, math.prod(self._shape) // self.depth), field.dtype)
         self._last_users = np.full(size, -1, np.int64)
         self._added = 0
@@ -31,12 +31,12 @@ class Frames:
     @staticmethod
     def size_for(field: Field, capacity: int, under_way: int) -> int:
         """`under_way` is the steps whose frames have come, and whose transitions have not."""
-        depth = depth_of(field)
+        depth = field.frames
         return math.ceil(capacity * (1 + _SPARE)) + 2 * depth * (depth + 1) * under_way
 
     @staticmethod
     def bytes_each(field: Field) -> int:
-        return math.prod(field.stored_shape) // depth_of(field) * np.dtype(field.dtype).itemsize + 8
+        return math.prod(field.stored_shape) // field.frames * np.dtype(field.dtype).itemsize + 8
 
     def number(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Keep one step of every environment. Returns the numbers of both images' frames."""
@@ -85,7 +85,3 @@ class Frames:
                 self._added += 1
             numbers.append(self._added - 1)
         return numbers
-
-
-def depth_of(field: Field) -> int:
-    return field.stored_shape[0] if field.stacked else 1

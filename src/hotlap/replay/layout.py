@@ -51,7 +51,7 @@ class Layout:
     @functools.cached_property
     def images(self) -> dict[int, Field]:
         """By their places in an observation."""
-        return {i: f for i, f in enumerate(self.spec.observations.fields) if f.kind == "image"}
+        return {i: f for i, f in enumerate(self.spec.observations.fields) if f.frames}
 
     @functools.cached_property
     def columns(self) -> tuple[_Column, ...]:

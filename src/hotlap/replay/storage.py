@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.base import Step
-from hotlap.replay.frames import Frames, depth_of
+from hotlap.replay.frames import Frames
 from hotlap.replay.layout import Arrays, Layout, Transitions
 from hotlap.replay.ring import Ring
 
@@ -34,7 +34,7 @@ class Storage:
     def bytes_for(layout: Layout, capacity: int, under_way: int) -> int:
         return capacity * layout.row_bytes + sum(
             Frames.size_for(field, capacity, under_way) * Frames.bytes_each(field)
-            + capacity * 2 * depth_of(field) * 8
+            + capacity * 2 * field.frames * 8
             for field in layout.images.values()
         )
 

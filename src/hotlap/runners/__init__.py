@@ -1,1 +1,1 @@
-"""Runners own the loop, the clock and the processes."""
+"""Where the roles run, in threads and processes, and when weights travel."""

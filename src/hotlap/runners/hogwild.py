@@ -3,26 +3,23 @@
 The parent only looks in now and then, to log, evaluate and save.
 """
 
-import collections
 import contextlib
 import functools
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from hotlap.agents.shared_learner import SharedLearner
-from hotlap.core import schedules
-from hotlap.envs.episodes import Episode
+from hotlap.compute.devices import Placement
 from hotlap.envs.processes import Remote, close_all
+from hotlap.monitor.runner import IsDue, Progress, wait_until
+from hotlap.roles.state import PackedState
 from hotlap.runners.job import Job
 from hotlap.runners.shared_memory import SharedArrays
-from hotlap.runners.shared_trainer import SharedTrainer
-from hotlap.runners.trainer import Advance, wait_for_duty
-from hotlap.runners.worker import IndependentWorker
+from hotlap.runners.worker import Parent, Worker, absorbing
 
 
-class _Board:
-    """The shared memory. Each count has one writer, so none is ever lost."""
+class _SharedState:
+    """Each count has one writer, so none is ever lost."""
 
     def __init__(self, memory: SharedArrays) -> None:
         self.steps, self.updates, self.reports_asked, *self.packs = memory.attach()
@@ -31,62 +28,51 @@ class _Board:
         return [pack.copy() for pack in self.packs]
 
 
-class _Worker(IndependentWorker):
+class _Worker(Worker):
     def __init__(self, job: Job, index: int, memory: SharedArrays) -> None:
-        self._job, self._index, self._board = job, index, _Board(memory)
         super().__init__(job, index)
+        self._job, self._index, self._shared = job, index, _SharedState(memory)
+        self._inbox, self._absorber = absorbing(job, self._model, self._placement)
 
-    def train(self, report: int) -> Advance:
+    def train_until(self, report: int) -> Progress:
         """Until the parent asks for this report, or the run has all its steps."""
-        job, board, rates = self._job, self._board, self._algo.rates()
-        steps = updates = 0
-        episodes: list[Episode] = []
-        sums: dict[str, float] = collections.defaultdict(float)
-        while board.reports_asked < report:
-            if (step := job.first_step + int(board.steps.sum())) >= job.run.steps:
+        job, shared, progress = self._job, self._shared, Progress()
+        while shared.reports_asked < report:
+            if (step := job.first_step + int(shared.steps.sum())) >= job.run.steps:
                 break
-            now = schedules.evaluate(rates, job.spans, step)
-            version = int(board.updates.sum())
-            collected, gradient = self.contribute(self.learner.for_workers(board.snapshot()), now)
-            sums["staleness"] += int(board.updates.sum()) - version
-            self._apply(gradient.vector, collected.statistics, now)
-            board.updates[self._index] += 1
-            board.steps[self._index] += collected.steps
-            steps, updates = steps + collected.steps, updates + 1
-            episodes += collected.episodes
-            for name, value in gradient.metrics.items():
-                sums[name] += value
-        return Advance(steps, updates, episodes, dict(sums))
+            version = int(shared.updates.sum())
+            pairs = zip(shared.packs, self._absorber.fields, strict=True)
+            packs = [None if field == "optimiser" else pack.copy() for pack, field in pairs]
+            own, self._inbox.rows[0] = self.train(packs, step)
+            own.metrics[0]["staleness"], own.updates = int(shared.updates.sum()) - version, 1
+            self._absorb(step)
+            shared.updates[self._index] += 1
+            shared.steps[self._index] += own.steps
+            progress.include(self._index, own)
+        return progress
 
-    def _apply(self, gradient: np.ndarray, seen: np.ndarray, rates: Mapping[str, float]) -> None:
-        before = self._board.snapshot()
-        after = self.learner.absorb(before, gradient, seen, rates)
-        for shared, old, new, is_weights in zip(
-            self._board.packs, before, after, self._are_weights, strict=True
-        ):
+    def _absorb(self, step: int) -> None:
+        absorber, before = self._absorber, self._shared.snapshot()
+        absorber.load(before)
+        absorber.learn(self._schedules.at(step))
+        packs = zip(self._shared.packs, before, absorber.packs, absorber.fields, strict=True)
+        for shared, old, new, field in packs:
             # Adding keeps the steps that others took meanwhile. The rest are running means, which
             # can spare a sample, but would swing or go negative if stale changes were added.
-            if is_weights:
-                shared += new - old
+            if field == "trained" and old.dtype.kind == "f":
+                shared += np.asarray(new) - old
             else:
                 shared[...] = new
 
-    def _compile(self) -> None:
-        super()._compile()
-        learner = self.learner
-        self._are_weights = learner.are_weights
-        learner.absorb(learner.first_packs(), *learner.blanks(), self._algo.final_rates())
 
+class HogwildRunner(Parent):
+    runs_in_background = True
 
-class HogwildTrainer(SharedTrainer):
-    goes_on_alone = True
-
-    def __init__(self, job: Job, learner: SharedLearner) -> None:
-        super().__init__(job, learner)
-        self._reports, self._step = 0, job.first_step
+    def __init__(self, job: Job, model: Any, placement: Placement) -> None:
+        super().__init__(job, PackedState(job.algo, model, placement.device))
         counts = np.zeros(job.workers, np.int64)
-        memory = SharedArrays.like([counts, counts, np.zeros((), np.int64), *self._packs])
-        self._board = _Board(memory)
+        memory = SharedArrays.like([counts, counts, np.zeros((), np.int64), *self._state.packs])
+        self._shared, self._reports = _SharedState(memory), 0
         self._remotes: list[Remote] = []
         with contextlib.closing(memory), contextlib.ExitStack() as stack:
             stack.callback(self.close)
@@ -97,34 +83,27 @@ class HogwildTrainer(SharedTrainer):
                 remote.receive()
             stack.pop_all()
 
-    def advance(self, rates: Mapping[str, float]) -> Advance:
+    def advance(self, is_due: IsDue) -> Progress:
+        shared, progress, self.step = self._shared, Progress(), self._steps
         if not self._reports:
-            for shared, pack in zip(self._board.packs, self._packs, strict=True):
-                shared[...] = pack
+            for place, pack in zip(shared.packs, self._state.packs, strict=True):
+                place[...] = pack
             self._send(1)
-        due = self._job.run.next_duty(self._step) - self._job.first_step
-        wait_for_duty(lambda: self._board.steps.sum() >= due)
+        wait_until(lambda: is_due(self._job.first_step + int(shared.steps.sum())))
         # Each worker has its next order before it is asked to report, so it does not pause.
         self._reports += 1
         self._send(self._reports + 1)
-        self._board.reports_asked[...] = self._reports
-        reports: list[Advance] = [remote.receive() for remote in self._remotes]
-        self._packs = self._board.snapshot()
-        steps, updates = sum(r.steps for r in reports), sum(r.updates for r in reports)
-        self._step += steps
-        names = {name for report in reports for name in report.metrics}
-        return Advance(
-            steps,
-            updates,
-            [episode for report in reports for episode in report.episodes],
-            {n: sum(r.metrics.get(n, 0) for r in reports) / updates for n in sorted(names)},
-            by_worker=tuple(enumerate(report.steps for report in reports)),
-        )
+        shared.reports_asked[...] = self._reports
+        for index, remote in enumerate(self._remotes):
+            progress.include(index, remote.receive())
+        self._state.load(shared.snapshot())
+        self._steps += progress.steps
+        return progress
 
     def close(self) -> None:
-        self._board.reports_asked[...] = np.iinfo(np.int64).max
+        self._shared.reports_asked[...] = np.iinfo(np.int64).max
         close_all(self._remotes)
 
     def _send(self, report: int) -> None:
         for remote in self._remotes:
-            remote.send("train", report)
+            remote.send("train_until", report)

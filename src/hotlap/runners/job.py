@@ -1,13 +1,25 @@
-"""All that a trainer needs, in a form that can be sent to another process."""
+"""All that a runner needs, in a form that can be sent to another process."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
-from hotlap.algos.base import Algorithm
-from hotlap.core.schedules import Span
+import jax
+
+from hotlap.algos.across import ALONE, Across
+from hotlap.algos.algorithm import Algorithm, Replay
+from hotlap.compute.devices import Placement
+from hotlap.core import seeds
+from hotlap.core.schedules import Schedules, Span
+from hotlap.envs.base import Envs
 from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 from hotlap.nets.encoders import Network
+from hotlap.roles.actor import Collector
+from hotlap.roles.buffer import Buffer
+from hotlap.roles.learner import Learner
+from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.roles.rollout_buffer import EpisodeBuffer, RolloutBuffer
 from hotlap.runs.settings import RunSettings
 
 
@@ -28,6 +40,34 @@ class Job:
         assert isinstance(self.run.workers, int), "the plan is fitted first"
         return self.run.workers
 
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self.algo.rates(), self.spans)
+
     def rows(self, worker: int) -> range:
         """The environments that a worker steps."""
         return range(*(self.run.envs * edge // self.workers for edge in (worker, worker + 1)))
+
+    def roles(
+        self,
+        model: Any,
+        envs: Envs,
+        placement: Placement,
+        branch: tuple[int, ...] = (),
+        across: Across = ALONE,
+        actor_device: Any = None,
+    ) -> tuple[Collector, Buffer, Learner]:
+        """`branch` tells one worker's random numbers from another's."""
+        algo, data, seed = self.algo, self.algo.data(), self.run.seed
+        placed = jax.device_put(model, actor_device or placement.device)
+        actor = Collector(algo, placed, envs, seed, *branch)
+        buffer: Buffer
+        if isinstance(data, Replay):
+            buffer = ReplayBuffer(data, self.spec, envs.size)
+        else:
+            buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(
+                data.length, actor.example
+            )
+        method = "contribute" if algo.asynchronous and self.run.is_distributed else "update"
+        rng = seeds.generator(seed, "shuffle", *branch)
+        return actor, buffer, Learner(algo, model, placement, buffer, rng, method, across)

@@ -10,8 +10,8 @@ from typing import Any
 
 from hotlap.core.errors import Interrupted
 from hotlap.envs.processes import Remote
-from hotlap.runners.events import Callback
-from hotlap.runners.signals import StopRequest
+from hotlap.monitor.events import Callback
+from hotlap.monitor.signals import StopRequest
 
 Work = Callable[[Path, Sequence[Callback]], Any]
 """Trains or resumes in a folder, with these callbacks beside its own."""

@@ -1,103 +1,90 @@
-"""A process that steps its own environments, and works out gradients from them."""
+"""Learning in several processes: each worker steps its own environments, on a shared state."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from hotlap.agents import devices
-from hotlap.agents.shared_learner import Gradient, Packs, SharedLearner
-from hotlap.algos.actor_critic import ActorCritic
+from hotlap.algos.across import ALONE, Across
+from hotlap.compute import devices
+from hotlap.compute.devices import Placement
 from hotlap.core import seeds
 from hotlap.envs.base import Options
-from hotlap.envs.episodes import Episode
 from hotlap.envs.opening import open_envs
+from hotlap.monitor.runner import Progress, Runner
+from hotlap.roles.buffer import Contributions
+from hotlap.roles.learner import Learner
+from hotlap.roles.state import PackedState, Packs
 from hotlap.runners.job import Job
-from hotlap.runners.rollouts import Gathered, open_rollouts
-
-
-class Collected(NamedTuple):
-    """What one rollout adds to the run, apart from gradients."""
-
-    steps: int
-    episodes: list[Episode]
-    statistics: np.ndarray
 
 
 class Worker:
     """`life` counts the workers that died in this one's place."""
 
-    def __init__(self, job: Job, index: int, life: int = 0) -> None:
+    def __init__(self, job: Job, index: int, life: int = 0, across: Across = ALONE) -> None:
         algo, run, rows = job.algo, job.run, job.rows(index)
-        assert isinstance(algo, ActorCritic)
-        self._algo, self._size = algo, len(rows)
         with contextlib.ExitStack() as stack:
             options = Options(run.mask, run.episode_metrics)
-            self._envs = envs = stack.enter_context(open_envs(job.source, len(rows), options))
+            envs = stack.enter_context(open_envs(job.source, len(rows), options))
             earlier = job.first_step + life * run.envs
             purpose: seeds.Purpose = "restart" if earlier else "train"
             envs.reset(seeds.env_seeds(run.seed, purpose, len(rows), earlier + rows.start))
             job.spec.require(envs.spec, "the run", f"worker {index}")
-            model = algo.build(job.spec, seeds.generator(run.seed, "weights"), job.network)
-            device = devices.choose("cpu", run.threads, model).device
-            self.learner = SharedLearner(algo, model, device)
-            branch = index, life, job.first_step
-            model = jax.device_put(model, device)
-            self._rollouts = open_rollouts(algo, model, envs, run.seed, *branch)
-            self._rng = seeds.generator(run.seed, "shuffle", *branch)
-            self._local = self.learner.first_local(len(rows))
-            self._compile()
+            self._model = algo.build(job.spec, seeds.generator(run.seed, "weights"), job.network)
+            self._placement = devices.choose("cpu", run.threads, self._model)
+            self._actor, self._buffer, self._learner = job.roles(
+                self._model, envs, self._placement, (index, life, job.first_step), across
+            )
+            self._schedules = job.schedules
             stack.pop_all()
 
+    def train(self, packs: Packs, step: int) -> tuple[Progress, Any]:
+        """Collect with this state, at this step of the run, and learn once: with its output."""
+        self._collect(packs, step)
+        return self._learn()
+
+    def _collect(self, packs: Packs, step: int) -> None:
+        buffer, self._rates = self._buffer, self._schedules.at(step)
+        self._learner.load(packs)
+        self._actor.use(self._learner.weights)
+        buffer.steps, episodes = step, []
+        while not buffer.is_due:
+            episodes += buffer.add(self._actor.collect(buffer.turn, self._rates, False))
+        self._progress = Progress(buffer.steps - step, 0, episodes)
+
+    def _learn(self) -> tuple[Progress, Any]:
+        self._learner.updates = 0
+        self._progress.metrics.append(self._learner.learn(self._rates))
+        self._progress.updates = self._learner.updates
+        return self._progress, self._learner.output
+
     def close(self) -> None:
-        self._envs.close()
-
-    def _compile(self) -> None:
-        """Before the clock starts."""
-
-    def _gather(self, packs: Packs, rates: Mapping[str, float]) -> Gathered:
-        self._rollouts.collector.use(self.learner.weights(packs))
-        return self._rollouts.gather(rates)
-
-    def _blanks(self) -> tuple[Any, ...]:
-        packs = self.learner.for_workers(self.learner.first_packs())
-        indices = self._algo.minibatches(np.random.default_rng(0), self._size)[0]
-        return packs, self._rollouts.blank(), indices, self._algo.final_rates()
+        self._actor.envs.close()
 
 
-class IndependentWorker(Worker):
-    """Gives one gradient for each rollout, whatever the other workers do."""
-
-    def contribute(self, packs: Packs, rates: Mapping[str, float]) -> tuple[Collected, Gradient]:
-        rollout, steps, episodes = self._gather(packs, rates)
-        indices = self._algo.minibatches(self._rng, self._size)[0]
-        self._local, statistics, gradient = self.learner.contribute(
-            packs, self._local, rollout, indices, rates
-        )
-        return Collected(steps, episodes, statistics), gradient
-
-    def _compile(self) -> None:
-        packs, *rest = self._blanks()
-        self.learner.contribute(packs, self._local, *rest)
+def absorbing(job: Job, model: Any, placement: Placement) -> tuple[Contributions, Learner]:
+    """The other half of an asynchronous update, for `gradients_per_update` workers at a time."""
+    blank = job.algo.blank_contribution(model)  # type: ignore[attr-defined]
+    width = sum(leaf.size for leaf in jax.tree.leaves(blank))
+    inbox = Contributions(job.run.gradients_per_update, width)
+    return inbox, Learner(job.algo, model, placement, inbox, np.random.default_rng(0), "absorb")
 
 
-class LockstepWorker(Worker):
-    """Collects when the others do, and then gives its share of each minibatch's gradient."""
+class Parent(Runner):
+    """It has the state, and no environments. Their episodes start anew on a resume."""
 
-    def collect(self, packs: Packs, rates: Mapping[str, float]) -> Collected:
-        self._rollout, steps, episodes = self._gather(packs, rates)
-        self._minibatches = self._algo.minibatches(self._rng, self._size)
-        self._local, statistics = self.learner.measure(packs, self._local, self._rollout)
-        return Collected(steps, episodes, statistics)
+    def __init__(self, job: Job, state: PackedState) -> None:
+        self._job, self._state = job, state
+        self.step = self._steps = job.first_step
 
-    def gradient(self, packs: Packs, count: int, rates: Mapping[str, float]) -> Gradient:
-        if count == 0:
-            self._prepared = self.learner.prepare(packs, self._rollout)
-        return self.learner.gradient(packs, self._prepared, self._minibatches[count], rates)
+    @property
+    def model(self) -> Any:
+        return self._state.model
 
-    def _compile(self) -> None:
-        packs, rollout, indices, rates = self._blanks()
-        self.learner.measure(packs, self._local, rollout)
-        self.learner.gradient(packs, self.learner.prepare(packs, rollout), indices, rates)
+    def save(self) -> dict[str, Any]:
+        return {"learner": PackedState.save(self._state)}
+
+    def restore(self, saved: dict[str, Any]) -> int:
+        PackedState.restore(self._state, saved["learner"])
+        return self._job.run.envs

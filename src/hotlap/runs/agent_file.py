@@ -7,9 +7,9 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from hotlap.agents.arrays import Arrays
+from hotlap.compute.arrays import Arrays
 from hotlap.core.errors import RunError, UsageError
-from hotlap.runs import files, stored
+from hotlap.runs import files, stored, upgrade
 from hotlap.runs.folder import PathLike
 
 _KEY = "hotlap.Agent"
@@ -40,7 +40,8 @@ def read(path: PathLike) -> dict[str, Any]:
     file = _file(path)
     header = _header(file)
     files.require_format(header.get("format"), file)
-    return stored.put_back(header["state"], safetensors.numpy.load_file(file))
+    state = stored.put_back(header["state"], safetensors.numpy.load_file(file))
+    return upgrade.of_agent(state, header["format"])
 
 
 def _file(path: PathLike) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.replay.ring import Ring
-from hotlap.runs import files, stored, tensors
+from hotlap.runs import files, stored, tensors, upgrade
 from hotlap.runs.segments import Index, Segment, Segments
 from hotlap.runs.tensors import Arrays, Damaged
 
@@ -25,6 +25,7 @@ class Checkpoint:
         self._lost: list[str] = []
         try:
             header = _read_header(path / _HEADER)
+            self._format: int = header["format"]
             self.step: int = header["step"]
             self.best: dict[str, Any] | None = header["best"]
             self.first: int | None = header.get("first")
@@ -47,7 +48,7 @@ class Checkpoint:
         arrays |= {name: self._segments.read(rows) for name, rows in self.rings.items()}
         arrays |= dict.fromkeys(self._lost)
         try:
-            return stored.put_back(self._state, arrays)
+            return upgrade.of_run(stored.put_back(self._state, arrays), self._format)
         except (KeyError, TypeError) as error:
             raise Damaged(f"{self.path / _STATE} lacks {error}") from None
 

@@ -149,9 +149,10 @@ class RunSettings(Settings):
         return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
 
     def intervals(self) -> dict[str, int]:
-        return {duty: getattr(self, f"{duty}_every") for duty in ("log", "eval", "checkpoint")}
+        """The steps between the periodic tasks that are switched on."""
+        every = {task: getattr(self, f"{task}_every") for task in ("log", "eval", "checkpoint")}
+        return {task: steps for task, steps in every.items() if steps}
 
-    def next_duty(self, step: int) -> int:
+    def next_task(self, step: int) -> int:
         """The next step at which there is something to log, evaluate or save."""
-        intervals = [every for every in self.intervals().values() if every]
-        return min(self.steps, *((step // every + 1) * every for every in intervals))
+        return min(self.steps, *((step // n + 1) * n for n in self.intervals().values()))

@@ -1,34 +1,32 @@
 """What the actor and the learner share: the replay, the newest weights, and the pace."""
 
-import collections
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotlap.agents.replay_learner import ReplayLearner
-from hotlap.envs.base import Step
-from hotlap.envs.episodes import Episode
+from hotlap.monitor.runner import Progress
+from hotlap.roles.actor import Taken
+from hotlap.roles.learner import Learner
+from hotlap.roles.replay_buffer import ReplayBuffer
 
 
 class Weights(NamedTuple):
     """`version` is the number of gradient steps that made them."""
 
     version: int
-    leaves: list[np.ndarray]
+    packs: list[np.ndarray]
 
 
 class Report(NamedTuple):
-    """The run at one moment, between two of the learner's calls, and what led up to it."""
+    """The run at one moment between two updates, with the totals so far in `progress`."""
 
-    steps: int
-    updates: int
-    weights: list[np.ndarray]
-    progress: dict[str, Any]
-    episodes: list[Episode]
-    metrics: dict[str, float]
+    progress: Progress
+    model: Any
+    saved: dict[str, Any]
+    owed: int
 
 
 class Sharer:
@@ -38,36 +36,34 @@ class Sharer:
     take, and the actor waits while more than `lead` are owed.
     """
 
-    def __init__(self, core: ReplayLearner, total: int, lead: int) -> None:
-        self.core, self._total, self._lead = core, total, lead
-        self.changed = threading.Condition(core.lock)
+    def __init__(self, buffer: ReplayBuffer, learner: Learner, total: int, lead: int) -> None:
+        self._buffer, self._learner, self._total, self._lead = buffer, learner, total, lead
+        self.changed = threading.Condition(buffer.lock)
         self.waited = {"actor": 0.0, "learner": 0.0}
         self.stopped = self.report_wanted = False
         self.report: Report | None = None
         self.error: BaseException | None = None
-        self._episodes: list[Episode] = []
-        self._metrics: dict[str, list[float]] = collections.defaultdict(list)
+        self._progress = Progress()
         self.publish()
 
     @property
     def has_all_steps(self) -> bool:
-        return self.core.steps >= self._total
+        return self._buffer.steps >= self._total
 
     # The actor's side.
 
     def wait_to_act(self) -> bool:
         """False when there is no more to do."""
-        core = self.core
+        buffer = self._buffer
         with self.changed:
             if not self.has_all_steps:
-                self._wait("actor", lambda: core.owed <= self._lead or not core.is_due)
+                self._wait("actor", lambda: buffer.owed <= self._lead or not buffer.is_due)
             return not (self.stopped or self.has_all_steps)
 
-    def give(self, steps: Sequence[Step], actions: Sequence[np.ndarray], version: int) -> None:
+    def give(self, taken: Sequence[Taken], version: int) -> None:
         with self.changed:
-            self.core.observe(steps, actions)
-            self._episodes += [episode for step in steps for episode in step.episodes]
-            self._metrics["staleness"].append(self.core.updates - version)
+            self._progress.episodes += self._buffer.add(taken)
+            self._progress.metrics.append({"staleness": self._learner.updates - version})
             self.changed.notify_all()
 
     # The learner's side.
@@ -77,30 +73,30 @@ class Sharer:
         with self.changed:
             while not self.stopped:
                 # The last report waits for the last gradient step.
-                if self.report_wanted and not (self.has_all_steps and self.core.is_due):
+                if self.report_wanted and not (self.has_all_steps and self._buffer.is_due):
                     self.report, self.report_wanted = self.take_report(), False
                     self.changed.notify_all()
-                if self.core.is_due:
+                if self._buffer.is_due:
                     return True
-                idle = self.core.warming_up or self.has_all_steps
+                idle = self._buffer.warming_up or self.has_all_steps
                 self._wait(None if idle else "learner", self._learner_has_work)
             return False
 
-    def learned(self, metrics: Mapping[str, float]) -> None:
+    def learned(self, metrics: dict[str, float]) -> None:
         with self.changed:
-            for name, value in metrics.items():
-                self._metrics[name].append(value)
+            self._progress.metrics.append(metrics)
             self.changed.notify_all()
 
     def publish(self) -> None:
-        self.weights = Weights(self.core.updates, self._copy_weights())
+        # The learner's next update writes over its own.
+        self.weights = Weights(self._learner.updates, list(map(np.array, self._learner.weights)))
 
     def take_report(self) -> Report:
-        core, episodes, self._episodes = self.core, self._episodes, []
-        means = {name: sum(values) / len(values) for name, values in self._metrics.items()}
-        self._metrics.clear()
-        progress = core.save_progress() | {"waited": dict(self.waited)}
-        return Report(core.steps, core.updates, self._copy_weights(), progress, episodes, means)
+        progress, self._progress, learner = self._progress, Progress(), self._learner
+        progress.steps, progress.updates = self._buffer.steps, learner.updates
+        progress.latest = {f"train/{side}_waited": s for side, s in self.waited.items()}
+        saved = {"learner": learner.save(), "waited": dict(self.waited)}
+        return Report(progress, learner.model, saved, self._buffer.owed)
 
     # Anyone's.
 
@@ -110,14 +106,10 @@ class Sharer:
             self.changed.notify_all()
 
     def _learner_has_work(self) -> bool:
-        return self.core.is_due or self.report_wanted
+        return self._buffer.is_due or self.report_wanted
 
     def _wait(self, side: str | None, until: Callable[[], bool]) -> None:
         start = time.perf_counter()
         self.changed.wait_for(lambda: self.stopped or until())
         if side:
             self.waited[side] += time.perf_counter() - start
-
-    def _copy_weights(self) -> list[np.ndarray]:
-        # The learner's next call writes over its own.
-        return [np.array(leaf) for leaf in self.core.learner.weights]

@@ -1,1 +1,0 @@
-"""An algorithm's state made usable: a policy, and the playing of episodes."""

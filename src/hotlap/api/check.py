@@ -1,0 +1,193 @@
+"""`hotlap.check`."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from hotlap.api.code import ALGORITHMS
+from hotlap.core import seeds
+from hotlap.core.errors import HotlapError, UsageError
+from hotlap.core.terminal import number
+from hotlap.envs import conformance, masks, resolving, survey
+from hotlap.envs.base import Envs, Options
+from hotlap.envs.opening import open_envs
+from hotlap.envs.source import CannotBuildAnother, EnvLike, Source
+from hotlap.envs.spec import Spec
+from hotlap.envs.survey import Survey
+from hotlap.runs.settings import RunSettings
+
+_SECONDS = 1.5
+_LARGE = 1000
+
+
+class Finding(NamedTuple):
+    """An error would stop training. With a warning it runs, but may not do what is meant."""
+
+    level: Literal["error", "warning"]
+    text: str
+    remedy: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    facts: dict[str, str]
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.level != "error" for finding in self.findings)
+
+
+def check(
+    env: EnvLike,
+    *,
+    env_args: Mapping[str, Any] | None = None,
+    backend: str = "auto",
+    mask: str = "auto",
+    max_episode_steps: int | str | None = None,
+) -> Report:
+    """Play at random for a few seconds: what the trainer will see, and what is wrong.
+
+    Raises `UsageError` for an environment that cannot be built, or whose API is not Gymnasium's.
+    """
+    given: dict[str, Any] = {"backend": backend, "max_episode_steps": max_episode_steps}
+    run = RunSettings(mask=mask, **given)
+    source = resolving.resolve(env).on_backend(run.backend).with_args(env_args or {})
+    source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
+    report = Report({"environment": f"{source.label}, on {source.backend}"}, [])
+    try:
+        _examine(source, Options(run.mask), report)
+    except UsageError:
+        raise
+    except Exception as error:
+        own = isinstance(error, HotlapError)
+        text = str(error) if own else "".join(traceback.format_exception(error)).rstrip()
+        report.findings.insert(0, Finding("error", text, "Mend the environment at that step."))
+    return report
+
+
+def _examine(source: Source, options: Options, report: Report) -> None:
+    facts, findings = report.facts, report.findings
+    with open_envs(source, 1, options) as envs:
+        first = seeds.env_seeds(0, "train", envs.size)
+        envs.reset(first)
+        spec = envs.spec
+        facts |= {"observations": str(spec.observations), "actions": str(spec.actions)}
+        facts["action mask"] = str(spec.mask or "none")
+        facts["algorithms"] = _algorithms(spec)
+        seen = Survey.of(envs, _SECONDS)
+        facts |= _describe(seen, envs)
+        findings += _warnings(seen, envs)
+        repeats = survey.repeats(envs, first, _SECONDS / 4)
+        saved = _a_later_moment(envs)
+    facts["same seed"] = "gives the same episode" if repeats else "gives another episode"
+    if not repeats:
+        findings.append(_warning(
+            "One seed and the same actions gave two different episodes, so no run will repeat.",
+            "Draw only from self.np_random, and let reset() clear all that an episode changes.",
+        ))  # fmt: skip
+    exact = False
+    if any(saved):
+        with open_envs(source, 1, options) as envs:
+            envs.reset(first)
+            exact = all(envs.restore(saved, seeds.env_seeds(0, "restart", envs.size)))
+        if repeats and not exact:
+            findings.append(_warning(
+                "A later episode could not be played again from its random state and its actions.",
+                "For an exact resume, draw from self.np_random, and keep nothing across episodes.",
+            ))  # fmt: skip
+    facts["resume"] = "is exact" if exact else "starts the episodes under way anew"
+    if source.backend == "gymnasium" and not source.is_instance:
+        with contextlib.suppress(CannotBuildAnother), contextlib.closing(source.build()) as plain:
+            findings += _of_plain(plain, spec, options) if isinstance(plain, gym.Env) else []
+
+
+def _a_later_moment(envs: Envs) -> list[dict[str, Any] | None]:
+    """Inside a later episode than the second, which two resets alone may bring back."""
+    ended = 0
+    for step in survey.wander(envs, 2, _SECONDS / 2, 10_000):
+        if (ended := ended + len(step.episodes)) > 2:
+            break
+    for _ in survey.wander(envs, 3, _SECONDS / 4, 7):
+        pass
+    return envs.save()
+
+
+def _algorithms(spec: Spec) -> str:
+    fitting = []
+    for name, cls in ALGORITHMS.items():
+        with contextlib.suppress(UsageError):
+            cls().fit(spec, 8, frozenset())
+            fitting.append(name)
+    return ", ".join(fitting)
+
+
+def _describe(seen: Survey, envs: Envs) -> dict[str, str]:
+    steps, count = len(seen.rewards), len(seen.episodes)
+    facts = {"time limit": f"{envs.time_limit:,} steps" if envs.time_limit else "none declared"}
+    facts["episodes"] = f"{count:,} ended in {steps:,} random steps, {seen.truncated:,} truncated"
+    if count:
+        facts["lengths"] = _spread([episode.length for episode in seen.episodes])
+        facts["returns"] = _spread([episode.score for episode in seen.episodes])
+    facts["rewards"] = _spread(seen.rewards)
+    if seen.legal_share:
+        facts["legal actions"] = f"{np.mean(seen.legal_share):.0%} on average"
+    return facts | {"speed": f"{steps / seen.seconds:,.0f} steps/s, in one process"}
+
+
+def _spread(values: list[Any]) -> str:
+    low, mean, high = (number(float(f(values))) for f in (np.min, np.mean, np.max))
+    return f"{low} to {high}, mean {mean}"
+
+
+def _warnings(seen: Survey, envs: Envs) -> Iterator[Finding]:
+    steps, lengths = len(seen.rewards), {episode.length for episode in seen.episodes}
+    if not seen.episodes and not envs.time_limit:
+        yield _warning(
+            f"No episode ended in {steps:,} steps, and there is no time limit.",
+            "If episodes can go on for ever, train with --set max_episode_steps=N.",
+        )
+    if len(seen.episodes) > 4 and len(lengths) == 1 and min(lengths) > 1 and not seen.truncated:
+        yield _warning(
+            f"Every episode terminated after exactly {min(lengths):,} steps.",
+            "If that is a time limit which the observation does not show, return it as truncated.",
+        )
+    if not any(seen.rewards):
+        yield _warning(
+            f"Every reward in {steps:,} random steps was 0, so there may be nothing to learn from.",
+            "Reward progress towards the goal, or start some episodes nearer to it.",
+        )
+    if (largest := max(map(abs, seen.rewards), default=0)) > _LARGE:
+        yield _warning(
+            f"Rewards reach {number(largest)} in size. PPO and A3C scale them; the others do not.",
+            "For DQN, TD3 or SAC, divide them so that they are near 1.",
+        )
+    if seen.largest_number > _LARGE:
+        yield _warning(
+            f"Observations reach {number(seen.largest_number)} in size. PPO and A3C normalise "
+            "them; the others do not.",
+            "For DQN, TD3 or SAC, scale them so that they are near 1.",
+        )
+    if not seen.observation_changes:
+        yield _warning("The observation never changed.", "Return the state that actions depend on.")
+
+
+def _of_plain(env: gym.Env, spec: Spec, options: Options) -> Iterator[Finding]:
+    if masks.late_keys(options.mask, spec.actions, spec.mask):
+        for key in env.reset(seed=0)[1]:
+            if any(word in str(key).lower() for word in ("mask", "legal", "valid_action")):
+                yield _warning(
+                    f"info[{key!r}] looks like an action mask, but is not used as one.",
+                    f"If it has a 0 or 1 for each action, train with --set mask={key}.",
+                )
+    for text, remedy in conformance.faults(env, spec):
+        yield _warning(f"Gymnasium's checker says: {text}", remedy)
+
+
+def _warning(text: str, remedy: str) -> Finding:
+    return Finding("warning", text, remedy)

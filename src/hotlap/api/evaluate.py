@@ -1,0 +1,155 @@
+"""`hotlap.evaluate`, and the set-up that it shares with `play`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from hotlap.api import code, environments, plan
+from hotlap.api.load import load
+from hotlap.core import seeds, terminal, usercode
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import Settings, declared, setting
+from hotlap.envs.base import Envs
+from hotlap.envs.episodes import Metric, parse_metrics
+from hotlap.envs.source import EnvLike
+from hotlap.policy.episodes import FunctionPlayer, Player, PolicyPlayer, RandomPlayer, play
+from hotlap.policy.policy import Policy
+from hotlap.policy.scores import Scores
+from hotlap.runs import config as configs
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.settings import DISTRIBUTED
+
+Function = Callable[..., Any]
+PolicyLike = Policy | Function | Literal["random"] | PathLike
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalSettings(Settings):
+    episodes: int = setting(20, "Episodes to play.", minimum=1)
+    seed: int = setting(0, "Chooses the episodes.", minimum=0)
+    sample: bool = setting(False, "Sample the actions.")
+    metrics: tuple[str, ...] = setting((), "Numbers from info.")
+    envs: int = setting(environments.EPISODES_AT_ONCE, "Episodes at once.", minimum=1)
+    workers: int = setting(0, "Processes that step them.", minimum=0)
+    max_episode_steps: int | None = setting(None, "The environment's time limit.", minimum=1)
+    eval_max_steps: int | None = setting(None, "The cap on an episode.", minimum=1)
+
+
+class EvalSetup:
+    """A run folder brings its policy, its environment and its settings. `given` overrides those."""
+
+    def __init__(
+        self,
+        policy: PolicyLike,
+        env: EnvLike | None,
+        env_args: Mapping[str, Any] | None,
+        checkpoint: str | int | None,
+        algo: code.AlgoLike | None,
+        network: code.NetworkLike | None,
+        **given: Any,
+    ) -> None:
+        file, folder = configs.Config(), None
+        if isinstance(policy, str | os.PathLike) and policy != "random":
+            folder = RunFolder.existing(policy)
+            file, _ = configs.read_run(folder.config)
+        elif checkpoint is not None or algo is not None or network is not None:
+            raise UsageError("checkpoint, algo and network are for opening a run folder.")
+        source = plan.source_of(env, file, folder.path if folder else None)
+        if source.name == file.env:
+            source = source.on_backend(file.settings["backend"])
+        file = plan.for_source(file, source)
+        arguments = plan.arguments({**file.env_args, **file.eval_env_args}, env_args, "--env-arg")
+        self.subject: Any = policy
+        if folder:
+            self.subject = load(folder.path, checkpoint, algo=algo, network=network)
+        elif isinstance(policy, Policy) and source.arguments:
+            about = declared(source.arguments)
+            own = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
+            arguments = own | arguments
+        if given.get("sample") and not isinstance(self.subject, Policy):
+            raise UsageError("sample is for a trained policy. Leave it out.")
+
+        inherited = ("envs", "workers", "max_episode_steps", "eval_max_steps")
+        chosen = {name: file.settings[name] for name in inherited if name in file.settings}
+        if file.settings.get("runner") in DISTRIBUTED or source.backend == "envpool":
+            chosen.pop("workers", None)
+        chosen["sample"] = file.settings.get("eval_sample", False)
+        chosen["metrics"] = self.subject.metrics if isinstance(self.subject, Policy) else ()
+        chosen |= {name: value for name, value in given.items() if value is not None}
+        chosen["metrics"] = plan.metrics_of(source, chosen["metrics"])
+        self.settings = EvalSettings(**chosen)
+        self.source = dataclasses.replace(
+            source.with_args(arguments), max_episode_steps=self.settings.max_episode_steps
+        )
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return parse_metrics(self.settings.metrics)
+
+    def seeds(self, skip: int = 0) -> list[int]:
+        return seeds.env_seeds(self.settings.seed, "test", self.settings.episodes, skip)
+
+    def open(self, who: Any, size: int, renders: bool = False) -> Envs:
+        spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
+        source = dataclasses.replace(self.source, renders=renders)
+        workers = 0 if renders else self.settings.workers
+        return environments.open_like(spec, source, size, self.metrics, workers)
+
+    def player(self, who: Any) -> Player:
+        settings = self.settings
+        if isinstance(who, Policy):
+            return PolicyPlayer(who, settings.seed, settings.sample)
+        if who == "random":
+            return RandomPlayer(seeds.generator(settings.seed, "baseline"))
+        function = usercode.load(who) if isinstance(who, str) and ":" in who else who
+        if not callable(function):
+            raise UsageError(f"{who!r} cannot play. Give random, or FILE.py:function.")
+        return FunctionPlayer(function)
+
+
+def evaluate(
+    policy: PolicyLike,
+    env: EnvLike | None = None,
+    *,
+    episodes: int | str = 20,
+    seed: int | str = 0,
+    sample: bool | None = None,
+    baseline: Policy | Function | str | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    metrics: str | Sequence[str] | None = None,
+    max_episode_steps: int | str | None = None,
+    eval_max_steps: int | str | None = None,
+    checkpoint: str | int | None = None,
+    algo: code.AlgoLike | None = None,
+    network: code.NetworkLike | None = None,
+) -> Scores:
+    """Play whole episodes. With one `seed`, episode i starts the same for every policy.
+
+    `policy` is a Policy, a function of the observation, "random", or a run folder, which brings
+    its own environment and evaluation settings, `sample` among them. `baseline` plays the same
+    episodes: a policy, a function, "random" or "FILE.py:function". An episode is cut at
+    `eval_max_steps`: by default the environment's time limit, or 10,000 steps if it has none.
+    """
+    given = {"episodes": episodes, "seed": seed, "sample": sample, "metrics": metrics}
+    given |= {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
+    setup = EvalSetup(policy, env, env_args, checkpoint, algo, network, **given)
+    rival = None if baseline is None else setup.player(baseline)
+    scores = _score(setup, setup.subject, setup.player(setup.subject))
+    if rival is None:
+        return scores
+    return dataclasses.replace(scores, baseline=_score(setup, baseline, rival))
+
+
+def _score(setup: EvalSetup, who: Any, player: Player) -> Scores:
+    settings = setup.settings
+    # A function may keep a memory of its own, so it sees one episode at a time.
+    size = 1 if isinstance(player, FunctionPlayer) else min(settings.episodes, settings.envs)
+    with setup.open(who, size) as envs:
+        scores = play(player, envs, setup.seeds(), setup.metrics, settings.eval_max_steps)
+    if scores.cut:
+        terminal.say(
+            f"{len(scores.cut)} of {settings.episodes} episodes had not ended after "
+            f"{max(scores.lengths):,} steps, and were cut there."
+        )
+    return scores

@@ -1,0 +1,42 @@
+"""`hotlap.load`."""
+
+import jax
+
+from hotlap.api import code
+from hotlap.api.plan import split_settings
+from hotlap.compute import devices
+from hotlap.compute.arrays import fill
+from hotlap.core import seeds
+from hotlap.core.settings import declared
+from hotlap.policy.policy import Policy
+from hotlap.runs import config as configs
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.settings import RunSettings
+
+
+def load(
+    run: PathLike,
+    checkpoint: str | int | None = None,
+    *,
+    algo: code.AlgoLike | None = None,
+    network: code.NetworkLike | None = None,
+    device: str = "auto",
+    seed: int | None = None,
+) -> Policy:
+    """The policy of a run: its "best" checkpoint if it has one, else its "last", or a step.
+
+    This builds no environment and runs no code that the folder names, so the user's own `algo`
+    or `network` has to be given again. `seed` is for sampled actions.
+    """
+    folder = RunFolder.existing(run)
+    config, record = configs.read_run(folder.config)
+    algorithm, settings = split_settings(code.recorded_class(algo, config), config.settings)
+    weights = folder.checkpoints.open(checkpoint).model()
+    rng = seeds.generator(settings.seed, "weights")
+    model = algorithm.build(record.spec, rng, code.network_of(network, config.network))
+    device = declared(RunSettings)["device"].read(device)
+    place = devices.choose(device, "auto", model)
+    model = jax.device_put(fill(model, weights), place.device)
+    return Policy(
+        algorithm, record.spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
+    )

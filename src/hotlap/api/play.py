@@ -1,0 +1,111 @@
+"""`hotlap.play`."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hotlap.api import code
+from hotlap.api.evaluate import EvalSetup, PolicyLike
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError
+from hotlap.envs.source import EnvLike
+from hotlap.media.screen import Closed, Screen
+from hotlap.media.video import open_video
+from hotlap.media.window import Window
+from hotlap.policy import episodes as playing
+from hotlap.policy.scores import Scores
+from hotlap.runs.folder import PathLike, RunFolder
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def play(
+    policy: PolicyLike | EnvLike,
+    env: EnvLike | None = None,
+    *,
+    video: PathLike | None = None,
+    random: bool = False,
+    follow: bool = False,
+    show_observation: bool = False,
+    episodes: int | str = 1,
+    seed: int | str = 0,
+    sample: bool | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    eval_max_steps: int | str | None = None,
+    checkpoint: str | int | None = None,
+    algo: code.AlgoLike | None = None,
+    network: code.NetworkLike | None = None,
+) -> Scores | None:
+    """Show episodes in a window, or write them to `video`: an .mp4 or a .gif.
+
+    `policy` and the episodes are those of `evaluate`. With `random`, it is an environment instead.
+    `follow` plays a run's newest checkpoint, again and again while the run is training; in a
+    video, each once. Returns the scores last played, or None if the window was closed before.
+    """
+    subject: Any = policy
+    is_run = isinstance(policy, str | os.PathLike) and Path(policy).expanduser().is_dir()
+    if random and (env is not None or is_run):
+        raise UsageError(
+            "--random takes an environment alone, as in: hotlap play mario/1-1 --random"
+        )
+    if random:
+        subject, env = "random", policy  # type: ignore[assignment]
+    elif isinstance(policy, str | os.PathLike) and policy != "random" and not is_run:
+        raise UsageError(
+            f"{policy} is not a run folder. Check the path. To look at an environment before "
+            "training, add --random."
+        )
+    if follow and (checkpoint is not None or not is_run):
+        raise UsageError("--follow plays the newest checkpoint of a run folder, and no other.")
+    given = {"episodes": episodes, "seed": seed, "sample": sample, "eval_max_steps": eval_max_steps}
+
+    def setup_of(who: Any, which: str | int | None) -> EvalSetup:
+        return EvalSetup(who, env, env_args, which, algo, network, **given)
+
+    setups = _newest(subject, setup_of, not video) if follow else [setup_of(subject, checkpoint)]
+    scores = None
+    with _screen(video, show_observation) as screen, contextlib.suppress(Closed):
+        for turn, setup in enumerate(setups):
+            seeds, cap = setup.seeds(turn * setup.settings.episodes), setup.settings.eval_max_steps
+            with setup.open(setup.subject, 1, renders=True) as envs:
+                player = setup.player(setup.subject)
+                scores = playing.play(player, envs, seeds, setup.metrics, cap, screen.watch)
+            if follow:
+                terminal.say(f"  {terminal.numbers(scores.means())}")
+    return scores
+
+
+def _screen(video: PathLike | None, show_observation: bool) -> Screen:
+    if video is None:
+        return Window(show_observation)
+    return open_video(Path(video).expanduser(), show_observation)
+
+
+def _newest(
+    run: PathLike, setup_of: Callable[[Path, int], EvalSetup], repeats: bool
+) -> Iterator[EvalSetup]:
+    """The newest checkpoint each time, until training has ended and its last has been played."""
+    shown = None
+    while True:
+        training, folder = RunFolder(run).is_busy(), RunFolder.existing(run)
+        step = max(folder.checkpoints.steps(), default=None)
+        is_new = step is not None and (folder.path, step) != shown
+        if not (is_new or training):
+            folder.checkpoints.open("last")  # Refuses a run that has none.
+            return
+        if step is None or not (is_new or repeats):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            continue
+        if is_new:
+            try:
+                setup = setup_of(folder.path, step)
+            except UsageError:
+                if step in folder.checkpoints.steps():
+                    raise
+                continue  # Training has removed it meanwhile.
+        shown = folder.path, step
+        terminal.say(f"Playing {setup.source.label} with the checkpoint of step {step:,}.")
+        yield setup

@@ -1,0 +1,187 @@
+"""`hotlap.resume`."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hotlap.api import code, curriculum
+from hotlap.api.plan import Plan, make_plan, split_settings
+from hotlap.api.series import LaunchOptions, go_on
+from hotlap.api.session import Run, Session
+from hotlap.api.start import Origin
+from hotlap.api.train import merge_settings, train
+from hotlap.core import schedules, terminal
+from hotlap.core.errors import UsageError
+from hotlap.core.settings import declared
+from hotlap.envs.source import EnvLike
+from hotlap.monitor import events
+from hotlap.monitor.events import Callback
+from hotlap.runs import config as configs
+from hotlap.runs.checkpoint import Checkpoint
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.logs import METRICS
+from hotlap.runs.series import Series
+from hotlap.runs.settings import RunSettings
+
+
+def resume(
+    run: PathLike,
+    *,
+    steps: int | float | str | None = None,
+    set: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    address: str | None = None,
+    env: EnvLike | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    eval_env_args: Mapping[str, Any] | None = None,
+    algo: code.AlgoLike | None = None,
+    network: code.NetworkLike | None = None,
+    jobs: int | str | None = None,
+    quiet: bool = False,
+    callback: Callback | Sequence[Callback] | None = None,
+    **settings: Any,
+) -> Run:
+    """Go on from a run's last checkpoint, to its own length or to `steps` in total.
+
+    Settings change from here on, and are recorded with their step. With `out`, a copy goes on
+    and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again.
+    """
+    started = time.perf_counter()
+    changes = merge_settings({"steps": steps}, set, settings)
+    callbacks, series = events.as_list(callback), Series.at(RunFolder(run).path)
+    if jobs is not None and not (series and series.seeds):
+        raise UsageError(f"--jobs is for a folder of several seeds, which {run} is not.")
+    if series and series.begun:
+        if out is not None or (env is not None and series.stages):
+            raise UsageError(f"{run} holds several runs. For that flag, name one of them.")
+        options: dict[str, Any] = {"env": env, "env_args": env_args, "eval_env_args": eval_env_args}
+        options |= {"set": changes, "algo": algo, "network": network}
+        if series.seeds:
+            return go_on(resume, series, options, LaunchOptions(jobs, address, quiet, callbacks))
+        options |= {"address": address, "quiet": quiet, "callback": callbacks}
+        return curriculum.go_on(train, resume, series, **options)
+    folder = RunFolder.existing(run)
+    fork = None if out is None else RunFolder(out)
+    if fork:
+        fork.require_free()
+        if fork.path.resolve().is_relative_to(folder.path.resolve()):
+            raise UsageError(f"A run cannot be copied into itself. Choose --out beside {run}.")
+
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
+        original.enter_context(folder.locked())
+        file, record = configs.read_run(folder.config)
+        checkpoint = _starting_point(folder)
+        step = checkpoint.step if checkpoint else 0
+        cls = code.recorded_class(algo, file)
+        old_algo, old_run = split_settings(cls, file.settings)
+        before = old_run.as_dict() | old_algo.as_dict()
+        plan = make_plan(
+            file,
+            folder.path,
+            env=env,
+            algo=cls,
+            network=network,
+            preset="none",
+            settings=changes,
+            env_args=env_args,
+            eval_env_args=eval_env_args,
+        )
+        plan = dataclasses.replace(plan, preset=file.preset or "none")
+        _refuse_fixed(plan, before)
+        session = Session(plan, address, stack, quiet)
+        # The same command, repeated after each pre-emption, must not start a schedule again.
+        rates = session.plan.algo.rates()
+        kept = {
+            name: span for name, span in record.spans.items() if rates.get(name) == before[name]
+        }
+        spans = _spans(session.plan, before["steps"], kept, step)
+        record.spec.require(session.spec, str(folder.path), plan.source.label)
+        if (record.spec.mask is None) != (session.spec.mask is None):
+            raise UsageError(f"Only one of {folder.path} and {plan.source.label} has action masks.")
+        origin = None if checkpoint else Origin.recorded_in(record)
+        monitor = session.prepare(spans, origin.weights if origin else checkpoint, step)
+        if checkpoint:
+            monitor.restore(checkpoint)
+        if warnings := session.warnings(record.platform):
+            terminal.say(
+                f"This may not repeat bit for bit what one run would: {'; '.join(warnings)}."
+            )
+
+        config = session.plan.as_config()
+        made = _changes(dataclasses.replace(file, settings=before), config, step)
+        record = dataclasses.replace(
+            record, spans=spans, platform=session.platform(), changes=(*record.changes, *made)
+        )
+        if fork:
+            stack.enter_context(RunFolder.new(fork.path, plan.title))
+            folder.copy_to(fork)
+            original.close()
+        target = fork or folder
+        configs.write_run(target.config, config, record)
+        if checkpoint:
+            target.checkpoints.go_on_from(checkpoint)
+        for change in made:
+            if change["setting"] in ("algo", "network"):
+                terminal.say(f"The run goes on with {change['to']}, in place of {change['from']}.")
+        if monitor.has_reached_target:
+            terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
+        elif step >= plan.run.steps:
+            terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
+        return session.run(target, started, callbacks)
+
+
+def _starting_point(folder: RunFolder) -> Checkpoint | None:
+    """None for a run that was killed before its first checkpoint, and so has learned nothing."""
+    log = folder.path / METRICS
+    if folder.checkpoints.steps() or (log.is_file() and log.stat().st_size):
+        return folder.checkpoints.to_resume()
+    return None
+
+
+def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:
+    about = declared(RunSettings) | declared(type(plan.algo))
+    for name, value in plan.settings.items():
+        # Where episodes always start anew, nothing that is saved depends on how many there are.
+        free = name == "envs" and plan.run.is_distributed
+        if about[name].fixed and value != before[name] and not free:
+            raise UsageError(
+                f"{name} cannot change from {before[name]} on resume: the saved state depends on "
+                "it. Start a new run, with --init-from if the weights still fit."
+            )
+
+
+def _spans(
+    plan: Plan, old_total: int, kept: Mapping[str, schedules.Span], step: int
+) -> dict[str, schedules.Span]:
+    """A schedule keeps the span that it was given. A new one runs from here to the end."""
+    total = plan.run.steps
+    if total < step and total != old_total:
+        raise UsageError(f"--steps is the total, and the run is at step {step:,}. Give more.")
+    new_spans = {}
+    for name, rate in plan.algo.rates().items():
+        new_spans[name] = span = kept.get(name, (step, total))
+        if name in plan.algo.stalling() and total > span[1]:
+            raise UsageError(
+                f"{name} is {rate}, which is zero from step {span[1]:,} on: nothing would be "
+                f"learned after that. Give another with --set {name}=VALUE."
+            )
+    return new_spans
+
+
+def _changes(old: configs.Config, new: configs.Config, step: int) -> list[dict[str, Any]]:
+    def flat(config: configs.Config) -> dict[str, Any]:
+        values = {name: getattr(config, name) for name in ("env", "algo", "network")}
+        values |= config.settings
+        for table in ("env_args", "eval_env_args"):
+            stored = configs.stored_arguments(getattr(config, table))
+            values |= {f"{table}.{key}": value for key, value in stored.items()}
+        return values
+
+    was = flat(old)
+    return [
+        {"step": step, "setting": name, "from": was.get(name), "to": value}
+        for name, value in flat(new).items()
+        if value != was.get(name) and name not in new.automatic
+    ]

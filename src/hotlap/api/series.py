@@ -1,0 +1,187 @@
+"""Several seeds of one plan."""
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotlap.api import environments, plot
+from hotlap.api.plan import Plan, make_plan
+from hotlap.api.session import Run
+from hotlap.api.start import Origin, begin
+from hotlap.core import extras, limits, machine, terminal
+from hotlap.core.errors import Interrupted, UsageError
+from hotlap.core.settings import Declared
+from hotlap.monitor.events import Callback
+from hotlap.roles.replay_buffer import replay_bytes
+from hotlap.runners import jobs as running
+from hotlap.runs import config as configs
+from hotlap.runs import logs
+from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.series import Series
+
+_PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
+"""Roughly what a run needs, apart from its replay."""
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class LaunchOptions(NamedTuple):
+    """How the runs are carried out, which changes nothing that they learn."""
+
+    jobs: int | str | None
+    address: str | None
+    quiet: bool
+    callbacks: Sequence[Callback]
+
+
+def start(
+    plan: Plan, origin: Origin | None, count: Any, out: PathLike | None, launch: LaunchOptions
+) -> Run:
+    seeds = list(range(plan.run.seed, plan.run.seed + _count("seeds", count)))
+    scheduler = _SeedScheduler(plan, len(seeds), launch)
+    with RunFolder.new(out, plan.title) as folder:
+        series = Series(folder.path, seeds=seeds)
+        with series.written():
+            return scheduler.run(series, [scheduler.beginning(seed, origin) for seed in seeds])
+
+
+def go_on(
+    resume: Callable[..., Run], series: Series, options: Mapping[str, Any], launch: LaunchOptions
+) -> Run:
+    """The seeds that have not begun take the settings of the first that has."""
+    with RunFolder(series.path).locked():
+        first, named = RunFolder(series.begun[0]), {k: v for k, v in options.items() if k != "set"}
+        file, record = configs.read_run(first.config)
+        plan = make_plan(file, series.path, preset="none", settings=options["set"], **named)
+        plan = dataclasses.replace(plan, preset=file.preset or "none")
+        scheduler = _SeedScheduler(plan, len(series.seeds), launch)
+        code = {"env": scheduler.plan.source, "algo": type(plan.algo), "network": plan.network}
+        again = functools.partial(_resume, resume, {**options, **code, **scheduler.options})
+        works = [
+            again
+            if folder in series.begun
+            else scheduler.beginning(seed, Origin.recorded_in(record))
+            for seed, folder in zip(series.seeds, series.folders, strict=True)
+        ]
+        return scheduler.run(series, works)
+
+
+def _begin(plan: Plan, origin: Any, options: Mapping[str, Any], out: Path, more: Any) -> Run:
+    address, quiet, callbacks = (options[name] for name in ("address", "quiet", "callback"))
+    return begin(plan, origin, out, address=address, quiet=quiet, callbacks=[*callbacks, *more])
+
+
+def _resume(resume: Callable[..., Run], options: Mapping[str, Any], out: Path, more: Any) -> Run:
+    return resume(out, **{**options, "callback": [*options["callback"], *more]})
+
+
+def _count(name: str, given: Any) -> int:
+    return Declared(name, int, None, minimum=1, maximum=limits.WIDTH).read(given)
+
+
+class _SeedScheduler:
+    """The runs are here one after another, in processes, or on the nodes of a cluster."""
+
+    def __init__(self, plan: Plan, count: int, launch: LaunchOptions) -> None:
+        if plan.source.is_instance:
+            raise UsageError(
+                "Each seed needs its own environments. Give a function that builds them."
+            )
+        self._launch, self._started = launch, time.perf_counter()
+        self._on_nodes = bool(launch.address) and plan.run.runner != "ray"
+        with contextlib.ExitStack() as stack:
+            fitted, spec, _ = environments.open_for_training(plan, stack)
+        threads = 1 if plan.run.threads == "auto" else plan.run.threads
+        self._cores = max(int(fitted.run.workers), threads + (plan.run.runner == "asl"))
+        needed = _PROCESS_BYTES + replay_bytes(fitted.algo, spec, fitted.run.envs)
+        room = [machine.cores() // self._cores, machine.usable_memory() // needed]
+        if plan.run.device != "cpu" and (free := machine.free_gpu_memory()) is not None:
+            room.append(free // _GPU_BYTES)
+        fitting = count if self._on_nodes else max(min(room), 1)
+        self._jobs = min(fitting if launch.jobs is None else _count("jobs", launch.jobs), count)
+        self._here = self._jobs == 1 and not self._on_nodes
+        self.plan = dataclasses.replace(plan, source=plan.source.portable(self._on_nodes))
+        self.options = {
+            "address": None if self._on_nodes else launch.address,
+            "quiet": launch.quiet or not self._here,
+            "callback": launch.callbacks,
+        }
+
+    def beginning(self, seed: int, origin: Origin | None) -> running.Work:
+        plan = dataclasses.replace(self.plan, run=dataclasses.replace(self.plan.run, seed=seed))
+        return functools.partial(_begin, plan, origin, self.options)
+
+    def run(self, series: Series, works: Sequence[running.Work]) -> Run:
+        by_folder = dict(zip(series.folders, works, strict=True))
+        outcomes: dict[Path, Any]
+        if self._here:
+            with series.as_one():
+                outcomes = {out: _outcome(work, out) for out, work in by_folder.items()}
+        else:
+            with self._host() as host:
+                look = self._progress(series)
+                outcomes, signal = running.side_by_side(by_folder, self._jobs, host, look)
+            if signal and series.begun:
+                raise Interrupted(signal, series.path)
+            if signal:
+                raise KeyboardInterrupt
+        if failed := {out: e for out, e in outcomes.items() if isinstance(e, BaseException)}:
+            error = next(iter(failed.values()))
+            names = ", ".join(out.name for out in failed)
+            error.add_note(f"{len(failed)} of {len(works)} seeds failed: {names}.")
+            raise error
+        plot.leave_curve(series.path)
+        return self._together(series, list(outcomes.values()))
+
+    @contextlib.contextmanager
+    def _host(self) -> Iterator[running.Host]:
+        if not self._on_nodes:
+            yield running.in_a_process
+            return
+        extras.require("ray", "--address")
+        from hotlap.runners.ray import connection, hosting  # Ray is an extra.
+
+        with connection.connected(self._launch.address, self._jobs):
+            yield functools.partial(hosting.on_a_node, min(self._cores, connection.largest_node()))
+
+    def _progress(self, series: Series) -> Callable[[], None]:
+        shown_at = time.monotonic()
+        if not self._launch.quiet:
+            terminal.say(f"{len(series.seeds)} seeds, {self._jobs} at a time, in {series.path}")
+
+        def look() -> None:
+            nonlocal shown_at
+            if not self._launch.quiet and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
+                shown_at, rows = time.monotonic(), map(logs.read, series.folders)
+                steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
+                terminal.say(f"Steps of each, of {self.plan.run.steps:,}: {steps}")
+
+        return look
+
+    def _together(self, series: Series, runs: Sequence[Run]) -> Run:
+        scores = [run.eval_mean for run in runs if run.eval_mean is not None]
+        return Run(
+            out=series.path,
+            steps=sum(run.steps for run in runs),
+            updates=sum(run.updates for run in runs),
+            seconds=time.perf_counter() - self._started,
+            steps_per_second=statistics.fmean(run.steps_per_second for run in runs),
+            eval_mean=statistics.fmean(scores) if scores else None,
+            cut_short=any(run.cut_short for run in runs),
+            runs=tuple(runs),
+        )
+
+
+def _outcome(work: running.Work, out: Path) -> Run | Exception:
+    """A seed that fails does not keep the others from running."""
+    try:
+        return work(out, ())
+    except UsageError:
+        raise
+    except Exception as error:
+        return error

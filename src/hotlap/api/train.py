@@ -1,0 +1,115 @@
+"""`hotlap.train`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hotlap.api import curriculum, series
+from hotlap.api.code import AlgoLike, NetworkLike
+from hotlap.api.plan import make_plan
+from hotlap.api.session import Run
+from hotlap.api.start import Origin, begin
+from hotlap.core.errors import UsageError
+from hotlap.envs.source import EnvLike
+from hotlap.monitor import events
+from hotlap.monitor.events import Callback
+from hotlap.runs import config as configs
+from hotlap.runs.folder import PathLike, RunFolder
+
+
+def train(
+    env: EnvLike | Sequence[EnvLike] | None = None,
+    algo: AlgoLike | None = None,
+    *,
+    runner: str | None = None,
+    steps: int | float | str | None = None,
+    seed: int | str | None = None,
+    seeds: int | str | None = None,
+    jobs: int | str | None = None,
+    envs: int | str | None = None,
+    workers: int | str | None = None,
+    address: str | None = None,
+    preset: str | None = None,
+    config: PathLike | None = None,
+    set: Mapping[str, Any] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    eval_env_args: Mapping[str, Any] | None = None,
+    metrics: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    network: NetworkLike | None = None,
+    init_from: PathLike | None = None,
+    device: str | None = None,
+    out: PathLike | None = None,
+    quiet: bool = False,
+    callback: Callback | Sequence[Callback] | None = None,
+    **settings: Any,
+) -> Run:
+    """Train a policy, and keep it in a new run folder.
+
+    `env` is a Gymnasium id, a class, a factory or a vector environment. `algo` as a name takes
+    the environment's preset; as an object it is used as given. Any setting of the algorithm or
+    the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
+    `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
+
+    A list of environments is a curriculum: a run for each, from the weights of the one before.
+    `seeds` makes that many runs, `jobs` at a time. `callback` is called with each `Event`.
+
+    Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
+    """
+    started = time.perf_counter()
+    callbacks = events.as_list(callback)
+    if jobs is not None and seeds is None:
+        raise UsageError("--jobs is how many of --seeds run at once. For one run, see --workers.")
+    if address and seeds is None and "runner" not in (set or {}):
+        runner = runner or "ray"
+    flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
+    flags |= {"backend": backend, "device": device}
+    settings = merge_settings({**flags, "metrics": metrics}, set, settings)
+    stages = list(env) if isinstance(env, Sequence) and not isinstance(env, str) else None
+    if stages == []:
+        raise UsageError("The list of environments is empty. Name at least one.")
+    file = configs.read(Path(config).expanduser()) if config else configs.Config()
+    home = Path(config).expanduser().parent if config else None
+    plan = make_plan(
+        file,
+        home if home and (home / "checkpoints").is_dir() else None,
+        env=stages[0] if stages else env,  # type: ignore[arg-type]
+        algo=algo,
+        network=network,
+        preset=preset,
+        settings=settings,
+        env_args=env_args,
+        eval_env_args=eval_env_args,
+    )
+    if stages:
+        if seeds is not None:
+            raise UsageError("A curriculum has one seed. Run it once for each, with --seed.")
+        curriculum.require_alike(plan, stages)
+        return curriculum.start(
+            train, stages, out, algo=algo, address=address, preset=preset, config=config,
+            set=settings, env_args=env_args, eval_env_args=eval_env_args, network=network,
+            init_from=init_from, quiet=quiet, callback=callbacks,
+        )  # fmt: skip
+    if out is not None:
+        RunFolder(out).require_free()
+    origin = Origin.of(init_from) if init_from else None
+    if seeds is not None:
+        launch = series.LaunchOptions(jobs, address, quiet, callbacks)
+        return series.start(plan, origin, seeds, out, launch)
+    return begin(
+        plan, origin, out, address=address, quiet=quiet, callbacks=callbacks, started=started
+    )
+
+
+def merge_settings(flags: Mapping[str, Any], *tables: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The flags that were given, and the settings. None may be given twice."""
+    merged = {name: value for name, value in flags.items() if value is not None}
+    for table in tables:
+        for name, value in (table or {}).items():
+            if name in merged and merged[name] != value:
+                raise UsageError(
+                    f"{name} is given twice: {merged[name]!r} and {value!r}. Keep one."
+                )
+            merged[name] = value
+    return merged

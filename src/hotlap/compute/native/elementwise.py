@@ -1,0 +1,130 @@
+"""JAX's elementwise primitives, on vectors. NaN and infinity pass through as they do in XLA."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hotlap.compute.native.ir import TYPES, Unsupported, Vector
+
+# The rational approximation of tanh that Eigen and XLA use, highest power of x squared first.
+_TANH_ABOVE: tuple[float, ...] = (
+    -2.76076847742355e-16,
+    2.00018790482477e-13,
+    -8.60467152213735e-11,
+)
+_TANH_ABOVE += (5.12229709037114e-8, 1.48572235717979e-5, 6.37261928875436e-4, 4.89352455891786e-3)
+_TANH_BELOW = (1.19825839466702e-6, 1.18534705686654e-4, 2.268434632439e-3, 4.89352518554385e-3)
+_TANH_IS_ONE = 7.998811721801758
+
+
+def _by_type(real: str, signed: str = "", unsigned: str = "", gives: str | None = None) -> Any:
+    def operation(x: Vector, y: Any) -> Vector:
+        name = {"float32": real, "int32": signed, "int8": signed}.get(x.dtype, unsigned or signed)
+        if not name:
+            raise Unsupported(f"{real} of {x.dtype}")
+        return x.binary(name, y, gives)
+
+    return operation
+
+
+add, sub = _by_type("fadd contract", "add"), _by_type("fsub contract", "sub")
+mul, div = _by_type("fmul contract", "mul"), _by_type("fdiv")
+eq, ne = _by_type("fcmp oeq", "icmp eq", gives="bool"), _by_type("fcmp une", "icmp ne", "", "bool")
+lt, le, gt, ge = (
+    _by_type(f"fcmp o{order}", f"icmp s{order}", f"icmp u{order}", "bool")
+    for order in ("lt", "le", "gt", "ge")
+)
+
+
+def maximum(x: Vector, y: Any, beats: Any = gt) -> Vector:
+    return ne(x, x).select(x, beats(x, y).select(x, y))
+
+
+minimum = functools.partial(maximum, beats=lt)
+
+
+def _clip(x: Vector, low: float, high: float) -> Vector:
+    x = lt(x, low).select(x.like(low), x)
+    return gt(x, high).select(x.like(high), x)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    first, *others = map(x.like, coefficients)
+    return functools.reduce(lambda total, next: total.call("fmuladd", x, next), others, first)
+
+
+def tanh(x: Vector) -> Vector:
+    x = _clip(x, -_TANH_IS_ONE, _TANH_IS_ONE)
+    square = mul(x, x)
+    return div(mul(x, _polynomial(square, _TANH_ABOVE)), _polynomial(square, _TANH_BELOW))
+
+
+def exp(x: Vector) -> Vector:
+    """As 2**n * exp(r), with r so small that Taylor's series is exact to float32."""
+    x = _clip(x, -88.0, 88.8)
+    n = _clip(mul(x, 1 / math.log(2)).call("rint"), -127, 127)
+    r = sub(sub(x, mul(n, 0.693359375)), mul(n, math.log(2) - 0.693359375))
+    exponent = add(eq(n, n).select(n, 0).cast("fptosi", "int32"), 127).binary("shl", 23)
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(8, -1, -1)])
+    return mul(series, exponent.cast("bitcast", "float32"))
+
+
+def expm1(x: Vector) -> Vector:
+    whole = exp(x)
+    return lt(x.call("fabs"), 0.5).select(mul(tanh(mul(x, 0.5)), add(whole, 1)), sub(whole, 1))
+
+
+def log1p(x: Vector) -> Vector:
+    """Kahan's correction for what 1 + x rounds away."""
+    u = add(x, 1)
+    corrected = mul(u.call("log"), div(x, sub(u, 1)))
+    return eq(u, 1).binary("or", eq(u, math.inf)).select(x, corrected)
+
+
+def convert(x: Vector, dtype: str) -> Vector:
+    signed = x.dtype.startswith("int")
+    if dtype == "bool":
+        return ne(x, 0)
+    if TYPES[dtype] == TYPES[x.dtype]:
+        return x.cast("bitcast", dtype)
+    if dtype == "float32":
+        return x.cast("sitofp" if signed else "uitofp", dtype)
+    if x.dtype == "float32":
+        name = f"llvm.fpto{dtype[0] if dtype == 'uint8' else 's'}i.sat"
+        return x.new(f"call <{x.lanes} x {TYPES[dtype]}> @{name}({x})", dtype)
+    return x.cast("trunc" if x.dtype == "int32" else "sext" if signed else "zext", dtype)
+
+
+def integer_pow(x: Vector, y: int) -> Vector:
+    product = functools.reduce(mul, [x] * abs(y), x.like(1))
+    return product if y >= 0 else div(x.like(1), product)
+
+
+def select_n(which: Vector, *cases: Vector) -> Vector:
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = eq(which, number).select(case, chosen)
+    return chosen
+
+
+OPERATIONS: dict[str, Callable[..., Vector]] = {
+    **{"add": add, "add_any": add, "sub": sub, "mul": mul, "div": div},
+    **{"eq": eq, "ne": ne, "lt": lt, "le": le, "gt": gt, "ge": ge},
+    **{"max": maximum, "min": minimum, "select_n": select_n},
+    **{"tanh": tanh, "exp": exp, "expm1": expm1, "log1p": log1p},
+    "and": lambda x, y: x.binary("and", y),
+    "or": lambda x, y: x.binary("or", y),
+    "not": lambda x: x.binary("xor", -1),
+    "neg": lambda x: mul(x, -1),
+    "abs": lambda x: x.call("fabs") if x.dtype == "float32" else maximum(x, mul(x, -1)),
+    "sign": lambda x: gt(x, 0).select(x.like(1), lt(x, 0).select(x.like(-1), x)),
+    "clamp": lambda low, x, high: minimum(maximum(x, low), high),
+    "square": lambda x: mul(x, x),
+    "sqrt": lambda x: x.call("sqrt"),
+    "rsqrt": lambda x: div(x.like(1), x.call("sqrt")),
+    "log": lambda x: x.call("log"),
+    "pow": lambda x, y: x.call("pow", convert(y, "float32")),
+    "logistic": lambda x: div(x.like(1), add(exp(mul(x, -1)), 1)),
+    "is_finite": lambda x: lt(x.call("fabs"), math.inf),
+}

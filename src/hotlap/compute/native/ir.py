@@ -1,0 +1,121 @@
+"""Writing LLVM's intermediate representation as text: functions, loops and vectors."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+TYPES = {"float32": "float", "int32": "i32", "uint8": "i8", "int8": "i8", "bool": "i1"}
+
+
+class Unsupported(Exception):
+    """The program is too large, or has an operation or a type that is left to XLA."""
+
+
+class Function:
+    """The text of one function. Its parameters are the caller's addresses that it has used."""
+
+    def __init__(self) -> None:
+        self.lines, self._block, self._numbers = ["start:"], "start", itertools.count()
+        self.parameters: dict[Any, str] = {}
+
+    def parameter(self, address: Any) -> str:
+        return self.parameters.setdefault(address, f"%p{len(self.parameters)}")
+
+    def value(self, instruction: str) -> str:
+        self.lines.append(f"{(name := f'%v{next(self._numbers)}')} = {instruction}")
+        return name
+
+    def offset(self, address: str, index: Any, stride: int) -> str:
+        """The address that is `index` times `stride` bytes further on."""
+        if not index or not stride:
+            return address
+        distance = self.value(f"mul nsw i64 {index}, {stride}")
+        return self.value(f"getelementptr i8, ptr {address}, i64 {distance}")
+
+    def loop(
+        self, count: int, body: Callable[..., Any], carried: Sequence["Vector"] = (), step: int = 1
+    ) -> Sequence["Vector"]:
+        """`carried = body(index, *carried)`, `count` times, with the index rising by `step`."""
+        if count < 2:
+            return (body(0, *carried) or ()) if count else carried
+        before, head, end = self._block, self.label(), self.label()
+        self.enter(head, f"br label %{head}")
+        first, index = len(self.lines), self.value("")
+        inside = [dataclasses.replace(vector, name=self.value("")) for vector in carried]
+        results = body(index, *inside) or ()
+        following = self.value(f"add nuw nsw i64 {index}, {step}")
+        joins = [(v.type, v.name, r.name) for v, r in zip(carried, results, strict=True)]
+        for line, (kind, old, new) in enumerate([("i64", "0", following), *joins], first):
+            self.lines[line] += f"phi {kind} [{old}, %{before}], [{new}, %{self._block}]"
+        done = self.value(f"icmp eq i64 {following}, {count * step}")
+        self.enter(end, f"br i1 {done}, label %{end}, label %{head}")
+        return results
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def enter(self, block: str, by: str) -> None:
+        """End the present block with the branch `by`, and begin another."""
+        self.lines += [by, f"{block}:"]
+        self._block = block
+
+    def text(self) -> str:
+        parameters = ", ".join(f"ptr {name}" for name in self.parameters.values())
+        return "\n".join([f"({parameters}) nounwind {{", *self.lines, "ret void", "}"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Vector:
+    """`lanes` numbers in registers. A Python number as an operand stands for one in each lane."""
+
+    function: Function
+    name: str
+    dtype: str
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {TYPES[self.dtype]}>"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def new(self, instruction: str, dtype: str | None = None) -> "Vector":
+        return Vector(
+            self.function, self.function.value(instruction), dtype or self.dtype, self.lanes
+        )
+
+    def like(self, x: Any) -> "Vector":
+        if isinstance(x, Vector):
+            return x
+        # LLVM reads a float as the bits of the double that equals it.
+        is_float = self.dtype == "float32"
+        text = f"0x{int(np.float64(np.float32(x)).view(np.uint64)):016X}" if is_float else int(x)
+        return dataclasses.replace(self, name=f"splat ({TYPES[self.dtype]} {text})")
+
+    def binary(self, operation: str, other: Any, dtype: str | None = None) -> "Vector":
+        return self.new(f"{operation} {self}, {self.like(other).name}", dtype)
+
+    def call(self, intrinsic: str, *others: Any) -> "Vector":
+        operands = ", ".join(str(self.like(x)) for x in (self, *others))
+        return self.new(f"call {self.type} @llvm.{intrinsic}({operands})")
+
+    def cast(self, operation: str, dtype: str) -> "Vector":
+        return self.new(f"{operation} {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)
+
+    def select(self, yes: "Vector", no: Any) -> "Vector":
+        return yes.new(f"select {self}, {yes}, {yes.like(no)}")
+
+    def shuffle(self, picks: Sequence[int], other: Any = 0) -> "Vector":
+        """The lanes at `picks`, of this vector and `other` end to end."""
+        order = ", ".join(f"i32 {pick}" for pick in picks)
+        mixed = self.new(
+            f"shufflevector {self}, {self.like(other)}, <{len(picks)} x i32> <{order}>"
+        )
+        return dataclasses.replace(mixed, lanes=len(picks))
+
+    def resized(self, lanes: int, fill: Any = 0) -> "Vector":
+        return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], fill)

@@ -1,0 +1,90 @@
+"""Machine code for a trace, and the memory that one user of it calls it on."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from hotlap.compute.native.kernels import Kernels
+from hotlap.compute.native.lowering import Lowering
+from hotlap.compute.native.tensors import ALIGNMENT, View
+
+# Adam's moments decay into denormal numbers, which take an x86 a hundred times as long.
+_FLUSHING_DENORMALS = """
+%before = alloca i32
+%during = alloca i32
+call void @llvm.x86.sse.stmxcsr(ptr %before)
+%mode = load i32, ptr %before
+%flushing = or i32 %mode, 32832
+store i32 %flushing, ptr %during
+call void @llvm.x86.sse.ldmxcsr(ptr %during)
+call void @main(ptr %memory)
+call void @llvm.x86.sse.ldmxcsr(ptr %before)
+"""
+
+
+class NativeCode:
+    """The trace's first outputs are written over its inputs at the positions `updated`."""
+
+    def __init__(self, traced: Any, held: int, updated: Sequence[int]) -> None:
+        lowering = Lowering()
+        self.memory = memory = lowering.kernels.memory
+        inputs, self.outputs = (
+            [memory.allocate(value.shape, value.dtype, lasting=True) for value in values]
+            for values in (traced.in_avals, traced.out_avals[len(updated) :])
+        )
+        self.state, self.arguments = inputs[:held], inputs[held:]
+        places = [*(inputs[position] for position in updated), *self.outputs]
+        lowering.assign(places, lowering.run(traced, inputs))
+        self._engine = _assemble(lowering.kernels)
+        address = self._engine.get_function_address("run")
+        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+    def __call__(self, state: Sequence[Any]) -> "NativeProgram":
+        return NativeProgram(self, state)
+
+
+class NativeProgram:
+    """Arguments are copied in, so none of the caller's arrays is ever read or written natively."""
+
+    def __init__(self, code: NativeCode, state: Sequence[Any]) -> None:
+        block = np.zeros(code.memory.size + ALIGNMENT, np.uint8)
+        self._code, self._block = code, block[-block.ctypes.data % ALIGNMENT :]
+        self._run = functools.partial(code.function, ctypes.c_void_p(self._block.ctypes.data))
+        self.state, self._arguments, self._outputs = (
+            list(map(self._array, views)) for views in (code.state, code.arguments, code.outputs)
+        )
+        for view, value in [*code.memory.constants, *zip(code.state, state, strict=True)]:
+            self._array(view)[...] = value
+
+    def load(self, position: int, array: Any) -> None:
+        self.state[position][...] = array
+
+    def __call__(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        for place, argument in zip(self._arguments, arguments, strict=True):
+            place[...] = argument
+        self._run()
+        return [*map(np.ndarray.copy, self._outputs)]
+
+    def _array(self, view: View) -> np.ndarray:
+        return np.ndarray(view.shape, view.dtype, self._block, view.offset)
+
+
+def _assemble(kernels: Kernels) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    functions = {**kernels.names, kernels.main.text(): "main"}
+    entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
+    parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
+    parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
+    module = llvm.parse_assembly("\n".join(parts))
+    module.verify()
+    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_triple(triple).create_target_machine(*processor, jit=True)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,78 @@
+"""Compiling and calling by way of XLA."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from hotlap.compute.devices import Placement
+
+_TILE = 64
+
+
+class XlaCode:
+    """The trace's first outputs take the place of its inputs at the positions `updated`."""
+
+    def __init__(self, traced: Any, held: int, updated: list[int], placement: Placement) -> None:
+        self.device, self.updated = placement.device, updated
+        where = jax.sharding.SingleDeviceSharding(self.device)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in traced.in_avals]
+        jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=where)
+        chosen = options(shapes[:held], self.device, placement.threads)
+        self.function = jitted.lower(*shapes).compile(chosen)
+
+    def __call__(self, state: Sequence[Any]) -> "XlaProgram":
+        return XlaProgram(self, state)
+
+
+class XlaProgram:
+    def __init__(self, code: XlaCode, state: Sequence[Any]) -> None:
+        self._code, self.state = code, list(state)
+        for position, array in enumerate(state):
+            self.load(position, array)
+
+    def load(self, position: int, array: Any) -> None:
+        # On a CPU, XLA would go on to write over the caller's own array.
+        array = np.array(array) if position in self._code.updated else array
+        self.state[position] = jax.device_put(array, self._code.device)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        results = iter(self._code.function(*self.state, *arguments))
+        for position in self._code.updated:
+            self.state[position] = next(results)
+        # Copies, because a view would keep a whole device buffer alive.
+        return list(map(np.array, results))
+
+
+def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:
+    """For a call with these weights. A GPU ignores them, and any that XLA lacks is left out."""
+    # YNNPACK's convolutions take up to seven times as long as Eigen's. Its products are the faster
+    # ones, unless a wide layer ends in a part of a tile.
+    widths = {array.shape[1] for array in weights if array.ndim == 2}
+    ragged = any(width > _TILE and width % (_TILE // 2) for width in widths)
+    kinds = ["REDUCE"] if ragged else ["REDUCE", "INDIVIDUAL_DOT"]
+    wanted = {
+        "xla_cpu_experimental_ynn_fusion_type": ",".join(f"LIBRARY_FUSION_TYPE_{k}" for k in kinds)
+    }
+    if threads == 1:
+        # The usual order lays kernels side by side, and wakes a thread to share them with. That
+        # takes as long as a small network's whole update.
+        wanted["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return {name: value for name, value in wanted.items() if _is_known(name, value, device)}
+
+
+@functools.cache
+def _is_known(name: str, value: str, device: Any) -> bool:
+    try:
+        _nothing(device).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _nothing(device: Any) -> Any:
+    placed = jax.ShapeDtypeStruct((), bool, sharding=jax.sharding.SingleDeviceSharding(device))
+    return jax.jit(lambda x: x).lower(placed)

@@ -1,0 +1,1 @@
+"""The one loop that logs, evaluates, saves and stops, whatever the runner."""

@@ -1,0 +1,63 @@
+"""What a run has done: its counts, its latest returns, and the sums for its next row of metrics."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from hotlap.envs.episodes import Metric
+from hotlap.monitor.runner import Progress
+
+_RECENT = 100
+
+
+@dataclasses.dataclass
+class History:
+    """Plain data, so that a checkpoint can hold it as it is."""
+
+    step: int = 0
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    reached: str | None = None
+    """The `stop_at` that an evaluation has met."""
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
+    reported_metrics: list[str] = dataclasses.field(default_factory=list)
+    latest: dict[str, float] = dataclasses.field(default_factory=dict)
+    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def add(self, progress: Progress, metrics: Sequence[Metric], seconds: float) -> None:
+        episodes = progress.episodes
+        self.step += progress.steps
+        self.updates += progress.updates
+        self.episodes += len(episodes)
+        self.seconds += seconds
+        for worker, steps in progress.by_worker:
+            name = f"worker/{worker}/steps"
+            self.latest[name] = self.latest.get(name, 0) + steps
+        self.latest |= progress.latest
+        for name in {name: None for row in progress.metrics for name in row}:
+            self._sum(f"train/{name}", [row[name] for row in progress.metrics if name in row])
+        if not episodes:
+            return
+        returns = [episode.score for episode in episodes]
+        self.recent_returns = (self.recent_returns + returns)[-_RECENT:]
+        self._sum("episode/return", returns)
+        self._sum("episode/length", [episode.length for episode in episodes])
+        for metric in metrics:
+            self._sum(f"episode/{metric.name}", metric.column(episodes))
+        reported = {name for episode in episodes for name in episode.metrics}
+        self.reported_metrics = sorted(reported.union(self.reported_metrics))
+
+    def take_row(self) -> dict[str, float]:
+        """The counts so far, and the mean of everything since the last row."""
+        means = {name: total / count for name, (total, count) in self.sums.items()}
+        self.sums = {}
+        return {"updates": self.updates, "episodes": self.episodes, **self.latest, **means}
+
+    def _sum(self, name: str, values: Sequence[float]) -> None:
+        if known := [value for value in values if not math.isnan(value)]:
+            total, count = self.sums.get(name, (0.0, 0))
+            # One by one, so that the sum does not depend on how the values came in blocks.
+            self.sums[name] = [functools.reduce(operator.add, known, total), count + len(known)]

@@ -1,0 +1,230 @@
+"""Logging, evaluation, checkpoints and stopping, for every runner."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from hotlap.compute.arrays import fill, name_arrays
+from hotlap.core import terminal
+from hotlap.core.errors import RunError
+from hotlap.core.schedules import Schedules
+from hotlap.monitor.display import Display
+from hotlap.monitor.evaluator import Evaluator
+from hotlap.monitor.events import Callback, Event, Kind
+from hotlap.monitor.history import History
+from hotlap.monitor.runner import Progress, Runner
+from hotlap.monitor.selection import Selection
+from hotlap.monitor.signals import StopRequest
+from hotlap.policy.scores import Scores
+from hotlap.runs.checkpoint import Checkpoint
+from hotlap.runs.folder import RunFolder
+from hotlap.runs.logs import Log
+from hotlap.runs.settings import RunSettings
+
+_SECONDS_BETWEEN_REPORTS = 0.2
+
+
+class Monitor:
+    """Advances a runner until the run is finished, and keeps the record of it."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        evaluator: Evaluator | None,
+        settings: RunSettings,
+        schedules: Schedules,
+        terms: str,
+        quiet: bool,
+    ) -> None:
+        self._runner, self._evaluator, self._settings = runner, evaluator, settings
+        self._schedules, self._metrics = schedules, settings.episode_metrics
+        self._display, self._stop = Display(settings.steps, quiet), StopRequest()
+        self.history = History()
+        self._selection = Selection(settings, terms)
+        self._log_position = 0
+        self._saved_at: int | None = None
+        self._row: dict[str, float] = {}
+        self.cut_short = False
+        """By a callback or by `max_seconds`."""
+        self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.state()
+        self.history, self._log_position = History(**saved["history"]), saved["log_position"]
+        self._selection.best, self._selection.first = checkpoint.best, checkpoint.first
+        self._saved_at = checkpoint.step
+        if restarted := self._runner.restore(saved["runner"]):
+            terminal.say(
+                f"{restarted} of the {self._settings.envs} episodes under way could not be played "
+                "again, and start anew. Everything else is restored."
+            )
+
+    @contextlib.contextmanager
+    def watching(self, folder: RunFolder, callbacks: Sequence[Callback]) -> Iterator[None]:
+        self._folder, self._callbacks = folder, callbacks
+        folder.checkpoints.sweep()
+        self._selection.forget_lost(folder.checkpoints.is_whole)
+        self._last_save = time.perf_counter()
+        self._log = Log(folder.path, self.history.step, self._log_position)
+        with contextlib.closing(self._log), self._stop, self._display:
+            self._tell("start")
+            self._save()
+            self._review_best()
+            self._clock = time.perf_counter()
+            try:
+                yield
+            except Exception as error:
+                error.add_note(
+                    f"The run had taken {max(self.history.step, self._runner.step):,} steps. "
+                    f"Its last checkpoint, of step {self._saved_at:,}, is in {folder.path}."
+                )
+                raise
+            self._save()
+
+    def run(self) -> None:
+        settings = self._settings
+        end = time.perf_counter() + (settings.max_seconds or math.inf)
+
+        def is_due(step: int) -> bool:
+            return step >= next_task or time.perf_counter() > deadline or bool(self._stop.signal)
+
+        while not self.finished:
+            next_task = settings.next_task(self.history.step)
+            next_save = self._last_save + (settings.checkpoint_seconds or math.inf)
+            deadline = min(time.perf_counter() + _SECONDS_BETWEEN_REPORTS, next_save, end)
+            self._record(self._runner.advance(is_due))
+            if self._clock > end and not self.finished:
+                self._display.note(f"That was max_seconds={settings.max_seconds:g}.")
+                self.cut_short = True
+
+    @property
+    def signal(self) -> int | None:
+        return self._stop.signal
+
+    @property
+    def has_reached_target(self) -> bool:
+        return self.history.reached is not None and self.history.reached == self._settings.stop_at
+
+    @property
+    def finished(self) -> bool:
+        stopped = self.cut_short or self.signal is not None
+        return stopped or self.has_reached_target or self.history.step >= self._settings.steps
+
+    @property
+    def steps_per_second(self) -> float:
+        """Since this process took up the run, without compilation, warm-up and evaluation."""
+        return self._steps_timed / self._seconds_timed if self._seconds_timed else 0.0
+
+    def _record(self, progress: Progress) -> None:
+        history, before = self.history, self.history.step
+        now = time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        history.add(progress, self._metrics, seconds)
+        if self._warming_up and not progress.warming_up:
+            self._steps_timed, self._seconds_timed = 0, 0.0
+        self._warming_up = progress.warming_up
+        self._steps_timed += progress.steps
+        self._seconds_timed += seconds
+        self._do_periodic_tasks(before)
+        if 0 < self._settings.checkpoint_seconds < now - self._last_save:
+            self._save()
+        rate = self.steps_per_second
+        self._display.show(history.step, rate, history.recent_returns, last=self.finished)
+
+    def _do_periodic_tasks(self, before: int) -> None:
+        """Log, evaluate and save, if the last advance crossed a multiple of their intervals."""
+        history, settings = self.history, self._settings
+        done = history.step >= settings.steps
+        due = {
+            k for k, n in settings.intervals().items() if done or history.step // n > before // n
+        }
+        if due & {"log", "eval"}:
+            rates = self._schedules.at(self._runner.step)
+            row = history.take_row() | {f"train/{name}": rate for name, rate in rates.items()}
+            row |= {"seconds": history.seconds, "steps_per_second": self.steps_per_second}
+            if "eval" in due:
+                means = self._evaluate()
+                row |= {f"eval/{name}": mean for name, mean in means.items()}
+                if history.step in (self._selection.step, self._selection.first):
+                    due.add("checkpoint")
+            self._log.write(history.step, row)
+            self._row = row
+            self._tell("log")
+            if "eval" in due:
+                self._tell("evaluation")
+        if "checkpoint" in due:
+            self._save()
+
+    def conclude(self) -> Scores | None:
+        """Score the final weights, and point out metrics that were asked for but never came."""
+        for metric in self._metrics:
+            if self.history.episodes and metric.name not in self.history.reported_metrics:
+                terminal.say(f"No training episode had {metric.key!r} in its info. Is it misspelt?")
+        return self._evaluator.for_report(self._runner.model) if self._evaluator else None
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self._evaluator is not None
+        start = time.perf_counter()
+        scores = self._evaluator.for_selection(self._runner.model)
+        means, step, selection = scores.means(), self.history.step, self._selection
+        cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
+        self._display.note(f"Evaluation at step {step:,}: {terminal.numbers(means)}{cut}")
+        if selection.consider(step, means):
+            self._evaluator.film(self._runner.model, self._folder.path / "videos" / f"{step:012d}")
+        if selection.is_first(step, means):
+            self._display.note(f"It has the first {self._settings.keep_first}: --checkpoint first")
+        if selection.is_enough(means):
+            self.history.reached = self._settings.stop_at
+            self._display.note(f"That reaches stop_at={self._settings.stop_at}.")
+        if not self._runner.runs_in_background:
+            self._clock += time.perf_counter() - start
+        return means | {"cut": len(scores.cut)} if scores.cut else means
+
+    def _review_best(self) -> None:
+        """A best from before a resume has to hold its place on today's terms."""
+        selection, step = self._selection, self._selection.step
+        if step is None or self.finished:
+            return
+        if not self._settings.eval_every:
+            terminal.say(
+                f"Nothing is evaluated from here on, so step {step:,} is no longer the best."
+            )
+            selection.best = None
+        elif selection.outdated:
+            assert self._evaluator is not None
+            model = self._runner.model
+            weights = fill(model, self._folder.checkpoints.open(step).model())
+            placed = jax.device_put(weights, jax.tree.leaves(model)[0].device)
+            selection.best = None
+            selection.consider(step, self._evaluator.for_selection(placed).means())
+
+    def _save(self) -> None:
+        step = self.history.step
+        if step == self._saved_at:
+            return
+        model = name_arrays(self._runner.model)
+        for name, array in model.items():
+            if not np.isfinite(array).all():
+                raise RunError.diverged(f"the weights {name} are not finite", step)
+        state = {"history": dataclasses.asdict(self.history), "log_position": self._log.position()}
+        checkpoints = self._folder.checkpoints
+        with self._runner.paused():
+            state["runner"] = self._runner.save()
+            checkpoints.write(step, model, state, self._selection.best, self._selection.first)
+        self._saved_at, self._last_save = step, time.perf_counter()
+        checkpoints.prune(
+            self._settings.keep_checkpoints, self._selection.step, self._selection.first
+        )
+        self._tell("checkpoint")
+
+    def _tell(self, kind: Kind) -> None:
+        def stop() -> None:
+            self.cut_short = True
+
+        for callback in self._callbacks:
+            callback(Event(kind, self.history.step, dict(self._row), self._folder.path, stop))

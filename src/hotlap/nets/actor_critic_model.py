@@ -1,0 +1,116 @@
+"""An actor-critic's model: networks, and the running statistics that scale what they see."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hotlap.compute.arrays import join_axes
+from hotlap.envs.base import Rollout
+from hotlap.nets.actor_critic import Networks, Outputs
+from hotlap.nets.statistics import Moments, Normaliser, map_moments, merge
+
+
+class Statistics(NamedTuple):
+    """Those of some rollouts alone."""
+
+    observations: Normaliser
+    returns: Moments | None
+
+
+class Predictions(NamedTuple):
+    """What a model makes of each step of a rollout. `carry` is that before the step."""
+
+    log_prob: Array
+    value: Array
+    next_value: Array
+    carry: Any
+
+
+class Model(NamedTuple):
+    networks: Networks
+    normaliser: Normaliser
+    returns: Moments | None
+
+    @property
+    def reward_scale(self) -> Any:
+        # Unlike the usual standard deviation this is not 0 for a constant reward, so rewards
+        # need no clipping, and values can be turned back into the environment's units.
+        return 1.0 if self.returns is None else self.returns.root_mean_square
+
+    def __call__(self, observation: Any, mask: Any, carry: Any, noise: Any = None) -> Outputs:
+        return self.networks(self.normaliser(observation), mask, carry, noise)
+
+    def note(self, observation: Any, mask: Any, carry: Any, noise: Any, action: Array) -> Any:
+        """The log-probability and the value while acting, so that the update need not run a CNN.
+
+        For a small network, one pass afterwards costs less than a bit more at every step. And
+        anything but an image is normalised anew before the first update.
+        """
+        if not all(self._convolves):
+            return None
+        outputs = self(observation, mask, carry, noise)
+        columns = outputs.policy.log_prob(action), outputs.value, carry
+        return jnp.column_stack([column for column in columns if column is not None])
+
+    def predict(self, rollout: Rollout) -> Predictions:
+        """The rollout's `notes`, if it has them, must be this model's."""
+        steps = rollout._replace(carry=None)
+        if rollout.carry is None and not any(self._convolves):
+            _, predicted = self._predict_step(None, (join_axes(steps), True))
+            return jax.tree.map(lambda x: x.reshape(rollout.reward.shape), predicted)
+        # Unless an episode is cut there, a step's next value is the next step's value.
+        own = jnp.append(rollout.truncated[:-1].any(axis=1), True)
+        if rollout.notes is None:
+            _, predicted = jax.lax.scan(self._predict_step, rollout.carry, (steps, own))
+        else:
+            predicted = jax.lax.map(self._read_notes, (steps, own))
+        following = jnp.roll(predicted.value, -1, axis=0)
+        return predicted._replace(
+            next_value=jnp.where(own[:, None], predicted.next_value, following)
+        )
+
+    @property
+    def _convolves(self) -> list[bool]:
+        return self.networks.actor.torso.encoder.convolves
+
+    def _predict_step(self, carry: Any, step: tuple[Rollout, Any]) -> tuple[Any, Predictions]:
+        now, looks_ahead = step
+        outputs = self(now.observation, now.mask, carry, now.held_noise)
+        after = self.networks.next_carry(outputs, now.action)
+        next_value = jax.lax.cond(
+            looks_ahead,
+            lambda: self(now.next_observation, None, after).value,
+            lambda: outputs.value,
+        )
+        predicted = Predictions(
+            outputs.policy.log_prob(now.action), outputs.value, next_value, carry
+        )
+        return None if after is None else after * now.goes_on[:, None], predicted
+
+    def _read_notes(self, step: tuple[Rollout, Any]) -> Predictions:
+        now, looks_ahead = step
+        log_prob, value = now.notes[:, 0], now.notes[:, 1]
+        carry = now.notes[:, 2:] if self.networks.carry_size else None
+        next_value = jax.lax.cond(
+            looks_ahead, lambda: self._predict_step(carry, (now, True))[1].next_value, lambda: value
+        )
+        return Predictions(log_prob, value, next_value, carry)
+
+    def before_update(self, new: Statistics) -> "Model":
+        """The first update must not see raw observations, which may be of any size.
+
+        A new policy's actions hardly depended on them, so the rollout is still its own.
+        """
+
+        def borrow(old: Moments, seen: Moments) -> Moments:
+            mean, variance = (jnp.where(old.samples == 0, seen[i], old[i]) for i in range(2))
+            return Moments(mean, variance, old.samples)
+
+        normaliser = map_moments(borrow, self.normaliser, new.observations)
+        return Model(self.networks, normaliser, merge(self.returns, new.returns))
+
+    def after_update(self, new: Statistics) -> "Model":
+        """Observation statistics move between rollouts only, so a rollout has one policy."""
+        return self._replace(normaliser=merge(self.normaliser, new.observations))

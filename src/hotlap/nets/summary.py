@@ -1,0 +1,26 @@
+"""A model in a few lines."""
+
+import collections
+from typing import Any
+
+import jax
+
+from hotlap.compute import arrays
+
+_STATISTICS = ("normaliser", "returns")
+_OF_ONE_NETWORK = ("encoder", "layers")
+
+
+def describe(model: Any) -> dict[str, str]:
+    """For each network: its matrices as inputs x outputs, in order, and the size of it all."""
+    networks = collections.defaultdict(list)
+    for path, leaf in zip(arrays.names(model), jax.tree.leaves(model), strict=True):
+        name = path.removeprefix("networks.").partition(".")[0]
+        if name not in _STATISTICS:
+            networks["network" if name in _OF_ONE_NETWORK else name].append((path, leaf))
+    lines = {}
+    for name, leaves in networks.items():
+        shapes = [leaf.shape for path, leaf in leaves if leaf.ndim > 1 and "spread" not in path]
+        layers = ", ".join("x".join(map(str, shape)) for shape in shapes)
+        lines[name] = f"{layers} ({sum(leaf.size for _, leaf in leaves):,} weights)"
+    return lines

@@ -1,0 +1,117 @@
+"""Windows, storage and priorities together: what a learner adds to and samples from."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotlap.envs.base import Step
+from hotlap.replay.layout import Arrays, Layout
+from hotlap.replay.priorities import SumTree
+from hotlap.replay.storage import Storage
+from hotlap.replay.windows import Windows
+
+
+class Shape(NamedTuple):
+    """All that decides how much memory a replay takes."""
+
+    layout: Layout
+    capacity: int
+    prioritized: bool = False
+    envs: int = 1
+    n_steps: int = 1
+
+    @property
+    def bytes(self) -> int:
+        rows = Storage.bytes_for(self.layout, self.capacity, self.envs * self.n_steps)
+        return rows + self.prioritized * SumTree.bytes_for(self.capacity)
+
+
+class Sample(NamedTuple):
+    """Batches drawn from one snapshot of the priorities, as (batch, transition, ...)."""
+
+    arrays: Arrays
+    weights: np.ndarray | None
+    slots: np.ndarray
+    added: int
+
+
+class ReplayMemory:
+    def __init__(self, shape: Shape, gamma: float) -> None:
+        self._windows = Windows(shape.n_steps, gamma)
+        self.storage = Storage(shape.layout, shape.capacity, shape.envs * shape.n_steps)
+        self._tree = SumTree(shape.capacity) if shape.prioritized else None
+        self._has_images = bool(shape.layout.images)
+        self._highest = 1.0
+        self._ranked = self._dropped = 0
+
+    def add(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> None:
+        """Take in consecutive steps of every environment."""
+        if not self._has_images:
+            self._store(steps, actions)
+            return
+        for step, action in zip(steps, actions, strict=True):
+            self._store([self.storage.number_frames(step)], [action])
+
+    def cut(self, envs: np.ndarray) -> None:
+        """The marked environments' episodes end here, as if by a time limit."""
+        for transitions in self._windows.cut(envs):
+            self.storage.add(transitions)
+
+    def sample(
+        self, rng: np.random.Generator, batches: int, size: int, beta: float | None = None
+    ) -> Sample:
+        """With `beta`, also importance weights, of which the largest in each batch is 1."""
+        storage, shares, weights = self.storage, rng.random((batches, size)), None
+        if self._tree is None:
+            held = len(storage)
+            slots = (shares * held).astype(np.intp)
+            if held < min(storage.added, storage.capacity):
+                slots = (slots + storage.oldest) % storage.capacity
+        else:
+            self._catch_up(self._tree)
+            # One draw from each of `size` equal shares of the total, as in the paper.
+            slots = self._tree.find((shares + np.arange(size)) / size)
+            if beta is not None:
+                priorities = self._tree.priorities[slots]
+                weights = (priorities.min(1, keepdims=True) / priorities) ** np.float32(beta)
+        return Sample(storage.take(slots), weights, slots, storage.added)
+
+    def prioritize(self, sample: Sample, priorities: np.ndarray) -> None:
+        """Give sampled transitions new priorities, unless they have been overwritten since."""
+        assert self._tree is not None
+        kept = self.storage.unchanged_since(sample.added, sample.slots)
+        self._catch_up(self._tree)
+        self._tree.set(sample.slots[kept], priorities[kept])
+        self._highest = float(priorities[kept].max(initial=self._highest))
+
+    def save(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"storage": self.storage.save(), "windows": self._windows.save()}
+        saved |= {"ranking": [self._highest, self._ranked, self._dropped]}
+        if self._tree is not None:
+            return saved | {"priorities": self._tree.priorities[: self.storage.added]}
+        return saved
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """It stays empty if the saved rows are lost."""
+        if saved["storage"]["tables"][0] is None:
+            return
+        self.storage.restore(saved["storage"])
+        self._windows.restore(saved["windows"])
+        self._highest, self._ranked, self._dropped = saved["ranking"]
+        if self._tree is not None:
+            self._tree.set(np.arange(len(saved["priorities"])), saved["priorities"])
+
+    def _store(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> None:
+        for transitions in self._windows.push(steps, actions):
+            self.storage.add(transitions)
+
+    def _catch_up(self, tree: SumTree) -> None:
+        """New transitions get the highest priority so far, and those that lost a frame get none."""
+        storage = self.storage
+        new = storage.slots_of(self._ranked, storage.added)
+        lost = storage.slots_of(self._dropped, storage.oldest)
+        for slots, priority in ((new, self._highest), (lost, 0.0)):
+            if len(slots):
+                tree.set(slots, priority)
+        self._ranked, self._dropped = storage.added, storage.oldest

@@ -1,0 +1,1 @@
+"""Actor, Buffer and Learner: the parts of training, which a runner places."""

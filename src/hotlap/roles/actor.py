@@ -1,0 +1,122 @@
+"""The Actor: a model's choices, with their memory and their noise, wherever a model acts."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hotlap.algos.algorithm import Algorithm, State
+from hotlap.compute.arrays import Packing
+from hotlap.compute.devices import Placement
+from hotlap.compute.programs import CompiledCall
+from hotlap.core import seeds
+from hotlap.envs.base import Envs, Step, goes_on
+from hotlap.roles.state import Packs, packing_of
+
+Taken = tuple[Step, np.ndarray, Any, Any, Any]
+"""A step of every environment, then as in a `Rollout`: action, held noise, carry and notes."""
+
+
+class _Query(NamedTuple):
+    algo: Algorithm
+    method: str
+    packing: Packing
+
+    def __call__(self, weights: Packs, *arguments: Any) -> Any:
+        return {}, getattr(self.algo, self.method)(self.packing.unpack(weights).model, *arguments)
+
+
+class Actor:
+    """It plays `size` episodes at once, on the device that `model` is on."""
+
+    def __init__(
+        self, algo: Algorithm, model: Any, rng: np.random.Generator, size: int = 1
+    ) -> None:
+        self._algo, self._model, self.rng, self._size = algo, model, rng, size
+        self._packing = packing_of(algo, State(model, None))
+        self._weights: Packs = self._packing.pack(State(model, None))
+        self._calls: dict[tuple[Any, ...], CompiledCall] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Every episode begins."""
+        width = self._algo.carry_size(self._model)
+        self.carry: Any = np.zeros((self._size, width), np.float32) if width else None
+
+    def use(self, weights: Packs) -> None:
+        self._weights = weights
+        for call in self._calls.values():
+            call.load(weights)
+
+    def noise(self, rates: Mapping[str, float], *batch: int) -> np.ndarray:
+        return self._algo.noise(self.rng, self._model, rates, *batch)
+
+    def act(self, observation: Any, mask: Any, rates: Mapping[str, float] | None) -> np.ndarray:
+        """It explores at these rates, or with None takes the best actions."""
+        noise = None if rates is None else self.noise(rates, self._size)
+        action, self.carry = self.ask("act", observation, mask, self.carry, noise)
+        return action
+
+    def observe(self, step: Step) -> None:
+        """Termination and truncation both clear an episode's memory."""
+        if self.carry is not None:
+            self.carry = self.carry * goes_on(step)[:, None]
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """`algo.method(model, observation, ...)`, for a batch of any size."""
+        return self._compiled(method, *arguments)(*arguments)
+
+    def _compiled(self, method: str, observation: Any, *rest: Any) -> CompiledCall:
+        key = method, len(observation[0]), *[part is None for part in rest]
+        if key not in self._calls:
+            device = jax.device_put(jax.tree.leaves(self._model)[0]).device
+            query, example = _Query(self._algo, method, self._packing), (observation, *rest)
+            self._calls[key] = CompiledCall(query, self._weights, example, Placement(device))
+        return self._calls[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_calls": {}}
+
+
+class Collector(Actor):
+    """An actor with environments to train on. `branch` tells one worker's noise from another's."""
+
+    def __init__(self, algo: Algorithm, model: Any, envs: Envs, seed: int, *branch: int) -> None:
+        super().__init__(algo, model, seeds.generator(seed, "explore", *branch), envs.size)
+        self.envs, self._seed, spare = envs, seed, np.random.default_rng(0)
+        held = algo.held_noise(spare, model, envs.size)
+        noise = algo.noise(spare, model, algo.final_rates(), envs.size)
+        example = envs.observation, envs.mask, self.carry, noise if held is None else (noise, held)
+        self._act = self._compiled("act_and_note", *example)
+        action, _, notes = self._act(*example)
+        self.example: Taken = Step.blank(envs.spec, envs.size), action, held, self.carry, notes
+
+    def collect(self, length: int, rates: Mapping[str, float], at_random: bool) -> Iterator[Taken]:
+        """`length` steps of every environment; or one, with random legal actions."""
+        envs, act, decode = self.envs, self._act, self.envs.spec.actions.decode
+        if at_random:
+            action = envs.spec.actions.random(self.rng, envs.size, envs.mask)
+            yield envs.step(decode(action)), action, None, None, None
+            return
+        held = self._algo.held_noise(self.rng, self._model, envs.size)
+        for noise in self.noise(rates, length, envs.size):
+            carry = self.carry
+            action, self.carry, notes = act(
+                envs.observation, envs.mask, carry, noise if held is None else (noise, held)
+            )
+            self.observe(step := envs.step(decode(action)))
+            yield step, action, held, carry, notes
+
+    def save(self) -> dict[str, Any]:
+        state = {"random_state": self.rng.bit_generator.state, "carry": self.carry}
+        return state | {"envs": self.envs.save()}
+
+    def restore(self, saved: dict[str, Any] | None, step: int) -> np.ndarray:
+        """Returns which episodes could not be brought back, and start anew: with None, all."""
+        saved = saved or self.save() | {"envs": [None] * self._size}
+        self.rng.bit_generator.state = saved["random_state"]
+        fresh = seeds.env_seeds(self._seed, "restart", self._size, skip=step)
+        exact = np.array(self.envs.restore(saved["envs"], fresh))
+        self.carry = None if saved["carry"] is None else saved["carry"] * exact[:, None]
+        return ~exact

@@ -1,0 +1,111 @@
+"""The buffer of the algorithms that learn from replay: its warm-up, its cadence and its size."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from hotlap.algos.algorithm import Algorithm, Replay
+from hotlap.algos.off_policy import Sampled
+from hotlap.core import machine, terminal
+from hotlap.core.errors import UsageError
+from hotlap.envs.episodes import Episode
+from hotlap.envs.spec import Spec
+from hotlap.replay.layout import Layout
+from hotlap.replay.memory import ReplayMemory, Shape
+from hotlap.roles.actor import Taken
+from hotlap.roles.buffer import Buffer
+
+
+class ReplayBuffer(Buffer):
+    """Steps earn gradient steps. One thread may add while another learns, as `lock` guards both."""
+
+    def __init__(self, data: Replay, spec: Spec, envs: int) -> None:
+        shape = _shape(data, spec, envs)
+        self._data, self._layout, self.memory = data, shape.layout, ReplayMemory(shape, data.gamma)
+        self.envs, self.size, self.owed, self.lock = (
+            envs,
+            data.steps_together(envs),
+            0,
+            threading.RLock(),
+        )
+        self._count()
+
+    def example(self) -> Sampled:
+        shape = self.size, self._data.batch_size
+        weights = np.zeros(shape, np.float32) if self._data.weighted else None
+        return Sampled(self._layout, self._layout.zeros(*shape), weights)
+
+    def add(self, taken: Iterable[Taken]) -> list[Episode]:
+        steps, actions, *_ = zip(*taken, strict=True)
+        data, episodes = self._data, []
+        with self.lock:
+            self.memory.add(steps, actions)
+            before = max(self.steps, data.learning_starts)
+            for step in steps:
+                self.steps += step.valid.tobytes().count(1)
+                episodes += step.episodes
+            if self.steps > before:
+                turns = self.steps // data.train_freq - before // data.train_freq
+                self.owed += turns * data.gradient_steps
+            self._count()
+        return episodes
+
+    def take(self, rng: np.random.Generator, rates: Mapping[str, float]) -> Sampled:
+        beta = rates["priority_beta"] if self._data.weighted else None
+        with self.lock:
+            self._sample = self.memory.sample(rng, self.size, self._data.batch_size, beta)
+        return Sampled(self._layout, self._sample.arrays, self._sample.weights)
+
+    def learned(self, output: np.ndarray | None) -> None:
+        with self.lock:
+            # The learner finds a divergence in the metrics. The priorities stay usable.
+            if output is not None and self._data.priorities and np.isfinite(output).all():
+                priorities = self._data.priorities(output).reshape(self.size, -1)
+                self.memory.prioritize(self._sample, priorities)
+            self.owed -= self.size
+            self._count()
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | {"owed": self.owed, "replay": self.memory.save()}
+
+    def restore(self, saved: dict[str, Any], restarted: np.ndarray) -> None:
+        self.steps, self.owed = saved["steps"], saved["owed"]
+        self.memory.restore(saved["replay"])
+        self.memory.cut(restarted)
+        self._count()
+
+    def _count(self) -> None:
+        every = self._data.train_freq
+        self.turn = -((self.steps % every - every) // self.envs)
+        self.warming_up = self.steps < self._data.learning_starts
+        self.is_due = self.owed >= self.size and len(self.memory.storage) > 0
+
+
+def replay_bytes(algo: Algorithm, spec: Spec, envs: int) -> int:
+    return _shape(data, spec, envs).bytes if isinstance(data := algo.data(), Replay) else 0
+
+
+def fit_to_memory(algo: Any, spec: Spec, envs: int, given: Set[str]) -> Any:
+    """Refuse a replay that would not fit. One whose size the user did not choose shrinks."""
+    needed, usable = replay_bytes(algo, spec, envs), machine.usable_memory()
+    if needed <= usable:
+        return algo
+    # Saving and resuming need room too.
+    fits = int(float(f"{algo.buffer_size * usable / needed / 2.5:.2g}"))
+    problem = (
+        f"A replay of {algo.buffer_size:,} transitions needs {needed / 1e9:,.2f} GB, "
+        f"and {usable / 1e9:,.2f} GB of memory is free."
+    )
+    if "buffer_size" in given or not fits:
+        raise UsageError(
+            f"{problem} Use --set buffer_size={fits} or less. One that was saved cannot shrink."
+        )
+    terminal.say(f"{problem} It will hold {fits:,}.")
+    return dataclasses.replace(algo, buffer_size=fits)
+
+
+def _shape(data: Replay, spec: Spec, envs: int) -> Shape:
+    return Shape(Layout(spec), data.buffer_size, bool(data.priorities), envs, data.n_steps)

@@ -1,0 +1,78 @@
+"""An algorithm's state as a few flat arrays, which are cheap to pass, to copy and to share."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hotlap.algos.algorithm import Algorithm, State
+from hotlap.compute import arrays
+from hotlap.compute.arrays import Packing
+
+Packs = Sequence[Any]
+"""The model's come first, and those of `local` last."""
+
+
+class Group(NamedTuple):
+    """`field` is that of `State`, or "trained" for the weights that gradient steps add to."""
+
+    field: str
+    independent: bool
+
+
+def is_under(path: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{path}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def packing_of(algo: Algorithm, state: State) -> Packing:
+    def group_of(path: str) -> Group:
+        field = "trained" if is_under(path, [algo.trained]) else path.partition(".")[0]
+        return Group(field, is_under(path, algo.independent_part))
+
+    return Packing.of(state, group_of)
+
+
+class PackedState:
+    """With no `envs` it has no `local`, and is the state that several workers share."""
+
+    def __init__(self, algo: Algorithm, model: Any, device: Any, envs: int = 0) -> None:
+        state = jax.device_get(_init(algo, jax.device_put(model, device), envs or 1))
+        state = state if envs else state._replace(local=None)
+        self._device, self._packing = device, packing_of(algo, state)
+        self.packs = self._packing.pack(state)
+        self.fields = [group.field for group in self._packing.groups]
+        self._model_packs = sum(field in ("model", "trained") for field in self.fields)
+
+    @property
+    def weights(self) -> list[Any]:
+        """The model's packs, which the next update may write over."""
+        return self.packs[: self._model_packs]
+
+    @property
+    def model(self) -> Any:
+        return jax.device_put(self._copy().model, self._device)
+
+    def load(self, packs: Packs) -> None:
+        """Take new values for the first packs, apart from those given as None."""
+        for position, pack in enumerate(packs):
+            if pack is not None:
+                self.packs[position] = pack
+
+    def save(self) -> dict[str, Any]:
+        """All but the model."""
+        return {"arrays": arrays.name_arrays(self._copy()._replace(model=None))}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        state = self._copy()
+        rest = arrays.fill(state._replace(model=None), saved["arrays"])
+        self.load(self._packing.pack(rest._replace(model=state.model)))
+
+    def _copy(self) -> State:
+        return self._packing.unpack(list(map(np.array, self.packs)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _init(algo: Algorithm, model: Any, envs: int) -> State:
+    return algo.init(model, envs)

@@ -1,0 +1,113 @@
+"""The actor's loop, the learner's loop, and the parent that looks in to log, evaluate and save."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hotlap.algos.algorithm import Replay
+from hotlap.compute import devices
+from hotlap.compute.devices import Placement
+from hotlap.envs.base import Envs
+from hotlap.monitor.runner import IsDue, Progress, Runner, wait_until
+from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.runners.asl.sharer import Sharer
+from hotlap.runners.job import Job
+
+_SECONDS_TO_CLOSE = 30
+
+
+class ActorSharerLearner(Runner):
+    runs_in_background = True
+
+    def __init__(self, job: Job, model: Any, envs: Envs, placement: Placement) -> None:
+        run, data, self.step = job.run, job.algo.data(), job.first_step
+        wanted = run.device if run.actor_device == "auto" else run.actor_device
+        device = devices.choose(wanted, 1, model, role="actor").device
+        self._actor, buffer, self._learner = job.roles(
+            model, envs, placement, (self.step,), actor_device=device
+        )
+        assert isinstance(buffer, ReplayBuffer)
+        assert isinstance(data, Replay)
+        self._run, self._data, self._buffer, self._schedules = run, data, buffer, job.schedules
+        earned = -(-buffer.turn * envs.size // data.train_freq) * data.gradient_steps
+        # While the learner works off one turn of the actor's, the next is ready behind it.
+        self._sharer = Sharer(buffer, self._learner, run.steps, lead=2 * earned)
+        self._report = self._sharer.take_report()
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def model(self) -> Any:
+        return self._report.model
+
+    def advance(self, is_due: IsDue) -> Progress:
+        sharer, buffer, before = self._sharer, self._buffer, self._report.progress
+        if not self._threads:
+            self._threads = [self._start(self._act), self._start(self._learn)]
+        self.step, warm = before.steps, before.steps < self._data.learning_starts
+        wait_until(lambda: is_due(buffer.steps) or sharer.stopped or warm != buffer.warming_up)
+        with sharer.changed:
+            sharer.report, sharer.report_wanted = None, True
+            sharer.changed.notify_all()
+            sharer.changed.wait_for(lambda: sharer.report or sharer.error)
+            if sharer.error:
+                raise sharer.error
+            assert sharer.report
+            self._report, now = sharer.report, sharer.report.progress
+        if (collected := now.steps - self._data.learning_starts) > 0:
+            now.latest["train/sample_ratio"] = now.updates * self._data.batch_size / collected
+        steps, updates = now.steps - before.steps, now.updates - before.updates
+        return dataclasses.replace(now, steps=steps, updates=updates, warming_up=warm)
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        return self._buffer.lock
+
+    def save(self) -> dict[str, Any]:
+        """The replay may hold a few more steps than the rest has counted, which does no harm."""
+        counts = {"steps": self._report.progress.steps, "owed": self._report.owed}
+        return self._report.saved | {"buffer": self._buffer.save() | counts}
+
+    def restore(self, saved: dict[str, Any]) -> int:
+        self._buffer.restore(saved["buffer"], self._actor.restore(None, self.step))
+        self._learner.restore(saved["learner"])
+        self._sharer.waited = saved["waited"]
+        self._sharer.publish()
+        self._report = self._sharer.take_report()
+        return self._buffer.envs
+
+    def close(self) -> None:
+        self._sharer.stop()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _act(self) -> None:
+        sharer, actor, buffer, version = self._sharer, self._actor, self._buffer, None
+        while sharer.wait_to_act():
+            if (weights := sharer.weights).version != version:
+                version = weights.version
+                actor.use(weights.packs)
+            taken = actor.collect(buffer.turn, self._schedules.at(buffer.steps), buffer.warming_up)
+            sharer.give(list(taken), weights.version)
+
+    def _learn(self) -> None:
+        sharer, learner = self._sharer, self._learner
+        while sharer.wait_to_learn():
+            metrics = learner.learn(self._schedules.at(self._buffer.steps))
+            if learner.updates - sharer.weights.version >= self._run.publish_every:
+                sharer.publish()
+            sharer.learned(metrics)
+
+    def _start(self, loop: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                loop()
+            except BaseException as error:
+                self._sharer.stop(error)
+
+        # A daemon, so that an environment that is stuck cannot keep the process alive.
+        thread = threading.Thread(target=run, name=f"hotlap{loop.__name__}", daemon=True)
+        thread.start()
+        return thread

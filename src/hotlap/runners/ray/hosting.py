@@ -1,0 +1,136 @@
+"""A whole run on one node of a cluster, copied back at each checkpoint. No disk need be shared."""
+
+import contextlib
+import dataclasses
+import pickle
+import queue
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from hotlap.core.errors import RunError
+from hotlap.envs.processes import attempt, recipe_for
+from hotlap.monitor.events import Event
+from hotlap.runners.jobs import Work
+from hotlap.runs import files
+from hotlap.runs.folder import RunFolder
+
+Listing = dict[str, tuple[int, int]]
+"""The size and the time of each file."""
+
+_PATIENCE = 0.5
+_SECONDS_TO_CLOSE = 5
+
+
+def _listing(folder: Path) -> Listing:
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {
+        path.relative_to(folder).as_posix(): (path.stat().st_size, path.stat().st_mtime_ns)
+        for path in paths
+    }
+
+
+class _Node:
+    """Training runs on a thread, which waits after each checkpoint until it has been copied."""
+
+    def __init__(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="hotlap")
+        self._out = Path(self._scratch.name)
+        self._news: queue.Queue[tuple[Listing, Any]] = queue.Queue()
+        self._waiting = False
+        self._stop: Callable[[], None] = lambda: None
+
+    def put(self, name: str, contents: bytes) -> None:
+        (self._out / name).parent.mkdir(parents=True, exist_ok=True)
+        (self._out / name).write_bytes(contents)
+
+    def get(self, name: str) -> bytes:
+        return (self._out / name).read_bytes()
+
+    def start(self, recipe: bytes) -> Listing:
+        def train() -> None:
+            outcome = attempt(lambda: pickle.loads(recipe)(self._out, [self._on_event]))
+            self._news.put((_listing(self._out), outcome))
+
+        listing = _listing(self._out)
+        threading.Thread(target=train, daemon=True).start()
+        return listing
+
+    def news(self, stop: bool) -> tuple[Listing, Any] | None:
+        """Asking again says that the last have been copied. The outcome comes with the final."""
+        if stop:
+            self._stop()
+        if self._waiting:
+            self._waiting = False
+            self._news.task_done()
+        try:
+            news = self._news.get(timeout=_PATIENCE)
+        except queue.Empty:
+            return None
+        self._waiting = True
+        return news
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def _on_event(self, event: Event) -> None:
+        self._stop = event.stop
+        if event.kind == "checkpoint":
+            self._news.put((_listing(self._out), None))
+            self._news.join()
+
+
+def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
+    kind: Any = ray.remote(_Node)
+    node = kind.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote()
+    begun, recipe = RunFolder(out).config.exists(), recipe_for(work, out.name)
+    try:
+        ready = node.news.remote(False)  # It is answered once the cluster has room.
+        while not ray.wait([ready], timeout=_PATIENCE)[0]:
+            if stop.is_set():
+                return None
+        with RunFolder(out).locked() if begun else RunFolder.new(out, out.name):
+            for name in _listing(out):
+                ray.get(node.put.remote(name, (out / name).read_bytes()))
+            copied, outcome = ray.get(node.start.remote(recipe)), None
+            while outcome is None:
+                if news := ray.get(node.news.remote(stop.is_set())):
+                    _copy_back(node, out, copied, news[0])
+                    copied, outcome = news
+    except ray.exceptions.RayError as error:
+        raise RunError(f"The node of {out.name} was lost: {error}\nResume to go on.") from None
+    finally:
+        ray.wait([node.close.remote()], timeout=_SECONDS_TO_CLOSE)
+        ray.kill(node)
+    succeeded, value = outcome
+    if succeeded:
+        return dataclasses.replace(value, out=out)
+    raise value
+
+
+def _copy_back(node: Any, out: Path, copied: Listing, now: Listing) -> None:
+    """A checkpoint appears whole, after all that it needs. Removals come last."""
+    renames = {}
+    with files.writing(out):
+        changed = (name for name in now if now[name] != copied.get(name))
+        for name in sorted(changed, key=lambda name: name != files.CONFIG):
+            path = out / name
+            if name.startswith("checkpoints/"):
+                renames[path.parent] = path.parent.with_name(path.parent.name + files.PARTIAL)
+                path = renames[path.parent] / path.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(path) as partial:
+                partial.write_bytes(ray.get(node.get.remote(name)))
+        for folder, partial in renames.items():
+            # One of this name was damaged, and the node has set it aside under another.
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        for name in copied.keys() - now.keys():
+            (out / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                (out / name).parent.rmdir()

@@ -1,0 +1,44 @@
+"""The `sync` runner: acting and learning by turns, in one thread."""
+
+from typing import Any
+
+from hotlap.compute.devices import Placement
+from hotlap.envs.base import Envs
+from hotlap.monitor.runner import IsDue, Progress, Runner
+from hotlap.runners.job import Job
+
+
+class SyncRunner(Runner):
+    def __init__(self, job: Job, model: Any, envs: Envs, placement: Placement) -> None:
+        self._actor, self._buffer, self._learner = job.roles(model, envs, placement)
+        self.step, self._schedules = job.first_step, job.schedules
+        self._actor.use(self._learner.weights)
+
+    @property
+    def model(self) -> Any:
+        return self._learner.model
+
+    def advance(self, is_due: IsDue) -> Progress:
+        actor, buffer, learner = self._actor, self._buffer, self._learner
+        steps, updates = buffer.steps, learner.updates
+        progress = Progress(warming_up=buffer.warming_up)
+        while True:
+            self.step = buffer.steps
+            rates = self._schedules.at(self.step)
+            progress.episodes += buffer.add(actor.collect(buffer.turn, rates, buffer.warming_up))
+            while buffer.is_due:
+                progress.metrics.append(learner.learn(rates))
+                actor.use(learner.weights)
+            if is_due(buffer.steps) or buffer.warming_up != progress.warming_up:
+                progress.steps, progress.updates = buffer.steps - steps, learner.updates - updates
+                return progress
+
+    def save(self) -> dict[str, Any]:
+        actor, buffer, learner = self._actor.save(), self._buffer.save(), self._learner.save()
+        return {"actor": actor, "buffer": buffer, "learner": learner}
+
+    def restore(self, saved: dict[str, Any]) -> int:
+        restarted = self._actor.restore(saved["actor"], self.step)
+        self._buffer.restore(saved["buffer"], restarted)
+        self._learner.restore(saved["learner"])
+        return int(restarted.sum())

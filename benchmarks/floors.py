@@ -17,11 +17,11 @@ import gymnasium as gym
 import harness
 import jax
 import numpy as np
+from hotlap.agents.compiled import Bound
+from hotlap.agents.learner import Learner
 from workloads import WORKLOADS
 
 import hotlap
-from hotlap.agents.compiled import Bound
-from hotlap.agents.learner import Learner
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.pool import PoolEnvs
 from hotlap.replay.memory import ReplayMemory

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import hotlap
-from hotlap.api import resuming, training  # noqa: F401  (once, and not in each life)
+from hotlap.api import resume, train  # noqa: F401  (once, and not in each life)
 from hotlap.runs.folder import RunFolder
 
 _REPLAY = {"hidden": [8], "batch_size": 8, "learning_starts": 16, "train_freq": 4, "envs": 2}

@@ -33,6 +33,18 @@ def _no_curves(request, monkeypatch):
 
 
 @pytest.fixture
+def without_native_code(monkeypatch):
+    """Small networks go to XLA, as large ones do."""
+    from hotlap.compute import programs
+
+    def refuse(*_):
+        raise programs.Unsupported
+
+    monkeypatch.setattr(programs, "NativeCode", refuse)
+    monkeypatch.setattr(programs, "_compile", programs._compile.__wrapped__)
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
 

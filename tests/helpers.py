@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import copy
 import dataclasses
 import json
 import subprocess
@@ -15,6 +16,8 @@ import hotlap
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.resolving import resolve
+from hotlap.roles.actor import Collector
+from hotlap.roles.rollout_buffer import EpisodeBuffer, RolloutBuffer
 from hotlap.runs.folder import RunFolder
 
 TOYS = Path(__file__).with_name("toy_envs.py")
@@ -48,6 +51,17 @@ def opened(env, size=1, workers=0, args=None, backend="auto", limit=None, **opti
         envs.close()
         raise
     return envs
+
+
+def rollouts(algo, model, envs):
+    """One after another, as a learner would get them."""
+    data = algo.data()
+    actor = Collector(algo, model, envs, data.length, 0)
+    buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(actor.rollout)
+    while True:
+        while not buffer.is_due:
+            buffer.add(actor.collect(buffer.turn, {}, False))
+        yield copy.deepcopy(buffer.take(None, {}))
 
 
 def weights(run, checkpoint="last"):

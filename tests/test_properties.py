@@ -9,7 +9,7 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hotlap.algos import returns
+from hotlap.algos import actor_critic
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
 from hotlap.core.errors import UsageError
@@ -18,8 +18,8 @@ from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.observations import Observations
 from hotlap.envs.spec import Spec
-from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.runs import config, stored
 from hotlap.runs.settings import RunSettings
 
@@ -86,7 +86,7 @@ def test_any_action_is_in_its_space_and_comes_back_from_the_algorithms_form(spac
     assert all(space.contains(actions.first(row[None])) for row in actions.decode(chosen))
     space.seed(seed)
     sample = np.asarray(space.sample())[None]
-    np.testing.assert_allclose(actions.decode(actions.encode(sample)), sample, atol=1e-5)
+    np.testing.assert_allclose(actions.decode(actions.encode(sample[0])), sample, atol=1e-5)
 
 
 def endings(rng, *shape):
@@ -119,7 +119,7 @@ def test_replay_holds_the_newest_n_step_transitions_through_a_save(
         step = Step(
             (seen[t],), None, np.float32(reward[t]), *ends, (seen[t] + 0.5,), None, valid, []
         )
-        replay.add([step], [action[t][:, None]])
+        replay.add(step, action[t][:, None])
 
     expected = []
     for start, env in np.ndindex(length, envs):
@@ -159,7 +159,7 @@ def test_advantages_are_the_discounted_sums_of_errors_within_an_episode(seed, ga
             if terminated[t, env] or truncated[t, env]:
                 break
     ends = {"terminated": terminated, "truncated": truncated}
-    found = jax.jit(returns.generalised_advantage)(
+    found = jax.jit(actor_critic.generalised_advantage)(
         reward, value=value, next_value=after, gamma=gamma, gae_lambda=gae_lambda, **ends
     )
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -9,9 +10,8 @@ import hotlap
 from hotlap import A3C, UsageError
 from hotlap.algos.actor_critic import ActorCritic
 from hotlap.core.settings import declared
-from hotlap.runners.rollouts import open_rollouts
 
-from helpers import opened, same_weights, weights
+from helpers import opened, rollouts, same_weights, weights
 from toy_envs import Counter
 
 OTHER_VALUES = {
@@ -50,7 +50,7 @@ def prepared(env, value, **settings):
     critic = blank.networks.critic._replace(head=type(head)(head.weight, head.bias + value))
     state = algo.init(blank, 1)
     state = state._replace(model=blank._replace(networks=blank.networks._replace(critic=critic)))
-    rollout = open_rollouts(algo, model, envs, 0).gather({}).rollout
+    rollout = next(rollouts(algo, model, envs))
     samples, _ = jax.jit(algo.prepare)(state, rollout)
     return samples.value_target[samples.valid].tolist(), samples.advantage[samples.valid].tolist()
 
@@ -76,7 +76,9 @@ def test_the_clamp_limits_the_critics_target_and_leaves_the_advantage():
 def test_the_target_network_moves_its_share_at_each_update(out):
     short(Counter, out, tau=0.25, steps=16)
     name = "networks.critic.head.weight"
-    state = hotlap.runs.folder.RunFolder(out).checkpoints.open().state()["trainer"]["learner"]
+    state = (
+        hotlap.runs.folder.RunFolder(out).checkpoints.open().state()["runner"]["learner"]["arrays"]
+    )
     expected = 0.75 * weights(out, 0)[name] + 0.25 * weights(out)[name]
     np.testing.assert_allclose(state["extra.critic.head.weight"], expected, atol=1e-6)
 
@@ -85,9 +87,8 @@ def test_whole_episodes_of_any_length_are_each_learned_from_once():
     envs = opened(SyncVectorEnv([lambda: Counter(2), lambda: Counter(7)]))
     algo = A3C(whole_episodes=True, longest_episode=5, recurrent="gru").fit(envs.spec, 2, set())
     model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
-    rollouts, columns = open_rollouts(algo, model, envs, 0), []
-    for _ in range(3):
-        rollout = rollouts.gather({}).rollout
+    columns = []
+    for rollout in itertools.islice(rollouts(algo, model, envs), 3):
         for env in range(2):
             rewards = rollout.reward[rollout.valid[:, env], env].tolist()
             columns.append((rewards, bool(rollout.carry[env].any())))

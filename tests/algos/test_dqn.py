@@ -5,7 +5,7 @@ import pytest
 
 import hotlap
 from hotlap import DQN
-from hotlap.algos import targets
+from hotlap.algos import dqn
 from hotlap.algos.off_policy import Batch
 from hotlap.nets import layers, values
 from hotlap.replay.layout import Transitions
@@ -114,5 +114,5 @@ def test_factorised_noise_is_the_outer_product_of_its_two_vectors():
 
 def test_a_terminal_state_adds_nothing_whatever_its_values():
     q = np.float32([[7, 9]])
-    target = targets.double_q_target(np.ones(1), np.zeros(1), choosing_q=q, target_q=q, legal=None)
+    target = dqn.double_q_target(np.ones(1), np.zeros(1), choosing_q=q, target_q=q, legal=None)
     assert target.tolist() == [1]

@@ -2,7 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hotlap.algos import losses, returns
+from hotlap.algos import actor_critic, ppo
+from hotlap.nets import statistics
 
 
 def column(*values):
@@ -22,7 +23,7 @@ def column(*values):
 def test_termination_stops_the_bootstrap_and_any_ending_cuts_the_trace(
     terminated, truncated, expected
 ):
-    advantage = returns.generalised_advantage(
+    advantage = actor_critic.generalised_advantage(
         column(1.0, 2.0, 3.0),
         value=column(10.0, 20.0, 30.0),
         next_value=column(20.0, 40.0, 60.0),
@@ -35,7 +36,7 @@ def test_termination_stops_the_bootstrap_and_any_ending_cuts_the_trace(
 
 
 def test_discounted_sums_start_again_with_each_episode():
-    carried, sums = returns.discounted_sums(
+    carried, sums = actor_critic.discounted_sums(
         jnp.array([4.0]), column(1.0, 1.0, 1.0), ended=column(False, True, False), gamma=0.5
     )
     assert (carried.tolist(), sums[:, 0].tolist()) == ([1], [3, 2.5, 1])
@@ -43,19 +44,19 @@ def test_discounted_sums_start_again_with_each_episode():
 
 def test_clipping_takes_away_only_the_gain_of_moving_far():
     ratio, advantage = jnp.array([1.1, 2, 0.5, 2, 0.5]), jnp.array([1.0, 1, 1, -1, -1])
-    loss = losses.clipped_surrogate(jnp.log(ratio), advantage=advantage, clip_range=0.2)
+    loss = ppo.clipped_surrogate(jnp.log(ratio), advantage=advantage, clip_range=0.2)
     np.testing.assert_allclose(loss, [-1.1, -1.2, -0.5, 2, 0.8], rtol=1e-6)
 
 
 def test_the_kl_estimate_averages_to_the_true_kl():
     old, new = np.array([0.2, 0.8]), np.array([0.6, 0.4])
-    estimate = losses.approximate_kl(jnp.log(new / old))
+    estimate = ppo.approximate_kl(jnp.log(new / old))
     assert float(old @ estimate) == pytest.approx(old @ np.log(old / new), rel=1e-5)
 
 
 def test_samples_that_do_not_count_stay_out_of_every_average():
     x, valid = jnp.array([1.0, 3, 1000]), jnp.array([True, True, False])
-    assert losses.mean(x, valid) == 2
-    assert losses.standardise(x, valid)[:2].tolist() == [-1, 1]
-    assert losses.standardise(x, jnp.array([False, True, False]))[1] == 3
-    assert losses.explained_variance(jnp.array([1.5, 2.5, 0]), target=x, valid=valid) == 0.75
+    assert statistics.mean(x, valid) == 2
+    assert statistics.standardise(x, valid)[:2].tolist() == [-1, 1]
+    assert statistics.standardise(x, jnp.array([False, True, False]))[1] == 3
+    assert statistics.explained_variance(jnp.array([1.5, 2.5, 0]), target=x, valid=valid) == 0.75

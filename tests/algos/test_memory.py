@@ -1,5 +1,7 @@
 """Memory, masks and noisy heads, alone and together."""
 
+import copy
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -10,11 +12,11 @@ from scipy.special import expit
 
 import hotlap
 from hotlap import A3C, PPO
-from hotlap.algos.samples import minibatch
+from hotlap.algos.on_policy import minibatch
+from hotlap.compute.native.program import NativeProgram
 from hotlap.nets.cells import GRU, LSTM
-from hotlap.runners.rollouts import open_rollouts
 
-from helpers import opened, same_weights, train, weights
+from helpers import opened, rollouts, same_weights, train, weights
 from toy_envs import AnySpaces, Doors, Film, Masked
 
 ALL = {"previous_action": True, "noisy": True, "recurrent_size": 8, "hidden": [8]}
@@ -52,26 +54,32 @@ def stirred(algo, spec):
         (Masked, {}),
     ],
 )
-def test_the_ratio_is_1_before_the_first_update(env, options):
+def test_the_ratio_is_1_before_the_first_update(env, options, monkeypatch):
     envs, acted = opened(env, 2), []
     algo = PPO(n_steps=13, batch_size=4, **options).fit(envs.spec, 2, set())
     model = stirred(algo, envs.spec)
-    rollouts = open_rollouts(algo, model, envs, 0)
-    rollouts.gather({})  # So that the next begins inside an episode.
-    act = rollouts.collector._act
-    rollouts.collector._act = lambda *inputs: acted.append(inputs) or act(*inputs)
-    rollout, _, episodes = rollouts.gather({})
-    assert len(episodes) >= 4
+    gathered, run = rollouts(algo, model, envs), NativeProgram.run
+
+    def noted(self, inputs):
+        acted.append(copy.deepcopy(inputs))
+        return run(self, inputs)
+
+    monkeypatch.setattr(NativeProgram, "run", noted)
+    next(gathered)  # So that the next begins inside an episode.
+    rollout = next(gathered)
+    assert (rollout.terminated | rollout.truncated).sum() >= 4
 
     chances = [
-        model(seen, mask, carry, noise[1] if algo.noisy else None).policy.log_prob(action)
-        for (seen, mask, carry, noise), action in zip(acted, rollout.action, strict=True)
+        model(tuple(seen), mask, carry, held).policy.log_prob(action)
+        for (*seen, mask, carry, _, held), action in zip(acted[-13:], rollout.action, strict=True)
     ]
-    judge = jax.jit(type(model).judge)
-    predicted = judge(model, rollout)
+    predict = jax.jit(type(model).predict)
+    predicted = predict(model, rollout)
     np.testing.assert_allclose(predicted.log_prob, chances, atol=1e-4)
     # A cut in the other environment makes the critic look at every step's own next observation.
-    looked = judge(model, rollout._replace(truncated=rollout.truncated | [True, False])).next_value
+    looked = predict(
+        model, rollout._replace(truncated=rollout.truncated | [True, False])
+    ).next_value
     goes_on = rollout.goes_on[:, 1]
     np.testing.assert_allclose(predicted.next_value[goes_on, 1], looked[goes_on, 1], atol=1e-4)
 
@@ -90,11 +98,11 @@ def test_the_notes_on_images_give_what_a_second_pass_would(options):
     envs = opened(Film, 2, args={"truncate": True})
     algo = PPO(n_steps=7, cnn="small", **options).fit(envs.spec, 2, set())
     model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
-    rollouts = open_rollouts(algo, model, envs, 0)
-    rollouts.gather({})
-    rollout, judge = rollouts.gather({}).rollout, jax.jit(type(model).judge)
+    gathered = rollouts(algo, model, envs)
+    next(gathered)
+    rollout, predict = next(gathered), jax.jit(type(model).predict)
     assert rollout.notes is not None
-    noted, passed = judge(model, rollout), judge(model, rollout._replace(notes=None))
+    noted, passed = predict(model, rollout), predict(model, rollout._replace(notes=None))
     for first, second in zip(*map(jax.tree.leaves, (noted, passed)), strict=True):
         np.testing.assert_allclose(first, second, atol=1e-5)
 
@@ -104,13 +112,13 @@ def test_a_time_limit_bootstraps_from_the_episodes_own_last_observation_and_memo
     algo = PPO(n_steps=7, batch_size=7, recurrent="gru", **ALL | {"noisy": False})
     algo = algo.fit(envs.spec, 1, set())
     model = stirred(algo, envs.spec)
-    rollout = open_rollouts(algo, model, envs, 0).gather({}).rollout
+    rollout = next(rollouts(algo, model, envs))
     policy = hotlap.Policy(algo, envs.spec, model)
     for step in range(5):
         policy.act([step], np.arange(4) == rollout.action[step, 0])
     expected = policy.value([5])
     assert rollout.truncated[4, 0]
-    next_value = float(jax.jit(type(model).judge)(model, rollout).next_value[4, 0])
+    next_value = float(jax.jit(type(model).predict)(model, rollout).next_value[4, 0])
     assert next_value == pytest.approx(expected, abs=1e-4)
     policy.reset()
     assert next_value != pytest.approx(policy.value([5]), abs=1e-2)

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from scipy import stats
 
 from hotlap import SAC, TD3
-from hotlap.algos import targets
+from hotlap.algos import td3
 from hotlap.algos.off_policy import Batch
 from hotlap.nets.distributions import SquashedGaussian
 from hotlap.replay.layout import Transitions
@@ -75,7 +75,7 @@ def test_td3s_actor_and_targets_move_once_in_policy_delay_steps():
 
 def test_smoothing_is_clipped_and_then_kept_within_the_limits():
     action, normal = np.float32([0, 0, 0.9]), np.float32([1, -9, 9])
-    smoothed = targets.smoothed_action(action, normal=normal, scale=0.2, clip=0.5)
+    smoothed = td3.smoothed_action(action, normal=normal, scale=0.2, clip=0.5)
     assert smoothed.tolist() == pytest.approx([0.2, -0.5, 1])
 
 

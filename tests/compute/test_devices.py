@@ -30,6 +30,7 @@ def test_signals_during_updates_change_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(("algo", "env"), [("ppo", Counter), ("dqn", Film)])
+@pytest.mark.usefixtures("without_native_code")
 def test_updates_run_on_the_chosen_device_and_no_other(algo, env, out, monkeypatch):
     """A second CPU client stands in for a GPU: neither is JAX's default device here."""
     chosen, used = devices._cpu(1, "stand-in"), set()

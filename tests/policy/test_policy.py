@@ -1,13 +1,15 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import hotlap
 from hotlap import PPO, UsageError
-from hotlap.agents import compiled
-from hotlap.agents.host import HostProgram, NotForHost
+from hotlap.compute import programs
 
 from helpers import opened
 from toy_envs import AnySpaces, Masked
@@ -22,27 +24,6 @@ def untrained(env, **settings):
     model = algo.build(spec, rng, None)
     model = jax.tree.map(lambda x: np.asarray(x + rng.uniform(-0.5, 0.5, x.shape), x.dtype), model)
     return hotlap.Policy(algo, spec, jax.device_put(model), seed=0)
-
-
-@pytest.mark.parametrize("activation", ["tanh", "relu", "silu"])
-@pytest.mark.parametrize("actions", [Discrete(4), MultiDiscrete([3, 3]), Box(-1, 1, (3,))], ids=str)
-def test_numpy_acts_as_xla_does(actions, activation):
-    policy = untrained(lambda: AnySpaces(MIXED, actions), activation_fn=activation)
-    algo, spec, model, rng = policy.algo, policy.spec, policy._model, np.random.default_rng(0)
-    observation = spec.observations.stack([MIXED.sample() for _ in range(16)])
-    mask = rng.random((16, sum(spec.actions.choices))) < 0.7 if spec.actions.discrete else None
-    inputs = observation, mask, None, algo.noise(rng, model, {}, 16)
-    act, leaves = jax.jit(algo.act), jax.tree.leaves(model)
-    program = HostProgram(act.trace(model, *inputs).jaxpr, len(leaves))
-    (found,), (expected, _) = program.bind(leaves)(jax.tree.leaves(inputs)), act(model, *inputs)
-    assert found.dtype == expected.dtype
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("function", [jnp.sort, lambda x: x @ x, lambda x: jnp.cumsum(x[0])])
-def test_a_large_or_unusual_trace_is_left_to_xla(function):
-    with pytest.raises(NotForHost):
-        HostProgram(jax.jit(function).trace(np.zeros((100, 100), np.float32)).jaxpr, 0)
 
 
 @pytest.mark.parametrize("hidden", [[64], [700, 700]])
@@ -60,11 +41,26 @@ def test_episodes_served_together_get_the_actions_they_would_alone(hidden):
 
 def test_a_changing_batch_size_is_compiled_only_at_powers_of_two():
     policy = untrained(AnySpaces, hidden=[3])
-    before = compiled._program.cache_info().misses
+    before = programs._compile.cache_info().misses
     for size in [*range(1, 65), *range(64, 0, -1)]:
         assert len(policy.act_batch(np.zeros((size, 2)), policy.initial_state(size))[0]) == size
-    assert compiled._program.cache_info().misses - before == 7
+    assert programs._compile.cache_info().misses - before == 7
     assert policy.act_batch([], policy.initial_state(0))[0].shape == (0,)
+
+
+def test_threads_that_share_a_policy_each_get_their_own_answers():
+    policy = untrained(lambda: AnySpaces(actions=Box(-9, 9, (3,))), hidden=[128, 128])
+    batches = np.random.default_rng(0).uniform(-1, 1, (400, 32, 2))
+    alone = [policy.act_batch(batch)[0] for batch in batches]
+    with ThreadPoolExecutor(4) as pool:
+        assert np.array_equal([found[0] for found in pool.map(policy.act_batch, batches)], alone)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_policy_goes_on_with_its_memory(clone):
+    policy = untrained(lambda: AnySpaces(actions=Box(-9, 9, (1,))), recurrent="gru")
+    first = policy.act([1, 0])
+    assert clone(policy).act([1, 0]) == policy.act([1, 0]) != first
 
 
 def test_sampled_actions_follow_the_probabilities():

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.runs import stored
 
 from helpers import opened
@@ -31,7 +31,7 @@ def fill(envs, steps, shape, replay=None):
     for _ in range(steps):
         action = actions.random(rng, envs.size, None)
         taken.append((envs.step(actions.decode(action)), action))
-        replay.add(*zip(taken[-1], strict=True))
+        replay.add(*taken[-1])
         going = np.ones(envs.size, bool)
         for age, (first, first_action) in enumerate(taken[: -shape.n_steps - 1 : -1]):
             going &= ~(first.terminated | first.truncated) | (age == 0)
@@ -99,6 +99,6 @@ def test_a_restored_replay_goes_on_as_the_saved_one_does():
     for _ in range(5):
         step = envs.step(np.zeros(2, int))
         for replay in (first, second):
-            replay.add([step], [np.zeros((2, 1), np.int32)])
+            replay.add(step, np.zeros((2, 1), np.int32))
     samples = [replay.sample(np.random.default_rng(0), 1, 500) for replay in (first, second)]
     assert all(map(np.array_equal, samples[0].arrays, samples[1].arrays))

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout, Transitions
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.priorities import SumTree
 
 from helpers import opened

@@ -6,8 +6,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.layout import Layout
+from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.storage import Storage
 from hotlap.replay.windows import Windows
 
@@ -22,8 +22,7 @@ def stored(envs, steps, length=1, capacity=1000):
     for _ in range(steps):
         actions.append(envs.spec.actions.random(rng, envs.size, envs.mask))
         taken.append(envs.step(envs.spec.actions.decode(actions[-1])))
-    for part in (slice(1), slice(1, 3), slice(3, None)):
-        for transitions in windows.push(taken[part], actions[part]):
+        for transitions in windows.push(taken[-1], actions[-1]):
             storage.add(transitions)
     return layout.unpack(storage.take(np.arange(len(storage)))), taken
 

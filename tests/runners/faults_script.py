@@ -100,14 +100,14 @@ def full_disk():
 
 def require_nothing_began_anew(checkpoint):
     state = checkpoint.state()
-    trainer = state["trainer"].get("core", state["trainer"])
-    (count,) = {int(n) for name, n in trainer["learner"].items() if name.endswith("count")}
+    runner = state["runner"]
+    (count,) = {int(n) for name, n in runner["learner"]["arrays"].items() if name.endswith("count")}
     # Workers on hogwild go on while the parent looks, so the weights may be ahead of their reports.
     fits = operator.ge if RUNNER == "hogwild" else operator.eq
     assert fits(count, state["history"]["updates"])
     if ALGO == "dqn":
-        assert len(trainer["replay"]["priorities"]) >= checkpoint.step
-        assert trainer["replay"]["priorities"][:1600].all()
+        assert len(runner["buffer"]["replay"]["priorities"]) >= checkpoint.step
+        assert runner["buffer"]["replay"]["priorities"][:1600].all()
     else:
         assert fits(checkpoint.model()["normaliser.moments.0.samples"], checkpoint.step)
 

@@ -8,14 +8,12 @@ from gymnasium.spaces import Box, Discrete
 
 import hotlap
 from hotlap import DQN, RunError, UsageError
-from hotlap.agents.learner import Learner
-from hotlap.agents.replay_learner import ReplayLearner
-from hotlap.replay.layout import Layout
-from hotlap.runners.collector import Collector
+from hotlap.roles.actor import Collector
+from hotlap.roles.learner import Learner
+from hotlap.roles.replay_buffer import ReplayBuffer
 
 from helpers import (
     config_of,
-    opened,
     rows,
     same_weights,
     train_from_replay,
@@ -106,7 +104,7 @@ def test_the_actor_starts_from_the_learners_weights_and_gets_new_ones_at_the_pac
     saved = weights(out)
     used.clear()
     resumed = hotlap.resume(out, steps=456, quiet=True)
-    assert all(any(np.array_equal(leaf, array) for leaf in used[0]) for array in saved.values())
+    assert sorted(np.concatenate(used[0])) == sorted(np.concatenate([*saved.values()], None))
     assert (resumed.steps, resumed.updates) == (456, 110)
     assert rows(out)[-1]["train/sample_ratio"] == 2
 
@@ -137,19 +135,21 @@ class Film(gym.Env):
         return np.full((36, 36), self.frame, np.uint8), self.frame, over, False, {}
 
 
-def test_stacks_are_whole_while_the_actor_writes_over_the_ring(out, spy):
+def test_stacks_are_whole_while_the_actor_writes_over_the_ring(out, monkeypatch):
     def env():
         return gym.wrappers.FrameStackObservation(Film(), 4)
 
-    layout, checked = Layout(opened(env).spec), []
+    take, checked = ReplayBuffer.take, []
 
-    def check(_, rates, arrays, *rest):
+    def check(*arguments):
+        layout, arrays, _ = sampled = take(*arguments)
         batch = layout.unpack([array[0] for array in arrays])
         for back, (stack,) in enumerate([batch.next_observation, batch.observation]):
             expected = np.maximum(batch.reward[:, None] - back - np.arange(4)[::-1], 0)
             checked.append((stack == expected[..., None, None]).all())
+        return sampled
 
-    spy(Learner, "learn", check)
+    monkeypatch.setattr(ReplayBuffer, "take", check)
     train(env, out, steps=816, envs=4, buffer_size=12, cnn="small", eval_episodes=0)
     assert checked == [True] * 400
     assert weights(out)["encoder.network.images.0.dense.weight"].shape == (3 * 3 * 32, 512)
@@ -162,7 +162,7 @@ def test_a_failure_in_one_part_stops_the_others_and_is_reported(part, out, spy):
     if part == "actor":
         env, error, says = lambda: Faulty("raise", at=50), ZeroDivisionError, "the user's own bug"
     elif part == "learner":
-        spy(ReplayLearner, "learn_once", lambda *_: [][0])
+        spy(Learner, "learn", lambda *_: [][0])
         error, says = IndexError, "out of range"
     else:
         algo = DQN(learning_rate=1e30, max_grad_norm=None)

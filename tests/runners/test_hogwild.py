@@ -19,11 +19,8 @@ def train(env, out, **options):
 
 
 def adams_count(run):
-    return (
-        RunFolder(run)
-        .checkpoints.open("last")
-        .state()["trainer"]["learner"]["optimiser.actor.count"]
-    )
+    state = RunFolder(run).checkpoints.open("last").state()
+    return state["runner"]["learner"]["arrays"]["optimiser.actor.count"]
 
 
 def test_workers_share_the_weights_and_adams_state_and_each_is_logged(out):

@@ -15,7 +15,6 @@ import psutil
 import pytest
 
 import hotlap
-from hotlap.agents.shared_learner import Gradient, average
 from hotlap.runners.ray.janitor import MARK
 from hotlap.runs.folder import RunFolder
 
@@ -218,11 +217,6 @@ def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
     for name, array in alone.items():
         np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
     assert rows(tmp_path / "ray")[-1]["updates"] == 9
-
-
-def test_gradients_are_averaged_by_their_samples():
-    mean = average([Gradient(np.float32([4]), 1, {"x": 4}), Gradient(np.float32([8]), 3, {"x": 0})])
-    assert (mean.vector.tolist(), mean.samples, mean.metrics) == ([7], 4, {"x": 1})
 
 
 def test_the_missing_extra_is_named(monkeypatch, out):

@@ -1,18 +1,19 @@
 """What keeps training fast, checked without a clock."""
 
 import sys
-from pathlib import Path
 
 import jax.monitoring
 import pytest
+from gymnasium.wrappers import TimeLimit
 
 import hotlap
-from hotlap.agents import compiled
+from hotlap.compute import xla
 
 from helpers import run_script, train, train_from_replay
-from toy_envs import Counter, Film
+from toy_envs import Counter, Film, Masked
 
 FALLING = {"learning_rate": "linear(1e-3, 1e-4)", "eval_episodes": 0}
+INTO_THE_ENVIRONMENT = TimeLimit.step.__code__, TimeLimit.reset.__code__
 
 
 def start(env, out, algo, **options):
@@ -51,55 +52,73 @@ def test_nothing_is_traced_or_compiled_once_training_has_begun(algo, env, option
 
 
 @pytest.mark.parametrize(
-    ("algo", "env"),
-    [("ppo", "CartPole-v1"), ("ppo", "Pendulum-v1"), ("dqn", Counter), ("td3", "Pendulum-v1")],
+    ("algo", "env", "options"),
+    [
+        ("ppo", "CartPole-v1", {"target_kl": 0.1}),
+        ("ppo", "Pendulum-v1", {"recurrent": "lstm"}),
+        ("a3c", Masked, {"recurrent": "gru", "previous_action": True, "noisy": True}),
+        ("dqn", "Taxi-v4", {"replay": "per", "dueling": True, "noisy": True}),
+        ("td3", "Pendulum-v1", {}),
+        ("sac", "Pendulum-v1", {"activation_fn": "elu"}),
+    ],
 )
-def test_a_small_network_acts_without_calling_xla(algo, env, out, monkeypatch):
-    calls = []
-    monkeypatch.setattr(compiled, "_run_compiled", lambda *arguments: calls.append(arguments))
-    assert start(env, out, algo).steps == 64
-    assert calls == []
+def test_a_small_network_acts_and_learns_without_calling_xla(algo, env, options, out, monkeypatch):
+    monkeypatch.delattr(xla, "XlaCode")
+    assert start(env, out, algo, eval_max_steps=5, **options).updates > 0
 
 
 @pytest.mark.parametrize(
     ("algo", "options", "updates_each", "arrays"),
-    [("ppo", {"batch_size": 8}, 8, 11), ("dqn", {"gradient_steps": 3}, 3, 4)],
+    [("ppo", {"batch_size": 8}, 8, 17), ("dqn", {"gradient_steps": 3}, 3, 6)],
 )
-def test_the_updates_that_are_due_are_one_call_with_few_arrays_written_in_place(
-    algo, options, updates_each, arrays, out, monkeypatch
+def test_in_xla_the_updates_that_are_due_are_one_call_with_few_arrays_written_in_place(
+    algo, options, updates_each, arrays, out, monkeypatch, without_native_code
 ):
-    calls, call = [], jax.stages.Compiled.__call__
+    calls, run = [], xla.XlaProgram.run
 
-    def noted(self, state, *data):
-        results = call(self, state, *data)
-        calls.append((len(jax.tree.leaves([state, data])), all(x.is_deleted() for x in state)))
+    def noted(self, arguments):
+        before, results = list(self.state), run(self, arguments)
+        if self._code.updated:
+            calls.append((len(before) + len(arguments), all(x.is_deleted() for x in before)))
         return results
 
-    monkeypatch.setattr(jax.stages.Compiled, "__call__", noted)
-    run = start("CartPole-v1", out, algo, hidden=[4, 4, 4], threads=1, **options)
-    assert run.updates > 0
-    assert calls == [(arrays, True)] * (run.updates // updates_each)
+    monkeypatch.setattr(xla.XlaProgram, "run", noted)
+    updates = start("CartPole-v1", out, algo, hidden=[4, 4, 4], threads=1, **options).updates
+    assert calls == [(arrays, True)] * (updates // updates_each) != []
 
 
 @pytest.mark.parametrize(
-    ("algo", "options", "most"), [("ppo", {"envs": 8}, 10), ("dqn", {"envs": 1}, 45)]
+    ("algo", "env", "options", "most"),
+    [
+        ("dqn", "CartPole-v1", {"batch_size": 64, "train_freq": 4, "epsilon": 0.05}, 60),
+        ("td3", "Pendulum-v1", {"batch_size": 100, "train_freq": 1}, 119),
+        ("ppo", "Pendulum-v1", {"n_steps": 1024, "batch_size": 64}, 30),
+    ],
 )
-def test_a_step_takes_few_calls_in_python(algo, options, most, out):
-    package, calls = str(Path(hotlap.__file__).parent), []
+def test_a_step_takes_few_calls_outside_the_environment(algo, env, options, most, out):
+    """Of any Python function or built-in one. The first two are workloads W3 and W11."""
+    calls, inside = 0, None
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(package):
-            calls.append(frame.f_code.co_name)
+        nonlocal calls, inside
+        if inside is None and event == "call" and frame.f_code in INTO_THE_ENVIRONMENT:
+            inside = frame
+        elif frame is inside and event == "return":
+            inside = None
+        elif inside is None:
+            calls += event in ("call", "c_call")
 
-    def from_start_to_row(event):
-        sys.setprofile(None if event.step else count)
+    def from_first_row_to_second(event):
+        if event.kind == "log":
+            sys.setprofile(count if event.step == 1024 else None)
 
-    options = options | {"steps": 1024, "log_every": 1024, "checkpoint_every": 0}
+    options = options | {"steps": 2048, "log_every": 1024, "checkpoint_every": 0, "envs": 1}
+    options |= {"hidden": [64, 64], "eval_episodes": 0, "callback": from_first_row_to_second}
     try:
-        start("CartPole-v1", out, algo, callback=from_start_to_row, eval_episodes=0, **options)
+        start(env, out, algo, **options)
     finally:
         sys.setprofile(None)
-    assert 1 < len(calls) / 1024 < most
+    assert 10 < calls / 1024 < most
 
 
 def test_training_begins_before_what_it_may_never_need_is_imported(tmp_path):

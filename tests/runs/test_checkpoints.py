@@ -58,7 +58,7 @@ def test_a_run_whose_replay_is_lost_goes_on_with_an_empty_one(whole, out, capsys
     shutil.rmtree(Path(shutil.copytree(whole, out), "replay"))
     assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 16) // 4
     assert "Step 200 goes on with an empty replay" in capsys.readouterr().err
-    replay = RunFolder(out).checkpoints.to_resume().state()["trainer"]["core"]["replay"]
+    replay = RunFolder(out).checkpoints.to_resume().state()["runner"]["buffer"]["replay"]
     assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40]
 
 

@@ -51,12 +51,12 @@ def test_loading_runs_no_code_that_the_folder_names(copy):
 
 
 @pytest.mark.parametrize(
-    ("name", "old"), [("config.toml", "format = 2"), ("checkpoints/*/state.json", '"format": 2')]
+    ("name", "old"), [("config.toml", "format = 3"), ("checkpoints/*/state.json", '"format": 3')]
 )
 def test_a_newer_format_is_refused(name, old, copy):
     for path in copy.glob(name):
         path.write_text(path.read_text().replace(old, old + "0"))
-    with pytest.raises(UsageError, match=r"format 20.*upgrade"):
+    with pytest.raises(UsageError, match=r"format 30.*upgrade"):
         hotlap.load(copy)
 
 

@@ -192,7 +192,7 @@ class DQN(OffPolicy):
         return State(*moved, state.extra)
 
     def _choices(self, model: Perceptron) -> int:
-        return model.layers[-1].mean.bias.size - self.dueling
+        return model.outputs - self.dueling
 
     def _q(self, model: Perceptron, observation: Any, noise: Any = None) -> Array:
         outputs = model(observation, noise=noise)

@@ -36,7 +36,7 @@ class _Learned(NamedTuple):
 class SAC(TwinCritics):
     """SAC, for bounded continuous actions. Any setting may also be given as text."""
 
-    name = "sac"
+    name, _outputs_per_dimension = "sac", 2
 
     ent_coef: Literal["auto"] | float = setting(
         "auto", "The temperature: learned, from 1, or a constant.", minimum=0
@@ -44,10 +44,6 @@ class SAC(TwinCritics):
     target_entropy: Literal["auto"] | float = setting(
         "auto", "What a learned temperature aims at, in nats: -1 for each dimension."
     )
-
-    @property
-    def _outputs_per_dimension(self) -> int:
-        return 2
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         if self.ent_coef != "auto":

@@ -47,7 +47,7 @@ class TD3(TwinCritics):
     def noise(
         self, rng: np.random.Generator, model: Model, rates: Mapping[str, float], *batch: int
     ) -> np.ndarray:
-        return np.float32(rates["action_noise"]) * super().noise(rng, model, rates, *batch)
+        return rates["action_noise"] * super().noise(rng, model, rates, *batch)
 
     def act(
         self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any

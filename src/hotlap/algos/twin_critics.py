@@ -35,9 +35,7 @@ class TwinCritics(OffPolicy):
         None, "The critics' step size, if it differs.", positive=True
     )
 
-    @property
-    def _outputs_per_dimension(self) -> int:
-        return 1
+    _outputs_per_dimension = 1
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         spec.actions.require_bounded(type(self).__name__)
@@ -81,4 +79,4 @@ class TwinCritics(OffPolicy):
         return self._adam.step(state.model.actor, grads, state.optimiser.actor, rate)
 
     def _dimensions(self, model: Model) -> int:
-        return model.actor.layers[-1].mean.bias.size // self._outputs_per_dimension
+        return model.actor.outputs // self._outputs_per_dimension

@@ -18,7 +18,7 @@ from hotlap.envs.episodes import finite_number
 from hotlap.envs.masks import find_mask, given_as_argument, read_mask
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.spec import Spec
-from hotlap.roles.actor import Actor
+from hotlap.roles.actor import Actor, Taken
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer, fit_to_memory
 from hotlap.runs import agent_file
@@ -101,7 +101,7 @@ class Agent:
             self._buffer.memory.cut(valid)
         self._expected = after if self._algo.n_steps > 1 else ()
         step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
-        self._buffer.add([(step, chosen, None, None, None)])
+        self._buffer.add([Taken(step, chosen)])
 
     def learn(self) -> dict[str, float]:
         """Take the gradient steps that are due. Returns their metrics: none if none was due."""

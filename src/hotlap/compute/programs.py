@@ -37,6 +37,8 @@ class CompiledCall:
         self._program, self._lock = code(state), threading.Lock()
         self.state: list[Any] = self._program.state
         """The next call may write over these arrays."""
+        self.run = self._program.run
+        """The bare call, from leaves (or None) to leaves, which the next call may write over."""
 
     def load(self, state: Sequence[Any]) -> None:
         """Take new values for the state's first arrays, apart from those given as None."""
@@ -46,7 +48,7 @@ class CompiledCall:
 
     def __call__(self, *arguments: Any) -> Any:
         with self._lock:
-            return self._result.unflatten(self._program(_flatten(arguments)[0]))
+            return self._result.unflatten(map(np.ndarray.copy, self.run(_flatten(arguments)[0])))
 
 
 @functools.lru_cache(maxsize=64)

@@ -39,12 +39,11 @@ class XlaProgram:
         array = np.array(array) if position in self._code.updated else array
         self.state[position] = jax.device_put(array, self._code.device)
 
-    def __call__(self, arguments: Sequence[Any]) -> list[np.ndarray]:
-        results = iter(self._code.function(*self.state, *arguments))
+    def run(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        results = iter(self._code.function(*self.state, *[x for x in arguments if x is not None]))
         for position in self._code.updated:
             self.state[position] = next(results)
-        # Copies, because a view would keep a whole device buffer alive.
-        return list(map(np.array, results))
+        return list(map(np.asarray, results))
 
 
 def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:

@@ -177,9 +177,10 @@ class Continuous(Actions):
         scale, centre, low, high = self._affine
         native = actions if self._is_unit else actions * scale + centre
         native = np.minimum(np.maximum(native, low), high)
-        if "float" not in self.dtype:
-            native = np.rint(native)
-        return native.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
+        if self.dtype == "float32" and len(self.shape) == 1:
+            return native
+        native = native if "float" in self.dtype else np.rint(native)
+        return native.astype(self.dtype).reshape(len(actions), *self.shape)
 
     def decode_in_graph(self, action: Any) -> Any:
         xp = action.__array_namespace__()

@@ -15,7 +15,7 @@ from hotlap.envs.spec import Spec
 
 
 class Step(NamedTuple):
-    """One step of a batch of environments. No array in it is ever written again.
+    """One step of a batch of environments.
 
     `next_observation` is what the action led to, also when the episode ended there. Where
     `valid` is false no decision was taken: the environment was resetting or had finished.
@@ -32,14 +32,13 @@ class Step(NamedTuple):
     episodes: list[Episode]
 
     @classmethod
-    def blank(cls, spec: Spec, size: int) -> "Step":
-        """One of the right shapes, that does not count."""
-        seen, mask, no = spec.observations.zeros(size), spec.all_legal(size), np.zeros(size, bool)
-        return cls(seen, mask, np.zeros(size, np.float32), no, ~no, seen, mask, no, [])
-
-    @classmethod
-    def join(cls, steps: Sequence["Step"]) -> "Step":
-        return steps[0] if len(steps) == 1 else cls(*map(join, zip(*steps, strict=True)))
+    def blank(cls, spec: Spec, *batch: int) -> "Step":
+        """One to be written into, in which nothing has ended."""
+        before, after = (
+            (spec.observations.zeros(*batch), spec.all_legal(*batch)) for _ in range(2)
+        )
+        outcome = (np.zeros(batch, dtype) for dtype in (np.float32, bool, bool))
+        return cls(*before, *outcome, *after, np.ones(batch, bool), [])
 
 
 class Rollout(NamedTuple):
@@ -108,7 +107,7 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def step(self, actions: np.ndarray) -> Step:
-        """Take a batch of actions in the environment's own units."""
+        """Take a batch of actions in the environment's own units. The record is the caller's."""
 
     @abc.abstractmethod
     def native_observations(self) -> list[Any]:
@@ -121,6 +120,15 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def render(self) -> Clip:
         """The first environment, whose source `renders`."""
+
+    def step_into(self, actions: np.ndarray, record: Step) -> None:
+        """`step` of decoded actions, over a record that is blank or that this last wrote."""
+        for place, value in zip(record, self.step(actions), strict=True):
+            if isinstance(place, tuple):
+                for array, leaf in zip(place, value, strict=True):
+                    array[...] = leaf
+            elif place is not None:
+                place[:] = value
 
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
         return self.spec.actions.decode(self.spec.actions.random(rng, self.size, self.mask))

@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotlap.core.errors import UsageError, suggest
-from hotlap.envs.observations import BadData
-
-LARGEST = 3e38
-"""Any number beyond this is infinite in float32."""
+from hotlap.envs.observations import LARGEST, BadData
 
 _REDUCTIONS = ("last", "sum", "mean", "max")
 _RESERVED = ("return", "length")

@@ -28,7 +28,7 @@ class LocalEnvs(Envs):
     ) -> None:
         self.name, self.size, self._options = source.label, size, options
         self.time_limit = time_limit(first)
-        self._seeded, self._none_ended = contextlib.ExitStack(), np.zeros(size, bool)
+        self._seeded = contextlib.ExitStack()
         self._envs = [TrackedEnv(first, EpisodeTotals(offset, options.metrics))]
         try:
             for index in range(offset + 1, offset + size):
@@ -56,44 +56,44 @@ class LocalEnvs(Envs):
         self._look()
 
     def step(self, actions: np.ndarray) -> Step:
-        size, spec = self.size, self.spec
-        rewards, valid = np.zeros(size, np.float32), self._playing
-        terminated = truncated = self._none_ended
-        after, after_mask = spec.observations.zeros(size), spec.all_legal(size)
-        write, scalars = spec.observations.write, self._scalar_actions
-        # The environment may write to the action it is given, so the record is taken first.
-        record = actions.astype(spec.actions.dtype, copy=False).tobytes()
-        width = len(record) // size
-        ended: list[int] = []
-        episodes = []
+        record = Step.blank(self.spec, self.size)
+        record.valid[:] = self._playing
+        self.step_into(actions.astype(self.spec.actions.dtype), record)
+        return record
+
+    def step_into(self, actions: np.ndarray, record: Step) -> None:
+        before, mask, rewards, terminated, truncated, after, after_mask, _, episodes = record
+        for index, array in enumerate(self.observation):
+            before[index][...] = array
+        if mask is not None and after_mask is not None:
+            mask[...], after_mask[...] = self.mask, True
+        if episodes:
+            terminated[...] = truncated[...] = False
+            episodes.clear()
+        # The environment may write to the action it is given, so its bytes are kept first.
+        taken = actions.tobytes()
+        width, finite = len(taken) // self.size, True
         for row, tracked in enumerate(self._envs):
             if tracked.idle:
                 continue
             try:
-                action = actions[row] if scalars else actions[row, ...]
-                reward, end, cut = tracked.step(action, record[row * width : (row + 1) * width])
-                write(after, row, tracked.observation)
-                if not end and (spec.mask or (tracked.info and self._late_mask_keys)):
+                action = actions[row] if self._scalar_actions else actions[row, ...]
+                reward, end, cut = tracked.step(action, taken[row * width : (row + 1) * width])
+                finite &= self.spec.observations.write(after, row, tracked.observation)
+                if not end and (mask is not None or (self._late_mask_keys and tracked.info)):
                     self._read_mask(tracked, row, after_mask)
                 tracked.totals.add(reward, tracked.info)
             except Exception as error:
                 self._blame(error, tracked.totals.env, tracked.totals.length + 1)
             rewards[row] = reward
             if end or cut:
-                if not ended:
-                    terminated, truncated = np.zeros(size, bool), np.zeros(size, bool)
                 terminated[row], truncated[row] = end, cut
-                ended.append(row)
                 episodes.append(tracked.totals.episode())
-        self._check_finite(after, self._totals)
-        step = Step(
-            self.observation, self.mask, rewards, terminated, truncated,
-            after, after_mask, valid, episodes,
-        )  # fmt: skip
+        if not finite:
+            self._check_finite(after, self._totals)
         self.observation, self.mask = after, after_mask
-        if ended:
-            self._start_again(ended)
-        return step
+        if episodes:
+            self._start_again([episode.env - self._totals[0].env for episode in episodes])
 
     def native_observations(self) -> list[Any]:
         return [tracked.observation for tracked in self._envs]

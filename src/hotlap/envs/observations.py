@@ -14,6 +14,9 @@ from hotlap.core.errors import UsageError
 Observation = tuple[np.ndarray, ...]
 Path = tuple[str | int, ...]
 
+LARGEST = 3e38
+"""Any number beyond this is infinite in float32."""
+
 MIN_IMAGE_SIDE = 36
 """The smallest picture that the convolutional encoder can read. Smaller ones are flattened."""
 
@@ -185,26 +188,23 @@ class Observations:
         return cls(fields)
 
     @functools.cached_property
-    def _plain(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The shapes and types of the commonest observations, which need no converting."""
+    def _short_vector(self) -> tuple[int, ...] | None:
+        """The shape of the commonest observations, which need no converting."""
         field = self.fields[0]
-        if field.path or not isinstance(field, Numbers) or field.dtype != "float32":
-            return []
-        return [(field.shape, np.dtype(dtype)) for dtype in (np.float32, np.float64)]
+        is_plain = isinstance(field, Numbers) and not field.path and field.dtype == "float32"
+        return field.shape if is_plain and len(field.shape) == 1 and field.shape[0] < 64 else None
 
     def zeros(self, *batch: int) -> Observation:
         return tuple([np.zeros(batch + field.stored_shape, field.dtype) for field in self.fields])
 
-    def write(self, batch: Observation, row: int, observation: Any) -> None:
-        """Copy one observation into a row of a batch."""
-        if (
-            type(observation) is np.ndarray
-            and (observation.shape, observation.dtype) in self._plain
-        ):
-            batch[0][row] = observation
-            return
+    def write(self, batch: Observation, row: int, seen: Any) -> bool:
+        """Copy one observation into a row of a batch. True if it is known to be finite."""
+        if type(seen) is np.ndarray and seen.shape == self._short_vector and seen.dtype.kind == "f":
+            batch[0][row] = seen
+            return math.hypot(*seen.tolist()) < LARGEST
         for field, array in zip(self.fields, batch, strict=True):
-            array[row] = field.convert(field.pick(observation))
+            array[row] = field.convert(field.pick(seen))
+        return False
 
     def stack(self, observations: Sequence[Any]) -> Observation:
         """Copy a sequence of single observations."""

@@ -120,8 +120,9 @@ class Source:
         self.check_args()
         env: object
         if isinstance(maker, registration.EnvSpec):
-            spec = dataclasses.replace(maker, kwargs={**maker.kwargs, **self._own_args()})
-            # The step record's own checks do the work of Gymnasium's checker.
+            # Hotlap's own checks do the work of two of Gymnasium's wrappers.
+            arguments = {**maker.kwargs, **self._own_args()}
+            spec = dataclasses.replace(maker, kwargs=arguments, order_enforce=False)
             return gym.make(spec, max_episode_steps=limit, disable_env_checker=True)
         if isinstance(maker, VectorEnv):
             if self.args:

@@ -8,8 +8,9 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from hotlap.core import seeds
 from hotlap.core.errors import UsageError
-from hotlap.envs.episodes import LARGEST, EpisodeTotals, finite_number
+from hotlap.envs.episodes import EpisodeTotals, finite_number
 from hotlap.envs.generators import Generators
+from hotlap.envs.observations import LARGEST
 from hotlap.envs.source import OLD_API
 from hotlap.envs.spec import Spec
 
@@ -63,7 +64,7 @@ class TrackedEnv:
         if len(result) != 5:
             raise UsageError(f"step() returned {len(result)} values, not five. {OLD_API}")
         self.observation, reward, terminated, truncated, self.info = result
-        if type(reward) is not float or not -LARGEST < reward < LARGEST:
+        if not (isinstance(reward, float) and -LARGEST < (reward := float(reward)) < LARGEST):
             reward = finite_number(reward, "the reward")
         if len(self.actions) < _LONGEST_RECORD:
             self.actions += record

@@ -38,7 +38,7 @@ class _Share(LocalEnvs):
     def step_and_view(self, actions: np.ndarray) -> tuple[Any, ...]:
         # The parent has the observation that was acted on. Unless an episode ended, the last
         # two values are the step's own arrays, and pickle sends those once.
-        step = self.step(actions.copy())
+        step = self.step(actions)
         return *step[2:], self.observation, self.mask
 
 

@@ -19,6 +19,7 @@ class Perceptron(eqx.Module):
     encoder: Encoder
     layers: tuple[Dense, ...]
     activation: Activation = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class Perceptron(eqx.Module):
     ) -> None:
         pairs = itertools.pairwise([encoder.size + extra, *widths])
         self.layers = tuple(Dense.new(rng, *pair, noisy) for pair in pairs)
-        self.encoder, self.activation = encoder, activation
+        self.encoder, self.activation, self.outputs = encoder, activation, widths[-1]
 
     @property
     def noise_size(self) -> int:

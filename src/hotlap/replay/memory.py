@@ -1,6 +1,5 @@
 """Windows, storage and priorities together: what a learner adds to and samples from."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,13 +44,11 @@ class ReplayMemory:
         self._highest = 1.0
         self._ranked = self._dropped = 0
 
-    def add(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> None:
-        """Take in consecutive steps of every environment."""
-        if not self._has_images:
-            self._store(steps, actions)
-            return
-        for step, action in zip(steps, actions, strict=True):
-            self._store([self.storage.number_frames(step)], [action])
+    def add(self, step: Step, action: np.ndarray) -> None:
+        """Take in the next step of every environment."""
+        step = self.storage.number_frames(step) if self._has_images else step
+        for transitions in self._windows.push(step, action):
+            self.storage.add(transitions)
 
     def cut(self, envs: np.ndarray) -> None:
         """The marked environments' episodes end here, as if by a time limit."""
@@ -64,9 +61,9 @@ class ReplayMemory:
         """With `beta`, also importance weights, of which the largest in each batch is 1."""
         storage, shares, weights = self.storage, rng.random((batches, size)), None
         if self._tree is None:
-            held = len(storage)
+            held = storage.added - storage.oldest
             slots = (shares * held).astype(np.intp)
-            if held < min(storage.added, storage.capacity):
+            if storage.oldest and held < storage.capacity:
                 slots = (slots + storage.oldest) % storage.capacity
         else:
             self._catch_up(self._tree)
@@ -101,10 +98,6 @@ class ReplayMemory:
         self._highest, self._ranked, self._dropped = saved["ranking"]
         if self._tree is not None:
             self._tree.set(np.arange(len(saved["priorities"])), saved["priorities"])
-
-    def _store(self, steps: Sequence[Step], actions: Sequence[np.ndarray]) -> None:
-        for transitions in self._windows.push(steps, actions):
-            self.storage.add(transitions)
 
     def _catch_up(self, tree: SumTree) -> None:
         """New transitions get the highest priority so far, and those that lost a frame get none."""

@@ -19,6 +19,8 @@ class Storage:
 
     def __init__(self, layout: Layout, capacity: int, under_way: int) -> None:
         self.capacity, self.added, self._layout = capacity, 0, layout
+        self.oldest = 0
+        """The number of the first transition that is still whole."""
         self._tables = layout.tables(capacity)
         self._views = layout.views(self._tables)
         self._frames = {
@@ -38,11 +40,6 @@ class Storage:
             for field in layout.images.values()
         )
 
-    @property
-    def oldest(self) -> int:
-        """The number of the first transition that is still whole."""
-        return max([0, self.added - self.capacity, *[f.lost for f in self._frames.values()]])
-
     def __len__(self) -> int:
         return self.added - self.oldest
 
@@ -51,6 +48,7 @@ class Storage:
         before, after = list(step.observation), list(step.next_observation)
         for place, frames in self._frames.items():
             before[place], after[place] = frames.number(before[place], after[place])
+            self.oldest = max(self.oldest, frames.lost)
         return step._replace(observation=tuple(before), next_observation=tuple(after))
 
     def add(self, transitions: Transitions) -> None:
@@ -59,14 +57,15 @@ class Storage:
         rows: Any = slice(start, start + count)
         if start + count > self.capacity:
             rows = np.arange(start, start + count) % self.capacity
-        for view, cell in zip(self._views, self._layout.cells(transitions), strict=True):
-            view[rows] = cell
+        for column, cell in enumerate(self._layout.cells(transitions)):
+            self._views[column][rows] = cell
         for place, frames in self._frames.items():
             before, after = transitions.observation[place], transitions.next_observation[place]
             self._numbers[place][rows] = np.stack([before, after], axis=1)
             # The later image has no frame that is older than all of the earlier one's.
             frames.lend(before, self.added + np.arange(count))
         self.added += count
+        self.oldest = max(self.oldest, self.added - self.capacity)
 
     def take(self, slots: np.ndarray) -> Arrays:
         tables = [table.take(slots, axis=0) for table in self._tables]
@@ -93,6 +92,7 @@ class Storage:
             Ring(table, self.added).fill(rows)
         for frames, own in zip(self._frames.values(), saved["frames"], strict=True):
             frames.restore(own)
+        self.oldest = max([0, self.added - self.capacity, *[f.lost for f in self._frames.values()]])
 
     @property
     def _all_tables(self) -> Arrays:

@@ -11,11 +11,18 @@ from hotlap.compute.arrays import Packing
 from hotlap.compute.devices import Placement
 from hotlap.compute.programs import CompiledCall
 from hotlap.core import seeds
-from hotlap.envs.base import Envs, Step, goes_on
+from hotlap.envs.base import Envs, Rollout, Step, goes_on
 from hotlap.roles.state import Packs, packing_of
 
-Taken = tuple[Step, np.ndarray, Any, Any, Any]
-"""A step of every environment, then as in a `Rollout`: action, held noise, carry and notes."""
+
+class Taken(NamedTuple):
+    """One step of every environment, and the rest of its row in a `Rollout`."""
+
+    step: Step
+    action: np.ndarray
+    held_noise: Any = None
+    notes: Any = None
+    carry: Any = None
 
 
 class _Query(NamedTuple):
@@ -80,9 +87,12 @@ class Actor:
 
 
 class Collector(Actor):
-    """An actor with environments to train on. `branch` tells one worker's noise from another's."""
+    """An actor with environments to train on. It writes each turn's steps over its `rollout`."""
 
-    def __init__(self, algo: Algorithm, model: Any, envs: Envs, seed: int, *branch: int) -> None:
+    def __init__(
+        self, algo: Algorithm, model: Any, envs: Envs, length: int, seed: int, *branch: int
+    ) -> None:
+        """`branch` tells one worker's noise from another's."""
         super().__init__(algo, model, seeds.generator(seed, "explore", *branch), envs.size)
         self.envs, self._seed, spare = envs, seed, np.random.default_rng(0)
         held = algo.held_noise(spare, model, envs.size)
@@ -90,23 +100,40 @@ class Collector(Actor):
         example = envs.observation, envs.mask, self.carry, noise if held is None else (noise, held)
         self._act = self._compiled("act_and_note", *example)
         action, _, notes = self._act(*example)
-        self.example: Taken = Step.blank(envs.spec, envs.size), action, held, self.carry, notes
+        chosen = action, held, notes, self.carry
+        chosen = jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), chosen)
+        steps = Step.blank(envs.spec, length, envs.size)
+        leaves, structure = jax.tree.flatten(Taken(steps, *chosen))
+        self._rows = [structure.unflatten(row) for row in zip(*leaves, strict=True)]
+        shared = {name: getattr(steps, name) for name in Rollout._fields if name in Step._fields}
+        action, held, notes, _ = chosen
+        self.rollout = Rollout(
+            **shared, action=action, held_noise=held, carry=self._rows[0].carry, notes=notes
+        )
 
     def collect(self, length: int, rates: Mapping[str, float], at_random: bool) -> Iterator[Taken]:
         """`length` steps of every environment; or one, with random legal actions."""
-        envs, act, decode = self.envs, self._act, self.envs.spec.actions.decode
+        envs, act, decode = self.envs, self._act.run, self.envs.spec.actions.decode
         if at_random:
-            action = envs.spec.actions.random(self.rng, envs.size, envs.mask)
-            yield envs.step(decode(action)), action, None, None, None
+            row = self._rows[0]
+            row.action[...] = envs.spec.actions.random(self.rng, envs.size, envs.mask)
+            envs.step_into(decode(row.action), row.step)
+            yield row
             return
         held = self._algo.held_noise(self.rng, self._model, envs.size)
-        for noise in self.noise(rates, length, envs.size):
-            carry = self.carry
-            action, self.carry, notes = act(
-                envs.observation, envs.mask, carry, noise if held is None else (noise, held)
-            )
-            self.observe(step := envs.step(decode(action)))
-            yield step, action, held, carry, notes
+        if held is not None:
+            self.rollout.held_noise[...] = held
+        for index, noise in enumerate(self.noise(rates, length, envs.size)):
+            step, action, _, notes, carry = row = self._rows[index]
+            results = act((*envs.observation, envs.mask, self.carry, noise, held))
+            action[...] = results[0]
+            if notes is not None:
+                notes[...] = results[-1]
+            envs.step_into(decode(action), step)
+            if carry is not None:
+                carry[...], self.carry = self.carry, results[1]
+                self.observe(step)
+            yield row
 
     def save(self) -> dict[str, Any]:
         state = {"random_state": self.rng.bit_generator.state, "carry": self.carry}

@@ -39,12 +39,11 @@ class ReplayBuffer(Buffer):
         return Sampled(self._layout, self._layout.zeros(*shape), weights)
 
     def add(self, taken: Iterable[Taken]) -> list[Episode]:
-        steps, actions, *_ = zip(*taken, strict=True)
         data, episodes = self._data, []
         with self.lock:
-            self.memory.add(steps, actions)
             before = max(self.steps, data.learning_starts)
-            for step in steps:
+            for step, action, _, _, _ in taken:
+                self.memory.add(step, action)
                 self.steps += step.valid.tobytes().count(1)
                 episodes += step.episodes
             if self.steps > before:
@@ -78,10 +77,10 @@ class ReplayBuffer(Buffer):
         self._count()
 
     def _count(self) -> None:
-        every = self._data.train_freq
+        every, storage = self._data.train_freq, self.memory.storage
         self.turn = -((self.steps % every - every) // self.envs)
         self.warming_up = self.steps < self._data.learning_starts
-        self.is_due = self.owed >= self.size and len(self.memory.storage) > 0
+        self.is_due = self.owed >= self.size and storage.added > storage.oldest
 
 
 def replay_bytes(algo: Algorithm, spec: Spec, envs: int) -> int:

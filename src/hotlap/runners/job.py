@@ -60,14 +60,13 @@ class Job:
         """`branch` tells one worker's random numbers from another's."""
         algo, data, seed = self.algo, self.algo.data(), self.run.seed
         placed = jax.device_put(model, actor_device or placement.device)
-        actor = Collector(algo, placed, envs, seed, *branch)
         buffer: Buffer
         if isinstance(data, Replay):
             buffer = ReplayBuffer(data, self.spec, envs.size)
+            actor = Collector(algo, placed, envs, buffer.turn, seed, *branch)
         else:
-            buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(
-                data.length, actor.example
-            )
+            actor = Collector(algo, placed, envs, data.length, seed, *branch)
+            buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(actor.rollout)
         method = "contribute" if algo.asynchronous and self.run.is_distributed else "update"
         rng = seeds.generator(seed, "shuffle", *branch)
         return actor, buffer, Learner(algo, model, placement, buffer, rng, method, across)

@@ -44,6 +44,10 @@ def maximum(x: Vector, y: Any, beats: Any = gt) -> Vector:
 minimum = functools.partial(maximum, beats=lt)
 
 
+def reciprocal(x: Vector) -> Vector:
+    return div(x.like(1), x)
+
+
 def _clip(x: Vector, low: float, high: float) -> Vector:
     x = lt(x, low).select(x.like(low), x)
     return gt(x, high).select(x.like(high), x)
@@ -98,7 +102,7 @@ def convert(x: Vector, dtype: str) -> Vector:
 
 def integer_pow(x: Vector, y: int) -> Vector:
     product = functools.reduce(mul, [x] * abs(y), x.like(1))
-    return product if y >= 0 else div(x.like(1), product)
+    return product if y >= 0 else reciprocal(product)
 
 
 def select_n(which: Vector, *cases: Vector) -> Vector:
@@ -122,9 +126,9 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "clamp": lambda low, x, high: minimum(maximum(x, low), high),
     "square": lambda x: mul(x, x),
     "sqrt": lambda x: x.call("sqrt"),
-    "rsqrt": lambda x: div(x.like(1), x.call("sqrt")),
+    "rsqrt": lambda x: reciprocal(x.call("sqrt")),
     "log": lambda x: x.call("log"),
     "pow": lambda x, y: x.call("pow", convert(y, "float32")),
-    "logistic": lambda x: div(x.like(1), add(exp(mul(x, -1)), 1)),
+    "logistic": lambda x: reciprocal(add(exp(mul(x, -1)), 1)),
     "is_finite": lambda x: lt(x.call("fabs"), math.inf),
 }

@@ -16,18 +16,20 @@ from hotlap.compute.native import elementwise
 from hotlap.compute.native.elementwise import OPERATIONS
 from hotlap.compute.native.ir import TYPES, Unsupported
 from hotlap.compute.native.kernels import Kernels
-from hotlap.compute.native.tensors import Expression, Shape, Tensor, View
+from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 _REDUCTIONS |= {"reduce_or": "or", "reduce_and": "and"}
 
+_FEW = 256
+
 
 class Lowering:
     def __init__(self) -> None:
         self.kernels = Kernels()
-        self._memory, self._view = self.kernels.memory, self.kernels.in_memory
+        self._memory = self.kernels.memory
         self._primitives = Primitives(self)
 
     def run(self, traced: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -39,7 +41,7 @@ class Lowering:
         def define(variables: Sequence[Any], tensors: Sequence[Tensor]) -> None:
             for variable, x in zip(variables, tensors, strict=True):
                 if uses[variable]:
-                    values[variable] = self._view(x) if uses[variable] > 1 else x
+                    values[variable] = x if uses[variable] == 1 or _is_cheap(x) else self.view(x)
 
         def read(variable: Any) -> Tensor:
             if isinstance(variable, Literal):
@@ -54,19 +56,22 @@ class Lowering:
             define(equation.outvars, self._lower(equation, list(map(read, equation.invars))))
         return list(map(read, jaxpr.outvars))
 
-    def assign(self, places: Sequence[View], values: Sequence[Tensor]) -> None:
+    def assign(self, places: Sequence[View], values: Sequence[Any]) -> None:
         """All at once: no place is written while a value may still need what it holds."""
-        written = {place.allocation for place in places}
-        moves = [
-            (
-                place,
-                x if isinstance(x, View) and x.allocation not in written else self.kernels.copy(x),
-            )
-            for place, x in zip(places, values, strict=True)
-            if x != place
-        ]
+        written, moves = {place.allocation for place in places}, []
+        for whole, value in zip(places, values, strict=True):
+            for place, x in value.into(whole) if isinstance(value, Joined) else [(whole, value)]:
+                if x != place:
+                    is_safe = isinstance(x, View) and x.allocation not in written
+                    moves.append((place, x if is_safe else self.kernels.copy(x)))
         for place, x in moves:
             self.kernels.write(place, x)
+
+    def view(self, x: Any) -> View:
+        if isinstance(x, Joined):
+            self.assign([out := self._memory.allocate(x.shape, x.dtype)], [x])
+            return out
+        return self.kernels.in_memory(x)
 
     def _lower(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
         name, params = equation.primitive.name, equation.params
@@ -78,19 +83,33 @@ class Lowering:
         if name in _CALLS:
             return self.run(params[_CALLS[name]], operands)
         shape, dtype = results[0].shape, str(results[0].dtype)
+        operands = [self.view(x) if isinstance(x, Joined) else x for x in operands]
+        if name == "div" and math.prod(operands[1].shape) == 1 and math.prod(shape) > _FEW:
+            # One division in place of thousands, as Adam would have.
+            inverse = Expression(elementwise.reciprocal, operands[1:], operands[1].shape, dtype)
+            name, operands[1] = "mul", inverse
         if name in _REDUCTIONS:
             return [self._primitives.reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if operation := _elementwise(name, params, dtype):
             return [Expression(operation, [self._spread(x, shape) for x in operands], shape, dtype)]
         if name not in vars(Primitives):
             raise Unsupported(name)
-        found = getattr(self._primitives, name)(results, *map(self._view, operands), **params)
+        found = getattr(self._primitives, name)(results, *map(self.view, operands), **params)
         return found if equation.primitive.multiple_results else [found]
 
     def _spread(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
             return x
-        return self._view(x).with_axes(range(len(shape)) if x.shape else [None] * len(shape), shape)
+        return self.view(x).with_axes(range(len(shape)) if x.shape else [None] * len(shape), shape)
+
+
+def _is_cheap(x: Any) -> bool:
+    """Whether working it out at each use costs less than keeping it, as for adding a bias."""
+    if not isinstance(x, Expression) or x.operation not in (elementwise.add, elementwise.mul):
+        return False
+    return all(isinstance(part, View) for part in x.operands) and any(
+        isinstance(part, View) and 0 in part.strides for part in x.operands
+    )
 
 
 def _elementwise(name: str, params: Any, dtype: str) -> Any:
@@ -136,22 +155,17 @@ class Primitives:
         return x.window(start_indices, results[0].shape, strides)
 
     def split(self, _: Any, x: View, sizes: Sequence[int], axis: int) -> list[View]:
-        starts = itertools.accumulate(map(int, sizes), initial=0)
-        return [x.part(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
+        return x.split(sizes, axis)
 
     def unstack(self, _: Any, x: View, axis: int) -> list[View]:
         return [x.part(axis, row, 1).row(self._main, 0, axis) for row in range(x.shape[axis])]
 
-    def concatenate(self, results: Any, *parts: View, dimension: int) -> View:
-        out = self._new(results[0])
-        places = self.split(None, out, [part.shape[dimension] for part in parts], dimension)
-        self._lowering.assign(places, parts)
-        return out
+    def concatenate(self, results: Any, *parts: View, dimension: int) -> Joined:
+        return Joined(parts, dimension, results[0].shape, parts[0].dtype)
 
-    def stack(self, results: Any, *parts: View, axis: int) -> View:
-        out = self._new(results[0])
-        self._lowering.assign(self.unstack(None, out, axis), parts)
-        return out
+    def stack(self, results: Any, *parts: View, axis: int) -> Joined:
+        axes = [*range(axis), None, *range(axis, len(parts[0].shape))]
+        return self.concatenate(results, *(x.with_axes(axes) for x in parts), dimension=axis)
 
     def pad(self, results: Any, x: View, fill: View, padding_config: Any) -> View:
         if np.min(padding_config) < 0:
@@ -222,13 +236,18 @@ class Primitives:
         for label, branch in zip(labels, branches, strict=True):
             main.enter(label, leave)
             for out, x in zip(outs, self._lowering.run(branch, operands), strict=True):
-                self._kernels.write(out, x)
+                self._kernels.write(out, self._lowering.view(x) if isinstance(x, Joined) else x)
             leave = f"br label %{end}"
         main.enter(end, leave)
         return outs
 
     def scan(self, results: Any, *operands: View, jaxpr: Any, length: int, **params: Any) -> Any:
         main, fixed, carries = self._main, params["num_consts"], params["num_carry"]
+        if length == 1:
+            rows = [x.row(main, 0) for x in operands[fixed + carries :]]
+            found = self._lowering.run(jaxpr, [*operands[: fixed + carries], *rows])
+            once = map(self._lowering.view, found[carries:])
+            return [*found[:carries], *(x.with_axes([None, *range(len(x.shape))]) for x in once)]
         carried = list(map(self._kernels.copy, operands[fixed : fixed + carries]))
         stacked = list(map(self._new, results[carries:]))
 

@@ -63,11 +63,14 @@ class NativeProgram:
     def load(self, position: int, array: Any) -> None:
         self.state[position][...] = array
 
-    def __call__(self, arguments: Sequence[Any]) -> list[np.ndarray]:
-        for place, argument in zip(self._arguments, arguments, strict=True):
-            place[...] = argument
+    def run(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        position = 0
+        for argument in arguments:
+            if argument is not None:
+                self._arguments[position][...] = argument
+                position += 1
         self._run()
-        return [*map(np.ndarray.copy, self._outputs)]
+        return self._outputs
 
     def _array(self, view: View) -> np.ndarray:
         return np.ndarray(view.shape, view.dtype, self._block, view.offset)
@@ -79,7 +82,7 @@ def _assemble(kernels: Kernels) -> Any:
     triple = llvm.get_process_triple()
     functions = {**kernels.names, kernels.main.text(): "main"}
     entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
-    parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
+    parts = [f"define void @{name}{text}" for text, name in functions.items()]
     parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
     module = llvm.parse_assembly("\n".join(parts))
     module.verify()

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -64,6 +65,10 @@ class View:
         starts[axis], shape[axis] = start, size
         return self.window(starts, tuple(shape))
 
+    def split(self, sizes: Sequence[int], axis: int) -> list["View"]:
+        starts = itertools.accumulate(map(int, sizes), initial=0)
+        return [self.part(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
+
     def row(self, main: Function, index: Any, axis: int = 0) -> "View":
         """At an index that is known only when the program runs."""
         rest = self.with_axes([other for other in range(len(self.shape)) if other != axis])
@@ -120,6 +125,20 @@ class Expression:
 
 
 Tensor = View | Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joined:
+    """Views end to end along `axis`, which are copied only once it is known where to."""
+
+    parts: Sequence[View]
+    axis: int
+    shape: Shape
+    dtype: str
+
+    def into(self, out: View) -> list[tuple[View, View]]:
+        places = out.split([part.shape[self.axis] for part in self.parts], self.axis)
+        return list(zip(places, self.parts, strict=True))
 
 
 class Memory:

@@ -1,0 +1,65 @@
+"""An update gives the same result however it is shared out."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import hotlap
+from hotlap.algos.across import ALONE, Across
+from hotlap.nets.statistics import Moments
+
+from helpers import learning_rows, opened, rollouts, train, weights
+from toy_envs import Counter
+
+ACROSS = Across(lambda tree: jax.lax.psum(tree, "learner"))
+
+
+def on_each_learner(function, *arguments):
+    return jax.vmap(function, axis_name="learner")(*map(np.float32, arguments))
+
+
+def test_a_mean_across_learners_is_weighted_by_their_samples():
+    assert on_each_learner(ACROSS.mean, [4, 8, 99], [1, 3, 0]).tolist() == [7, 7, 7]
+
+
+def test_pooled_moments_are_those_of_all_the_samples():
+    x, valid = 1000 + np.float32([[1, 2, 9], [5, 7, 3]]), np.array([[1, 1, 0], [1, 1, 1]], bool)
+    pooled = on_each_learner(lambda x, valid: ACROSS.pool(Moments.of(x, valid > 0)), x, valid)
+    np.testing.assert_allclose([part[1] for part in pooled], [1003.6, 4.64, 5], rtol=1e-4)
+
+
+def test_absorbing_two_workers_contributions_is_one_update_on_both_their_rollouts():
+    envs, rates = opened("CartPole-v1", 2), {"learning_rate": 0.01, "ent_coef": 0.01}
+    algo = hotlap.A3C(norm_obs=False, norm_reward=False, hidden=[3]).fit(envs.spec, 2, set())
+    model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
+    both = next(rollouts(algo, model, envs))
+    both.valid[4:, 0] = False
+
+    def run(method, batch, size):
+        arguments = algo.init(model, size), batch, algo.minibatches(None, size), rates
+        return jax.jit(lambda *arguments: method(*arguments, ALONE))(*arguments)
+
+    halves = (jax.tree.map(lambda x, i=i: x[:, i : i + 1], both) for i in range(2))
+    rows = np.stack([run(algo.contribute, half, 1).output for half in halves])
+    shared, alone = run(algo.absorb, rows, 2).state, run(algo.update, both, 2).state
+    for found, wanted in zip(*(jax.tree.leaves(x.optimiser) for x in (shared, alone)), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-8)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tied(hotlap.PPO):
+    """Its actor's step reads the critic, which another thread trains."""
+
+    def apply(self, state, grads, rates):
+        scale = 1 + 100 * abs(state.model.networks.critic.head.bias[0])
+        return super().apply(state, grads, rates | {"learning_rate": 1e-3 * scale})
+
+
+@pytest.mark.parametrize("algo", [hotlap.PPO, Tied])
+def test_a_thread_each_for_actor_and_critic_changes_no_result(algo, tmp_path):
+    one, two = (train(Counter, tmp_path / str(n), algo, threads=n, batch_size=8) for n in (1, 2))
+    assert learning_rows(one) == [pytest.approx(row, abs=1e-6) for row in learning_rows(two)]
+    for name, array in weights(one).items():
+        np.testing.assert_allclose(weights(two)[name], array, atol=1e-6, err_msg=name)

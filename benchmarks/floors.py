@@ -17,19 +17,19 @@ import gymnasium as gym
 import harness
 import jax
 import numpy as np
-from hotlap.agents.compiled import Bound
-from hotlap.agents.learner import Learner
 from workloads import WORKLOADS
 
 import hotlap
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.pool import PoolEnvs
 from hotlap.replay.memory import ReplayMemory
+from hotlap.roles.actor import Collector
+from hotlap.roles.learner import Learner
 
 PARTS = {
-    "environment": [(LocalEnvs, "step"), (PoolEnvs, "step")],
-    "acting": [(Bound, "__call__"), (Bound, "use")],
-    "replay": [(ReplayMemory, "add"), (ReplayMemory, "sample"), (ReplayMemory, "prioritize")],
+    "environment": [(LocalEnvs, "step_into"), (PoolEnvs, "step")],
+    "acting": [(Collector, "use")],
+    "replay": [(ReplayMemory, "add")],
     "update": [(Learner, "learn")],
 }
 
@@ -38,9 +38,9 @@ def dense(*widths):
     return sum(a * b for a, b in itertools.pairwise(widths))
 
 
-def td3(batch, *hidden):
+def td3(batch, *hidden, inputs=17, actions=6):
     """Targets, both critics' gradients, and the actor's at every second update."""
-    actor, critic = dense(17, *hidden, 6), dense(23, *hidden, 1)
+    actor, critic = dense(inputs, *hidden, actions), dense(inputs + actions, *hidden, 1)
     return actor + batch * (actor + 8 * critic + (3 * actor + 2 * critic) / 2)
 
 
@@ -59,6 +59,7 @@ MULTIPLICATIONS = {
     "W7": _NATURE + 4 * (3 * _NATURE - _FIRST),
     "W8": _NATURE + 32 / 4 * (4 * _NATURE - _FIRST),
     "W10": _CARTPOLE * (1 + 3),
+    "W11": td3(100, 64, 64, inputs=3, actions=1),
 }
 
 
@@ -108,6 +109,14 @@ def split(workload):
 
         return call
 
+    compiled = Collector._compiled
+
+    def timed_acting(*arguments):
+        call = compiled(*arguments)
+        call.run = timed("acting", call.run)
+        return call
+
+    Collector._compiled = timed_acting
     for part, methods in PARTS.items():
         for cls, name in methods:
             setattr(cls, name, timed(part, getattr(cls, name)))

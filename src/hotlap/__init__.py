@@ -37,57 +37,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "A3C",
-    "DQN",
-    "PPO",
-    "SAC",
-    "TD3",
-    "Agent",
-    "Event",
-    "HotlapError",
-    "Interrupted",
-    "OffPolicy",
-    "OnPolicy",
-    "Policy",
-    "Rate",
-    "Run",
-    "RunError",
-    "Scores",
-    "UsageError",
-    "check",
-    "evaluate",
-    "export",
-    "load",
-    "play",
-    "plot",
-    "resume",
-    "setting",
-    "train",
-]
-
 _HOMES = {
-    "A3C": "algos.a3c",
-    "DQN": "algos.dqn",
-    "PPO": "algos.ppo",
-    "SAC": "algos.sac",
-    "TD3": "algos.td3",
-    "Agent": "api.agent",
-    "Event": "monitor.events",
-    "OffPolicy": "algos.off_policy",
-    "OnPolicy": "algos.on_policy",
-    "Policy": "policy.policy",
-    "Run": "api.session",
-    "Scores": "policy.scores",
-    "check": "api.check",
-    "evaluate": "api.evaluate",
-    "export": "api.export",
-    "load": "api.load",
-    "play": "api.play",
-    "plot": "api.plot",
-    "resume": "api.resume",
-    "train": "api.train",
+    **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "PPO", "SAC", "TD3")},
+    **{name: f"api.{name}" for name in ("check", "evaluate", "export", "load", "play", "plot")},
+    **{"resume": "api.resume", "train": "api.train", "Agent": "api.agent", "Run": "api.session"},
+    **{"OffPolicy": "algos.off_policy", "OnPolicy": "algos.on_policy", "Event": "monitor.events"},
+    **{"Policy": "policy.policy", "Scores": "policy.scores"},
 }
+
+__all__ = [
+    "A3C", "DQN", "PPO", "SAC", "TD3", "Agent", "Event", "HotlapError", "Interrupted", "OffPolicy",
+    "OnPolicy", "Policy", "Rate", "Run", "RunError", "Scores", "UsageError", "check", "evaluate",
+    "export", "load", "play", "plot", "resume", "setting", "train",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -36,7 +36,22 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize(
-    "name", "tanh exp expm1 log log1p sqrt rsqrt logistic sign abs neg square is_finite".split()
+    "name",
+    [
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "logistic",
+        "sign",
+        "abs",
+        "neg",
+        "square",
+        "is_finite",
+    ],
 )
 def test_a_function_is_right_to_the_last_digits_and_at_its_edges(name):
     x = np.concatenate([EDGES, np.linspace(-12, 12, 999, dtype=np.float32)])

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hotlap.api.plan import Plan, make_plan
+from hotlap.api.plan import Plan, Request, make_plan
 from hotlap.api.session import Run
 from hotlap.core import seeds
 from hotlap.envs import resolving
@@ -26,26 +26,23 @@ def require_alike(first: Plan, stages: Sequence[EnvLike]) -> None:
     """Look at every stage now, so that none is refused after hours of training."""
     config, specs = first.as_config(), []
     for stage in stages:
-        plan = make_plan(
-            config, None, env=stage, algo=type(first.algo), network=first.network, preset=None,
-            settings={}, env_args=None, eval_env_args=None,
-        )  # fmt: skip
+        plan = make_plan(config, None, Request(stage, type(first.algo), first.network))
         with open_envs(plan.source, 1, Options(plan.run.mask)) as envs:
             envs.reset(seeds.env_seeds(plan.run.seed, "train", envs.size))
             specs.append(envs.spec)
         specs[0].require(specs[-1], first.source.label, plan.source.label)
 
 
-def start(train: Train, stages: Sequence[EnvLike], out: PathLike | None, **options: Any) -> Run:
+def start(train: Train, stages: Sequence[EnvLike], out: PathLike | None, options: Any) -> Run:
     started, found = time.perf_counter(), [resolving.resolve(stage) for stage in stages]
     with RunFolder.new(out, f"{found[0].label}-curriculum") as folder:
         series = Series(folder.path, stages=[source.name for source in found])
         with series.written(), series.as_one():
-            first = train(stages[0], out=series.folders[0], **options)
+            first = train(out=series.folders[0], **options)
             return _finish(train, series, stages, options, first, started)
 
 
-def go_on(train: Train, resume: Train, series: Series, **options: Any) -> Run:
+def go_on(train: Train, resume: Train, series: Series, options: Any) -> Run:
     """A change of settings holds for the stage under way, and for those after it."""
     started = time.perf_counter()
     with RunFolder(series.path).locked(), series.as_one():

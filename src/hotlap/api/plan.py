@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Mapping, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
@@ -100,19 +100,21 @@ class Plan:
         )
 
 
-def make_plan(
-    file: Config,
-    folder: Path | None,
-    *,
-    env: EnvLike | None,
-    algo: code.AlgoLike | None,
-    network: code.NetworkLike | None,
-    preset: str | None,
-    settings: Mapping[str, Any],
-    env_args: Mapping[str, Any] | None,
-    eval_env_args: Mapping[str, Any] | None,
-) -> Plan:
+class Request(NamedTuple):
+    """What the arguments of a call ask for, over what a file says."""
+
+    env: EnvLike | None
+    algo: code.AlgoLike | None
+    network: code.NetworkLike | None
+    preset: str | None = None
+    set: Mapping[str, Any] = {}
+    env_args: Mapping[str, Any] | None = None
+    eval_env_args: Mapping[str, Any] | None = None
+
+
+def make_plan(file: Config, folder: Path | None, request: Request) -> Plan:
     """`folder` is the run that `file` belongs to, if any: no code in it is imported."""
+    env, algo, network, preset, settings, env_args, eval_env_args = request
     source = source_of(env, file, folder)
     preset = preset or file.preset
     if isinstance(algo, Algorithm):
@@ -142,6 +144,12 @@ def make_plan(
         inherited=inherited,
         given=given.keys() - inherited | ({"eval_env_args"} if eval_args else set()),
     )
+
+
+def plan_to_resume(file: Config, folder: Path, request: Request) -> Plan:
+    """A run's file has all that its preset gave it."""
+    plan = make_plan(file, folder, request._replace(preset="none"))
+    return dataclasses.replace(plan, preset=file.preset or "none")
 
 
 def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:

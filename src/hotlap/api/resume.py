@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotlap.api import code, curriculum
-from hotlap.api.plan import Plan, make_plan, split_settings
-from hotlap.api.series import LaunchOptions, go_on
-from hotlap.api.session import Run, Session
+from hotlap.api.plan import Plan, Request, plan_to_resume, split_settings
+from hotlap.api.series import go_on, resume_arguments
+from hotlap.api.session import LaunchOptions, Run, Session
 from hotlap.api.start import Origin
 from hotlap.api.train import merge_settings, train
 from hotlap.core import schedules, terminal
@@ -50,18 +50,17 @@ def resume(
     """
     started = time.perf_counter()
     changes = merge_settings({"steps": steps}, set, settings)
-    callbacks, series = events.as_list(callback), Series.at(RunFolder(run).path)
+    request = Request(env, algo, network, None, changes, env_args, eval_env_args)
+    launch = LaunchOptions(address, quiet, events.as_list(callback))
+    series = Series.at(RunFolder(run).path)
     if jobs is not None and not (series and series.seeds):
         raise UsageError(f"--jobs is for a folder of several seeds, which {run} is not.")
     if series and series.begun:
         if out is not None or (env is not None and series.stages):
             raise UsageError(f"{run} holds several runs. For that flag, name one of them.")
-        options: dict[str, Any] = {"env": env, "env_args": env_args, "eval_env_args": eval_env_args}
-        options |= {"set": changes, "algo": algo, "network": network}
         if series.seeds:
-            return go_on(resume, series, options, LaunchOptions(jobs, address, quiet, callbacks))
-        options |= {"address": address, "quiet": quiet, "callback": callbacks}
-        return curriculum.go_on(train, resume, series, **options)
+            return go_on(resume, series, request, launch, jobs)
+        return curriculum.go_on(train, resume, series, resume_arguments(request, launch))
     folder = RunFolder.existing(run)
     fork = None if out is None else RunFolder(out)
     if fork:
@@ -77,20 +76,9 @@ def resume(
         cls = code.recorded_class(algo, file)
         old_algo, old_run = split_settings(cls, file.settings)
         before = old_run.as_dict() | old_algo.as_dict()
-        plan = make_plan(
-            file,
-            folder.path,
-            env=env,
-            algo=cls,
-            network=network,
-            preset="none",
-            settings=changes,
-            env_args=env_args,
-            eval_env_args=eval_env_args,
-        )
-        plan = dataclasses.replace(plan, preset=file.preset or "none")
+        plan = plan_to_resume(file, folder.path, request._replace(algo=cls))
         _refuse_fixed(plan, before)
-        session = Session(plan, address, stack, quiet)
+        session = Session(plan, launch, stack)
         # The same command, repeated after each pre-emption, must not start a schedule again.
         rates = session.plan.algo.rates()
         kept = {
@@ -129,7 +117,7 @@ def resume(
             terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
         elif step >= plan.run.steps:
             terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
-        return session.run(target, started, callbacks)
+        return session.run(target, started)
 
 
 def _starting_point(folder: RunFolder) -> Checkpoint | None:

@@ -7,21 +7,20 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hotlap.api import environments, plot
-from hotlap.api.plan import Plan, make_plan
-from hotlap.api.session import Run
+from hotlap.api.plan import Plan, Request, plan_to_resume
+from hotlap.api.session import LaunchOptions, Run
 from hotlap.api.start import Origin, begin
 from hotlap.core import extras, limits, machine, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.settings import Declared
-from hotlap.monitor.events import Callback
 from hotlap.roles.replay_buffer import replay_bytes
 from hotlap.runners import jobs as running
 from hotlap.runs import config as configs
 from hotlap.runs import logs
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 from hotlap.runs.series import Series
 
 _PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
@@ -30,53 +29,43 @@ _PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
 _SECONDS_BETWEEN_LINES = 10
 
 
-class LaunchOptions(NamedTuple):
-    """How the runs are carried out, which changes nothing that they learn."""
-
-    jobs: int | str | None
-    address: str | None
-    quiet: bool
-    callbacks: Sequence[Callback]
-
-
 def start(
-    plan: Plan, origin: Origin | None, count: Any, out: PathLike | None, launch: LaunchOptions
+    plan: Plan, origin: Origin | None, launch: LaunchOptions, out: Any, count: Any, jobs: Any
 ) -> Run:
     seeds = list(range(plan.run.seed, plan.run.seed + _count("seeds", count)))
-    scheduler = _SeedScheduler(plan, len(seeds), launch)
+    scheduler = _SeedScheduler(plan, len(seeds), launch, jobs)
     with RunFolder.new(out, plan.title) as folder:
         series = Series(folder.path, seeds=seeds)
         with series.written():
             return scheduler.run(series, [scheduler.beginning(seed, origin) for seed in seeds])
 
 
-def go_on(
-    resume: Callable[..., Run], series: Series, options: Mapping[str, Any], launch: LaunchOptions
-) -> Run:
+def go_on(resume: Any, series: Series, request: Request, launch: LaunchOptions, jobs: Any) -> Run:
     """The seeds that have not begun take the settings of the first that has."""
     with RunFolder(series.path).locked():
-        first, named = RunFolder(series.begun[0]), {k: v for k, v in options.items() if k != "set"}
-        file, record = configs.read_run(first.config)
-        plan = make_plan(file, series.path, preset="none", settings=options["set"], **named)
-        plan = dataclasses.replace(plan, preset=file.preset or "none")
-        scheduler = _SeedScheduler(plan, len(series.seeds), launch)
-        code = {"env": scheduler.plan.source, "algo": type(plan.algo), "network": plan.network}
-        again = functools.partial(_resume, resume, {**options, **code, **scheduler.options})
+        file, record = configs.read_run(RunFolder(series.begun[0]).config)
+        plan = plan_to_resume(file, series.path, request)
+        scheduler = _SeedScheduler(plan, len(series.seeds), launch, jobs)
+        source: Any = scheduler.plan.source
+        request = request._replace(env=source, algo=type(plan.algo), network=plan.network)
+        again = functools.partial(_resume, resume, resume_arguments(request, scheduler.each))
         works = [
-            again
-            if folder in series.begun
-            else scheduler.beginning(seed, Origin.recorded_in(record))
-            for seed, folder in zip(series.seeds, series.folders, strict=True)
+            again if out in series.begun else scheduler.beginning(seed, Origin.recorded_in(record))
+            for seed, out in zip(series.seeds, series.folders, strict=True)
         ]
         return scheduler.run(series, works)
 
 
-def _begin(plan: Plan, origin: Any, options: Mapping[str, Any], out: Path, more: Any) -> Run:
-    address, quiet, callbacks = (options[name] for name in ("address", "quiet", "callback"))
-    return begin(plan, origin, out, address=address, quiet=quiet, callbacks=[*callbacks, *more])
+def resume_arguments(request: Request, launch: LaunchOptions) -> dict[str, Any]:
+    return {k: v for k, v in request._asdict().items() if k != "preset"} | launch._asdict()
 
 
-def _resume(resume: Callable[..., Run], options: Mapping[str, Any], out: Path, more: Any) -> Run:
+def _begin(plan: Plan, origin: Any, launch: LaunchOptions, out: Path, more: Any) -> Run:
+    launch = launch._replace(callback=[*launch.callback, *more])
+    return begin(plan, origin, launch, out, time.perf_counter())
+
+
+def _resume(resume: Any, options: Mapping[str, Any], out: Path, more: Any) -> Run:
     return resume(out, **{**options, "callback": [*options["callback"], *more]})
 
 
@@ -87,7 +76,7 @@ def _count(name: str, given: Any) -> int:
 class _SeedScheduler:
     """The runs are here one after another, in processes, or on the nodes of a cluster."""
 
-    def __init__(self, plan: Plan, count: int, launch: LaunchOptions) -> None:
+    def __init__(self, plan: Plan, count: int, launch: LaunchOptions, jobs: Any) -> None:
         if plan.source.is_instance:
             raise UsageError(
                 "Each seed needs its own environments. Give a function that builds them."
@@ -103,18 +92,15 @@ class _SeedScheduler:
         if plan.run.device != "cpu" and (free := machine.free_gpu_memory()) is not None:
             room.append(free // _GPU_BYTES)
         fitting = count if self._on_nodes else max(min(room), 1)
-        self._jobs = min(fitting if launch.jobs is None else _count("jobs", launch.jobs), count)
+        self._jobs = min(fitting if jobs is None else _count("jobs", jobs), count)
         self._here = self._jobs == 1 and not self._on_nodes
         self.plan = dataclasses.replace(plan, source=plan.source.portable(self._on_nodes))
-        self.options = {
-            "address": None if self._on_nodes else launch.address,
-            "quiet": launch.quiet or not self._here,
-            "callback": launch.callbacks,
-        }
+        address = None if self._on_nodes else launch.address
+        self.each = launch._replace(address=address, quiet=launch.quiet or not self._here)
 
     def beginning(self, seed: int, origin: Origin | None) -> running.Work:
         plan = dataclasses.replace(self.plan, run=dataclasses.replace(self.plan.run, seed=seed))
-        return functools.partial(_begin, plan, origin, self.options)
+        return functools.partial(_begin, plan, origin, self.each)
 
     def run(self, series: Series, works: Sequence[running.Work]) -> Run:
         by_folder = dict(zip(series.folders, works, strict=True))

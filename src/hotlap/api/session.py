@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotlap.api import environments, plot
 from hotlap.api.plan import Plan
@@ -50,17 +50,23 @@ class Run:
         return str(self.out)
 
 
+class LaunchOptions(NamedTuple):
+    """How runs are carried out, which changes nothing that they learn."""
+
+    address: str | None
+    quiet: bool
+    callback: Sequence[Callback]
+
+
 class Session:
     """The environments and the compiled runner of one call to `train` or `resume`."""
 
-    def __init__(
-        self, plan: Plan, address: str | None, stack: contextlib.ExitStack, quiet: bool
-    ) -> None:
-        if address and plan.run.runner != "ray":
+    def __init__(self, plan: Plan, launch: LaunchOptions, stack: contextlib.ExitStack) -> None:
+        (self._address, self._quiet, self._callbacks), self._stack = launch, stack
+        if self._address and plan.run.runner != "ray":
             raise UsageError(
                 f"--address is for the ray runner, and this run's is {plan.run.runner}."
             )
-        self._address, self._stack, self._quiet = address, stack, quiet
         self.plan, self.spec, self._envs = environments.open_for_training(plan, stack)
 
     @garbage.uncollected()
@@ -110,11 +116,11 @@ class Session:
         warnings = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
         return warnings + ["it runs on a GPU"] * (self._place.device.platform != "cpu")
 
-    def run(self, folder: RunFolder, started: float, callbacks: Sequence[Callback]) -> Run:
+    def run(self, folder: RunFolder, started: float) -> Run:
         monitor = self._monitor
         if not self._quiet:
             terminal.say(self._introduction(folder))
-        with monitor.watching(folder, callbacks):
+        with monitor.watching(folder, self._callbacks):
             monitor.run()
         plot.leave_curve(folder.path)
         if monitor.signal is not None:

@@ -1,14 +1,11 @@
 """From a plan to a new run."""
 
 import contextlib
-import time
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotlap.api.plan import Plan
-from hotlap.api.session import Run, Session
+from hotlap.api.session import LaunchOptions, Run, Session
 from hotlap.core.errors import UsageError
-from hotlap.monitor.events import Callback
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import PathLike, RunFolder
@@ -52,18 +49,10 @@ class Origin(NamedTuple):
 
 
 def begin(
-    plan: Plan,
-    origin: Origin | None,
-    out: PathLike | None,
-    *,
-    address: str | None,
-    quiet: bool,
-    callbacks: Sequence[Callback],
-    started: float | None = None,
+    plan: Plan, origin: Origin | None, launch: LaunchOptions, out: PathLike | None, started: float
 ) -> Run:
-    started = started or time.perf_counter()
     with contextlib.ExitStack() as stack:
-        session = Session(plan, address, stack, quiet)
+        session = Session(plan, launch, stack)
         plan = session.plan
         if origin:
             origin.require_same_meaning(session)
@@ -77,4 +66,4 @@ def begin(
         )
         folder = stack.enter_context(RunFolder.new(out, plan.title))
         configs.write_run(folder.config, session.plan.as_config(), record)
-        return session.run(folder, started, callbacks)
+        return session.run(folder, started)

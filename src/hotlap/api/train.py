@@ -7,8 +7,8 @@ from typing import Any
 
 from hotlap.api import curriculum, series
 from hotlap.api.code import AlgoLike, NetworkLike
-from hotlap.api.plan import make_plan
-from hotlap.api.session import Run
+from hotlap.api.plan import Request, make_plan
+from hotlap.api.session import LaunchOptions, Run
 from hotlap.api.start import Origin, begin
 from hotlap.core.errors import UsageError
 from hotlap.envs.source import EnvLike
@@ -71,35 +71,22 @@ def train(
         raise UsageError("The list of environments is empty. Name at least one.")
     file = configs.read(Path(config).expanduser()) if config else configs.Config()
     home = Path(config).expanduser().parent if config else None
-    plan = make_plan(
-        file,
-        home if home and (home / "checkpoints").is_dir() else None,
-        env=stages[0] if stages else env,  # type: ignore[arg-type]
-        algo=algo,
-        network=network,
-        preset=preset,
-        settings=settings,
-        env_args=env_args,
-        eval_env_args=eval_env_args,
-    )
+    first: Any = stages[0] if stages else env
+    request = Request(first, algo, network, preset, settings, env_args, eval_env_args)
+    plan = make_plan(file, home if home and (home / "checkpoints").is_dir() else None, request)
+    launch = LaunchOptions(address, quiet, callbacks)
     if stages:
         if seeds is not None:
             raise UsageError("A curriculum has one seed. Run it once for each, with --seed.")
         curriculum.require_alike(plan, stages)
-        return curriculum.start(
-            train, stages, out, algo=algo, address=address, preset=preset, config=config,
-            set=settings, env_args=env_args, eval_env_args=eval_env_args, network=network,
-            init_from=init_from, quiet=quiet, callback=callbacks,
-        )  # fmt: skip
+        options = request._asdict() | launch._asdict() | {"config": config, "init_from": init_from}
+        return curriculum.start(train, stages, out, options)
     if out is not None:
         RunFolder(out).require_free()
     origin = Origin.of(init_from) if init_from else None
     if seeds is not None:
-        launch = series.LaunchOptions(jobs, address, quiet, callbacks)
-        return series.start(plan, origin, seeds, out, launch)
-    return begin(
-        plan, origin, out, address=address, quiet=quiet, callbacks=callbacks, started=started
-    )
+        return series.start(plan, origin, launch, out, seeds, jobs)
+    return begin(plan, origin, launch, out, started)
 
 
 def merge_settings(flags: Mapping[str, Any], *tables: Mapping[str, Any] | None) -> dict[str, Any]:

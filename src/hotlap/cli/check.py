@@ -12,18 +12,17 @@ from hotlap.core.terminal import printable
 
 def command(
     env: Annotated[str, typer.Argument(metavar="ENV", help="As for train.")],
-    env_arg: options.EnvArg = None,
+    env_args: options.EnvArg = None,
     backend: Annotated[str, text("--backend", "gymnasium|envpool", "What steps it.")] = "auto",
     mask: Annotated[str, text("--mask", "auto|none|KEY", "Where action masks are.")] = "auto",
-    limit: Annotated[Text, text("--max-episode-steps", "N", "Truncate episodes here.")] = None,
+    max_episode_steps: Annotated[
+        Text, text("--max-episode-steps", "N", "Truncate episodes here.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what the trainer will see of an environment, and what is wrong with it."""
-    arguments = options.arguments("--env-arg", env_arg)
     with output.stdout_reserved(as_json):
-        report = hotlap.check(
-            env, env_args=arguments, backend=backend, mask=mask, max_episode_steps=limit
-        )
+        report = hotlap.check(**options.keywords(locals()))
     if as_json:
         findings = [finding._asdict() for finding in report.findings]
         output.print_json({"ok": report.ok, "facts": report.facts, "findings": findings})

@@ -22,30 +22,17 @@ def command(
     baseline: Annotated[
         Text, text("--baseline", "random|FILE.py:function", "Compare on the same episodes.")
     ] = None,
-    metric: options.Metric = None,
-    max_steps: options.MaxSteps = None,
+    metrics: options.Metric = None,
+    eval_max_steps: options.MaxSteps = None,
     env: options.Env = None,
-    env_arg: options.EnvArg = None,
+    env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a run's policy on fresh episodes."""
     with output.stdout_reserved(as_json):
-        scores = hotlap.evaluate(
-            Path(run),
-            env,
-            episodes=episodes,
-            seed=seed,
-            sample=sample,
-            baseline=baseline,
-            env_args=options.arguments("--env-arg", env_arg),
-            metrics=metric or None,
-            eval_max_steps=max_steps,
-            checkpoint=checkpoint,
-            algo=algo,
-            network=network,
-        )
+        scores = hotlap.evaluate(Path(run), **options.keywords(locals(), "run"))
     output.say_which_checkpoint(run, checkpoint)
     if as_json:
         output.print_json(_as_json(scores))

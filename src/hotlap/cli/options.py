@@ -1,12 +1,18 @@
 """The options that several commands take."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from hotlap.core import values
 from hotlap.core.errors import UsageError
+
+_TABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "set": ("--set", str),
+    "env_args": ("--env-arg", values.literal),
+    "eval_env_args": ("--eval-env-arg", values.literal),
+}
 
 
 def text(flag: str, metavar: str, help: str) -> Any:
@@ -47,15 +53,15 @@ Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]
 Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
 
 
-def settings(pairs: Iterable[str] | None) -> dict[str, Any]:
-    return _table("--set", pairs, str)
+def keywords(flags: Mapping[str, Any], *own: str) -> dict[str, Any]:
+    """A command's parameters are named as its function's are, apart from `own` and `as_json`."""
+    given = {name: value for name, value in flags.items() if name not in (*own, "as_json")}
+    for name in given.keys() & _TABLES:
+        given[name] = _table(given[name], *_TABLES[name])
+    return given | ({"metrics": given["metrics"] or None} if "metrics" in given else {})
 
 
-def arguments(flag: str, pairs: Iterable[str] | None) -> dict[str, Any]:
-    return _table(flag, pairs, values.literal)
-
-
-def _table(flag: str, pairs: Iterable[str] | None, read: Callable[[str], Any]) -> dict[str, Any]:
+def _table(pairs: Iterable[str] | None, flag: str, read: Callable[[str], Any]) -> dict[str, Any]:
     table = {}
     for pair in pairs or ():
         key, equals, value = pair.partition("=")

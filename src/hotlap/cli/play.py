@@ -24,29 +24,14 @@ def command(
     seed: options.EpisodeSeed = "0",
     checkpoint: options.Checkpoint = None,
     sample: options.Sample = None,
-    max_steps: options.MaxSteps = None,
+    eval_max_steps: options.MaxSteps = None,
     env: options.Env = None,
-    env_arg: options.EnvArg = None,
+    env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
 ) -> None:
     """Watch a policy in a window, or film it."""
-    scores = hotlap.play(
-        run,
-        env,
-        video=video,
-        random=random,
-        follow=follow,
-        show_observation=show_observation,
-        episodes=episodes,
-        seed=seed,
-        sample=sample,
-        env_args=options.arguments("--env-arg", env_arg),
-        eval_max_steps=max_steps,
-        checkpoint=checkpoint,
-        algo=algo,
-        network=network,
-    )
+    scores = hotlap.play(run, **options.keywords(locals(), "run"))
     if scores and not follow:
         cut = f" ({len(scores.cut)} cut at the cap)" if scores.cut else ""
         terminal.say(f"Played {len(scores.returns)}{cut}: {terminal.numbers(scores.means())}")

@@ -1,5 +1,6 @@
 """`hotlap train`."""
 
+import functools
 from typing import Annotated
 
 import typer
@@ -30,10 +31,10 @@ def command(
     address: options.Address = None,
     preset: Annotated[Text, text("--preset", "NAME|none", "By default, the ENV's own.")] = None,
     config: Annotated[Text, text("--config", "FILE.toml", "Settings from a file.")] = None,
-    set_: options.Set = None,
-    env_arg: options.EnvArg = None,
-    eval_env_arg: options.EvalEnvArg = None,
-    metric: options.Metric = None,
+    set: options.Set = None,
+    env_args: options.EnvArg = None,
+    eval_env_args: options.EvalEnvArg = None,
+    metrics: options.Metric = None,
     backend: Annotated[Text, text("--backend", "gymnasium|envpool", "What steps the ENV.")] = None,
     network: options.Network = None,
     init_from: Annotated[Text, text("--init-from", "RUN", "Start from its weights.")] = None,
@@ -43,33 +44,6 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train a policy, and keep it in a new run folder."""
-    env = stages[-1] if stages else None
-    output.report(
-        lambda: hotlap.train(
-            stages if stages and len(stages) > 1 else env,
-            algo,
-            runner=runner,
-            steps=steps,
-            seed=seed,
-            seeds=seeds,
-            jobs=jobs,
-            envs=envs,
-            workers=workers,
-            address=address,
-            preset=preset,
-            config=config,
-            set=options.settings(set_),
-            env_args=options.arguments("--env-arg", env_arg),
-            eval_env_args=options.arguments("--eval-env-arg", eval_env_arg),
-            metrics=metric or None,
-            backend=backend,
-            network=network,
-            init_from=init_from,
-            device=device,
-            out=out,
-            quiet=quiet,
-        ),
-        output.own_code(env, algo, network),
-        address,
-        as_json,
-    )
+    given, env = options.keywords(locals(), "stages"), stages[-1] if stages else None
+    work = functools.partial(hotlap.train, stages if stages and stages[1:] else env, **given)
+    output.report(work, output.own_code(env, algo, network), address, as_json)

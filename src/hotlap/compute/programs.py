@@ -66,7 +66,8 @@ def _compile(
     read = {id(x) for equation in jaxpr.eqns for x in equation.invars} | set(map(id, jaxpr.outvars))
     needed = [i for i in range(held) if i in changed or id(jaxpr.invars[i]) in read]
     code: Any = None
-    if placement.device.platform == "cpu":
+    # Beside a GPU too, a small network acts in less time than a call to the device takes.
+    if placement.device.platform == "cpu" or not changed:
         with contextlib.suppress(Unsupported):
             code = NativeCode(traced, held, updated)
     code = code or xla.XlaCode(traced, held, updated, placement)

@@ -34,11 +34,11 @@ class Step(NamedTuple):
     @classmethod
     def blank(cls, spec: Spec, *batch: int) -> "Step":
         """One to be written into, in which nothing has ended."""
-        before, after = (
-            (spec.observations.zeros(*batch), spec.all_legal(*batch)) for _ in range(2)
-        )
-        outcome = (np.zeros(batch, dtype) for dtype in (np.float32, bool, bool))
-        return cls(*before, *outcome, *after, np.ones(batch, bool), [])
+        before, after = spec.observations.zeros(*batch), spec.observations.zeros(*batch)
+        return cls(
+            before, spec.all_legal(*batch), np.zeros(batch, np.float32), np.zeros(batch, bool),
+            np.zeros(batch, bool), after, spec.all_legal(*batch), np.ones(batch, bool), [],
+        )  # fmt: skip
 
 
 class Rollout(NamedTuple):
@@ -123,6 +123,7 @@ class Envs(abc.ABC):
 
     def step_into(self, actions: np.ndarray, record: Step) -> None:
         """`step` of decoded actions, over a record that is blank or that this last wrote."""
+        value: Any
         for place, value in zip(record, self.step(actions), strict=True):
             if isinstance(place, tuple):
                 for array, leaf in zip(place, value, strict=True):

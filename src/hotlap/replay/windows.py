@@ -27,7 +27,7 @@ class Windows:
         self._windows: list[_Window] = []
         self._end: Any = None
         """Where the latest step led: its next observation, its next mask, and its termination."""
-        self._discounts = [np.float32([gamma**steps, 0]) for steps in range(length + 1)]
+        self._discounts = [np.array([gamma**steps, 0], np.float32) for steps in range(length + 1)]
 
     def push(self, step: Step, action: np.ndarray) -> list[Transitions]:
         """The transitions that this step completes."""
@@ -67,7 +67,9 @@ class Windows:
         flags, (observation, mask, terminated) = rows.tobytes(), end
         if 1 not in flags:
             return []
-        whole = Transitions(*start, self._discounts[steps].take(terminated), observation, mask)
+        whole = Transitions._make(
+            (*start, self._discounts[steps].take(terminated), observation, mask)
+        )
         return [Transitions(*(_rows(x, rows) for x in whole)) if 0 in flags else whole]
 
 

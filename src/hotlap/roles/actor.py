@@ -104,7 +104,7 @@ class Collector(Actor):
         chosen = jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), chosen)
         steps = Step.blank(envs.spec, length, envs.size)
         leaves, structure = jax.tree.flatten(Taken(steps, *chosen))
-        self._rows = [structure.unflatten(row) for row in zip(*leaves, strict=True)]
+        self._rows = [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
         shared = {name: getattr(steps, name) for name in Rollout._fields if name in Step._fields}
         action, held, notes, _ = chosen
         self.rollout = Rollout(

@@ -82,7 +82,7 @@ def _assemble(kernels: Kernels) -> Any:
     triple = llvm.get_process_triple()
     functions = {**kernels.names, kernels.main.text(): "main"}
     entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
-    parts = [f"define void @{name}{text}" for text, name in functions.items()]
+    parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
     parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
     module = llvm.parse_assembly("\n".join(parts))
     module.verify()

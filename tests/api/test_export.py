@@ -81,8 +81,8 @@ def compare(policy, path, make, episodes=4):
             assert env.action_space.contains(action[1])
             expected = policy.act(observation, mask)
             np.testing.assert_allclose(action[1], expected, atol=1e-4, strict=True)
-            state = after[0][1] if after else state
-            np.testing.assert_allclose(state, policy._state[0], atol=1e-4)
+            if after:
+                np.testing.assert_allclose(state := after[0][1], policy._actor.carry[0], atol=1e-4)
             actions.append(action[1].tobytes())
             observation, _, terminated, truncated, info = env.step(expected)
             done = terminated or truncated

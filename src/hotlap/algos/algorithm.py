@@ -1,4 +1,4 @@
-"""What a runner asks of an algorithm. This protocol is provisional."""
+"""What a runner asks of an algorithm."""
 
 import abc
 import dataclasses

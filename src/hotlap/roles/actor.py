@@ -83,7 +83,11 @@ class Actor:
         return self._calls[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_calls": {}}
+        return vars(self) | {"_calls": {}, "_packing": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Equinox knows parts of a tree's structure by their identity, which a copy would lose.
+        vars(self).update(state, _packing=packing_of(state["_algo"], State(state["_model"], None)))
 
 
 class Collector(Actor):

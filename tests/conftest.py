@@ -1,3 +1,4 @@
+import collections
 import os
 import secrets
 import sys
@@ -41,7 +42,7 @@ def without_native_code(monkeypatch):
         raise programs.Unsupported
 
     monkeypatch.setattr(programs, "NativeCode", refuse)
-    monkeypatch.setattr(programs, "_compile", programs._compile.__wrapped__)
+    monkeypatch.setattr(programs, "_recent", collections.deque())
 
 
 @pytest.fixture

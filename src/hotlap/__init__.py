@@ -8,7 +8,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hotlap import games as _games  # noqa: F401  (registers the built-in environments)
-from hotlap.core import garbage as _garbage
 from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -57,7 +56,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hotlap.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
-    globals()[name] = getattr(_garbage.import_module(f"hotlap.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -47,7 +47,9 @@ def lively(algo, env, network):
     def stir(part):
         if isinstance(part, Moments):
             centre = 1000 if part.mean.shape == (2, 2) else 0.1
-            return Moments(part.mean + centre, part.variance * centre * 3, part.samples + 9)
+            return Moments(
+                part.mean + centre, part.deviation * (centre * 3) ** 0.5, part.samples + 9
+            )
         return part + np.float32(rng.normal(size=part.shape) / np.sqrt(len(part)))
 
     model = algo.build(spec, rng, network)

@@ -13,6 +13,7 @@ from hotlap.compute.native import kernels
 from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.program import NativeCode
 from hotlap.compute.programs import CompiledCall
+from hotlap.core.settings import Settings
 
 from helpers import train, train_from_replay, weights
 from toy_envs import Masked
@@ -112,15 +113,17 @@ def test_any_chain_of_views_loops_and_branches(a, b, c, moves):
     assert_as_in_xla(function, normal(c, a, b), rtol=1e-4, atol=1e-3)
 
 
-def swap(state, step):
+def swap(settings, state, step):
     return {0: state[1] + step, 1: jnp.concatenate([state[0][1:], state[0][:1]])}, state[0].sum()
 
 
 def test_a_new_state_is_worked_out_from_the_old_one_alone_and_each_user_has_its_own():
     state, where = np.float32([[1, 2, 3], [4, 5, 6]]), Placement(jax.devices("cpu")[0])
-    first, second = (CompiledCall(swap, state, [np.float32(0)], where) for _ in range(2))
+    first, second = (
+        CompiledCall(swap, Settings(), state, [np.float32(0)], where) for _ in range(2)
+    )
     assert [first(10), first(0), second(0)] == [6, 45, 6]
-    assert np.array(first.state).tolist() == [[2, 3, 1], [15, 16, 14]]
+    assert np.array(first.state[:2]).tolist() == [[2, 3, 1], [15, 16, 14]]
     assert state.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 

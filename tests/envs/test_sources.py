@@ -115,21 +115,8 @@ for env in (Mine, "ByClass-v0", "ByName-v0", lambda: gym.make("ByName-v0")):
 
 
 def test_a_recorded_class_is_imported_aloud_and_a_recorded_function_is_not_called(capsys):
-    assert isinstance(resolve_recorded("toy_envs:Counter", None).build(), Counter)
+    assert isinstance(resolve_recorded("toy_envs:Counter").build(), Counter)
     assert "Importing toy_envs" in capsys.readouterr().err
     for name in ("toy_envs:make_counter", "os:abort", "__main__:<lambda>"):
         with pytest.raises(UsageError, match="Name it again with --env"):
-            resolve_recorded(name, None)
-
-
-@pytest.mark.parametrize(
-    ("cwd", "name"),
-    [(".", "runs/a/planted.py:Env"), (".", "runs.a.planted:Env"), ("runs/a", "planted:Env")],
-)
-def test_nothing_is_imported_from_inside_the_run_folder(cwd, name, tmp_path, monkeypatch):
-    folder = tmp_path / "runs" / "a"
-    folder.mkdir(parents=True)
-    (folder / "planted.py").write_text("raise SystemExit('it ran')")
-    monkeypatch.chdir(tmp_path / cwd)
-    with pytest.raises(UsageError, match="inside the run folder"):
-        resolve_recorded(name, folder)
+            resolve_recorded(name)

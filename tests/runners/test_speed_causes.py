@@ -69,7 +69,7 @@ def test_a_small_network_acts_and_learns_without_calling_xla(algo, env, options,
 
 @pytest.mark.parametrize(
     ("algo", "options", "updates_each", "arrays"),
-    [("ppo", {"batch_size": 8}, 8, 17), ("dqn", {"gradient_steps": 3}, 3, 6)],
+    [("ppo", {"batch_size": 8}, 8, 18), ("dqn", {"gradient_steps": 3}, 3, 7)],
 )
 def test_in_xla_the_updates_that_are_due_are_one_call_with_few_arrays_written_in_place(
     algo, options, updates_each, arrays, out, monkeypatch, without_native_code
@@ -79,7 +79,7 @@ def test_in_xla_the_updates_that_are_due_are_one_call_with_few_arrays_written_in
     def noted(self, arguments):
         before, results = list(self.state), run(self, arguments)
         if self._code.updated:
-            calls.append((len(before) + len(arguments), all(x.is_deleted() for x in before)))
+            calls.append((len(before) + len(arguments), all(x.is_deleted() for x in before[:-1])))
         return results
 
     monkeypatch.setattr(xla.XlaProgram, "run", noted)

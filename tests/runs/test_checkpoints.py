@@ -54,9 +54,10 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(name, damage, whole, out, 
     assert (out / "checkpoints" / "000000000200.damaged-1").is_dir()
 
 
-def test_a_run_whose_replay_is_lost_goes_on_with_an_empty_one(whole, out, capsys):
+def test_a_run_whose_replay_is_lost_warms_up_again(whole, out, capsys):
     shutil.rmtree(Path(shutil.copytree(whole, out), "replay"))
-    assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 16) // 4
+    assert hotlap.resume(out, steps=208, quiet=True).updates == (200 - 16) // 4
+    assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 2 * 16) // 4
     assert "Step 200 goes on with an empty replay" in capsys.readouterr().err
     replay = RunFolder(out).checkpoints.to_resume().state()["runner"]["buffer"]["replay"]
     assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40]

@@ -84,13 +84,15 @@ class A3C(ActorCritic):
         return super().fit(spec, envs, given)
 
     def init(self, model: Model, envs: int) -> State:
-        return super().init(model, envs)._replace(extra=model.networks if self.tau else None)
+        return (
+            super().init(model, envs)._replace(extra=None if self.tau is None else model.networks)
+        )
 
     def minibatches(self, rng: np.random.Generator, envs: int) -> np.ndarray:
         return np.arange(self.sample_count(envs), dtype=np.int32)[None]
 
     def value_targets(self, state: State, rollout: Rollout, predicted: Predictions) -> Array:
-        if self.tau:
+        if self.tau is not None:
             predicted = state.model._replace(networks=state.extra).predict(
                 rollout._replace(notes=None)
             )
@@ -107,7 +109,7 @@ class A3C(ActorCritic):
         return -log_prob * batch.advantage, {}
 
     def finish(self, state: State, seen: Statistics) -> State:
-        if self.tau:
+        if self.tau is not None:
             state = state._replace(extra=follow(state.extra, state.model.networks, self.tau))
         return super().finish(state, seen)
 

@@ -1,5 +1,6 @@
 """Data parallelism: how one update is shared among learners that each hold a part of its batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,16 +27,7 @@ class Across(NamedTuple):
         """The moments of all the learners' samples, from a pytree of each one's own."""
         if self.total is None:
             return tree
-
-        def first(own: Moments) -> Moments:
-            return own._replace(mean=own.mean * own.samples)
-
-        def second(own: Moments, sums: Moments) -> Moments:
-            share, mean = (x / jnp.maximum(sums.samples, 1) for x in (own.samples, sums.mean))
-            variance = share * (own.variance + (own.mean - mean) ** 2)
-            return Moments(share * own.mean, variance, own.samples)
-
-        return self.total(map_moments(second, tree, self.total(map_moments(first, tree))))
+        return map_moments(functools.partial(Moments.pool, total=self.total), tree)
 
 
 ALONE = Across()

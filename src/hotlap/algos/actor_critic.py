@@ -104,7 +104,9 @@ class ActorCritic(OnPolicy):
     max_grad_norm: float | None = setting(0.5, "The gradient's largest norm.", positive=True)
     normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
     norm_obs: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
-    norm_images: bool = setting(False, "Standardise each image by its own pixels.", fixed=True)
+    norm_images: bool = setting(
+        False, "Standardise each image by its own pixels.", shapes_policy=True
+    )
     norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
     hidden: Literal["auto"] | tuple[int, ...] = setting(
         "auto",
@@ -113,8 +115,10 @@ class ActorCritic(OnPolicy):
         maximum=limits.WIDTH,
         fixed=True,
     )
-    cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
-    activation_fn: Activation = setting("tanh", "The hidden layers' activation.", fixed=True)
+    cnn: Architecture = setting("nature", "The convolutions that read images.", shapes_policy=True)
+    activation_fn: Activation = setting(
+        "tanh", "The hidden layers' activation.", shapes_policy=True
+    )
     shared: Literal["auto"] | bool = setting(
         "auto", "Whether actor and critic share all but their heads: yes for images.", fixed=True
     )
@@ -127,7 +131,7 @@ class ActorCritic(OnPolicy):
     recurrent_size: int = setting(
         64, "The memory's width.", minimum=1, maximum=limits.WIDTH, fixed=True
     )
-    previous_action: bool = setting(False, "Make the previous action an input.", fixed=True)
+    previous_action: bool = setting(False, "Make the previous action an input.", shapes_policy=True)
     noisy: bool = setting(False, "Explore by learned noise in the policy's head.", fixed=True)
 
     @abc.abstractmethod
@@ -162,6 +166,10 @@ class ActorCritic(OnPolicy):
             self.refuse_unused(given, name, why)
         if self.recurrent == "none":
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
+        if self.gamma == 0 or self.rollout_length == 1:
+            self.refuse_unused(given, "gae_lambda", "with gamma=0 or n_steps=1")
+        if self.vf_coef == 0:
+            self.refuse_unused(given, "critic_learning_rate", "with vf_coef=0")
         hidden, shared = usual_shape(spec)
         hidden = hidden if self.hidden == "auto" else self.hidden
         if not hidden:

@@ -79,7 +79,7 @@ class DQN(OffPolicy):
     )
     highest_epsilon: float = setting(0.8, "The highest of those epsilons.", minimum=0, maximum=1)
     double: bool = setting(True, "The online network picks the target's action.")
-    dueling: bool = setting(False, "Learn a state's value and advantages.", fixed=True)
+    dueling: bool = setting(False, "Learn a state's value and advantages.", shapes_policy=True)
     noisy: bool = setting(False, "Explore by learned noise in the dense layers.", fixed=True)
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
@@ -88,6 +88,8 @@ class DQN(OffPolicy):
         vectorised = self.exploring_share is not None
         if not vectorised:
             self.refuse_unused(given, "highest_epsilon", "without exploring_share")
+        elif envs == 1:
+            self.refuse_unused(given, "epsilon", "on one environment, which has highest_epsilon")
         if "epsilon" in given | self.changed() or not (self.noisy or vectorised):
             return fitted
         return dataclasses.replace(fitted, epsilon=0.0 if self.noisy else 0.01)

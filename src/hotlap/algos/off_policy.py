@@ -80,8 +80,10 @@ class OffPolicy(Algorithm):
     hidden: tuple[int, ...] = setting(
         (256, 256), "Hidden layers' widths.", minimum=1, maximum=limits.WIDTH, fixed=True
     )
-    cnn: Architecture = setting("nature", "The convolutions that read images.", fixed=True)
-    activation_fn: Activation = setting("relu", "The hidden layers' activation.", fixed=True)
+    cnn: Architecture = setting("nature", "The convolutions that read images.", shapes_policy=True)
+    activation_fn: Activation = setting(
+        "relu", "The hidden layers' activation.", shapes_policy=True
+    )
 
     @abc.abstractmethod
     def q_values(self, model: Any, observation: Any, action: Any) -> Array:
@@ -113,6 +115,10 @@ class OffPolicy(Algorithm):
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         if self.replay != "per":
             self.refuse_unused(given, "priority_beta", "without replay=per")
+        if self.priority_alpha == 0:
+            self.refuse_unused(given, "priority_beta", "with priority_alpha=0")
+        if self.gamma == 0:
+            self.refuse_unused(given, "n_steps", "with gamma=0")
         if self.replay == "uniform":
             self.refuse_unused(given, "priority_alpha", "with replay=uniform")
         if not self.hidden:
@@ -153,5 +159,7 @@ class OffPolicy(Algorithm):
         extra: int = 0,
         noisy: bool = False,
     ) -> Perceptron:
-        encoder = Encoder(rng, spec.observations, network, self.cnn)
+        encoder = Encoder(
+            rng, spec.observations, network, self.cnn, noisy=noisy and spec.revision > 1
+        )
         return Perceptron(rng, encoder, [*self.hidden, outputs], self.activation_fn, extra, noisy)

@@ -65,6 +65,7 @@ class PPO(ActorCritic):
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         samples = envs * self.n_steps
+        limits.require(samples * self.n_epochs, limits.SAMPLES, "envs x n_steps x n_epochs")
         if self.batch_size > samples and "batch_size" in given:
             raise UsageError(
                 f"batch_size={self.batch_size} is more than a rollout holds: {envs} envs x "

@@ -1,8 +1,8 @@
 """Twin delayed deep deterministic policy gradients (Fujimoto et al., 2018, arXiv:1802.09477)."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from hotlap.algos.optimiser import follow
 from hotlap.algos.twin_critics import Model, TwinCritics, both
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
+from hotlap.envs.spec import Spec
 from hotlap.nets.values import Perceptron
 
 
@@ -40,6 +41,13 @@ class TD3(TwinCritics):
     action_noise: Rate = setting(0.1, "The standard deviation of exploration.", minimum=0)
     target_policy_noise: float = setting(0.2, "That of the target's smoothing.", minimum=0)
     target_noise_clip: float = setting(0.5, "The smoothing's limit.", minimum=0)
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        if self.target_policy_noise == 0 and self.target_noise_clip != 0:
+            self.refuse_unused(given, "target_noise_clip", "with target_policy_noise=0")
+        if self.target_noise_clip == 0 and self.target_policy_noise != 0:
+            self.refuse_unused(given, "target_policy_noise", "with target_noise_clip=0")
+        return super().fit(spec, envs, given)
 
     def init(self, model: Model, envs: int) -> State:
         return State(model, Model(*map(self._adam.init, model)), _Extra(model, jnp.int32(0)))

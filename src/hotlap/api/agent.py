@@ -11,19 +11,20 @@ from hotlap.api import code
 from hotlap.compute import arrays, devices
 from hotlap.core import seeds, usercode
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
 from hotlap.core.schedules import Schedules
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
 from hotlap.envs.masks import find_mask, given_as_argument, read_mask
-from hotlap.envs.observations import BadData, Observation, Observations
+from hotlap.envs.observations import REVISION, BadData, Observation, Observations
 from hotlap.envs.spec import Spec
+from hotlap.nets import sizing
 from hotlap.roles.actor import Actor, Taken
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer, fit_to_memory
-from hotlap.runs import agent_file
+from hotlap.runs import agent_file, tensors
 from hotlap.runs.config import Config
-from hotlap.runs.folder import PathLike
 from hotlap.runs.settings import RunSettings
 
 
@@ -56,7 +57,8 @@ class Agent:
         actions = Actions.of(action_space)
         # Masks may come at any time, so replay always has room for them.
         mask = given_as_argument(actions)
-        spec, given = Spec(Observations.of(observation_space), actions, mask), algorithm.changed()
+        revision, given = 1 if network else REVISION, algorithm.changed()
+        spec = Spec(Observations.of(observation_space, revision=revision), actions, mask, revision)
         algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, 1, given)
         self._start(algorithm, spec, code.network_of(network), None, seed, steps, device)
 
@@ -155,10 +157,15 @@ class Agent:
         device: str = "auto",
     ) -> Self:
         """The agent as it was saved. The user's own `algo` or `network` has to be given again."""
-        saved = agent_file.read(path)
+        with tensors.in_use(path):
+            return cls._restored(agent_file.read(path), algo, network, device)
+
+    @classmethod
+    def _restored(cls, saved: dict[str, Any], algo: Any, network: Any, device: str) -> Self:
         kind = code.recorded_class(algo, Config(algo=saved["algo"], settings=saved["settings"]))
         algorithm, spec = kind(**saved["settings"]), Spec.from_dict(saved["spec"])
-        assert isinstance(algorithm, OffPolicy)
+        if not isinstance(algorithm, OffPolicy):
+            raise TypeError(f"{kind.__name__} does not learn from replay")
         agent = cls.__new__(cls)
         agent._start(
             fit_to_memory(algorithm, spec, 1, {"buffer_size"}),
@@ -188,7 +195,8 @@ class Agent:
     ) -> None:
         self._run = run = RunSettings(seed=seed, steps=steps, device=device)
         self._algo, self._spec, self._network = algo, spec, network and usercode.name_of(network)
-        model = algo.build(spec, seeds.generator(run.seed, "weights"), network)
+        copies = sizing.TRAINING_COPIES
+        model = sizing.build(lambda rng: algo.build(spec, rng, network), run.seed, copies)
         model = model if weights is None else arrays.fill(model, weights)
         placement = devices.choose(run.device, "auto", model)
         placed = jax.device_put(model, placement.device)

@@ -10,13 +10,15 @@ import gymnasium as gym
 import numpy as np
 
 from hotlap.api.code import ALGORITHMS
+from hotlap.api.entry import public
 from hotlap.core import seeds
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.core.terminal import number
-from hotlap.envs import conformance, masks, resolving, survey
+from hotlap.envs import conformance, resolving, survey
 from hotlap.envs.base import Envs, Options
+from hotlap.envs.copies import CannotBuildAnother
 from hotlap.envs.opening import open_envs
-from hotlap.envs.source import CannotBuildAnother, EnvLike, Source
+from hotlap.envs.source import EnvLike, Source
 from hotlap.envs.spec import Spec
 from hotlap.envs.survey import Survey
 from hotlap.runs.settings import RunSettings
@@ -43,6 +45,7 @@ class Report:
         return all(finding.level != "error" for finding in self.findings)
 
 
+@public
 def check(
     env: EnvLike,
     *,
@@ -80,6 +83,7 @@ def _examine(source: Source, options: Options, report: Report) -> None:
         facts |= {"observations": str(spec.observations), "actions": str(spec.actions)}
         facts["action mask"] = str(spec.mask or "none")
         facts["algorithms"] = _algorithms(spec)
+        findings += [_warning(*notice) for notice in envs.notices]
         seen = Survey.of(envs, _SECONDS)
         facts |= _describe(seen, envs)
         findings += _warnings(seen, envs)
@@ -104,7 +108,7 @@ def _examine(source: Source, options: Options, report: Report) -> None:
     facts["resume"] = "is exact" if exact else "starts the episodes under way anew"
     if source.backend == "gymnasium" and not source.is_instance:
         with contextlib.suppress(CannotBuildAnother), contextlib.closing(source.build()) as plain:
-            findings += _of_plain(plain, spec, options) if isinstance(plain, gym.Env) else []
+            findings += _of_plain(plain, spec) if isinstance(plain, gym.Env) else []
 
 
 def _a_later_moment(envs: Envs) -> list[dict[str, Any] | None]:
@@ -177,14 +181,7 @@ def _warnings(seen: Survey, envs: Envs) -> Iterator[Finding]:
         yield _warning("The observation never changed.", "Return the state that actions depend on.")
 
 
-def _of_plain(env: gym.Env, spec: Spec, options: Options) -> Iterator[Finding]:
-    if masks.late_keys(options.mask, spec.actions, spec.mask):
-        for key in env.reset(seed=0)[1]:
-            if any(word in str(key).lower() for word in ("mask", "legal", "valid_action")):
-                yield _warning(
-                    f"info[{key!r}] looks like an action mask, but is not used as one.",
-                    f"If it has a 0 or 1 for each action, train with --set mask={key}.",
-                )
+def _of_plain(env: gym.Env, spec: Spec) -> Iterator[Finding]:
     for text, remedy in conformance.faults(env, spec):
         yield _warning(f"Gymnasium's checker says: {text}", remedy)
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 
-from hotlap.algos.algorithm import Replay
+from hotlap.algos.algorithm import Replay, Rollouts
 from hotlap.api.plan import Plan
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import UsageError
+from hotlap.envs import copies
 from hotlap.envs.base import Envs, Options
+from hotlap.envs.copies import CannotBuild, SameObject, TooManyCopies
 from hotlap.envs.episodes import Metric
+from hotlap.envs.observations import REVISION
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
@@ -22,16 +26,23 @@ from hotlap.runs.settings import RunSettings
 EPISODES_AT_ONCE = 10
 
 
-def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Spec, Envs | None]:
+def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Envs]:
     """Build and reset the environments, and fit the plan to what they turn out to be.
 
-    Where workers build their own, one is built here only to be looked at.
+    Where workers build their own, one is built here only to be looked at, and is closed.
     """
     run = choice.fit(plan.run, plan.algo, plan.given, plan.source.is_slow)
-    options = Options(run.mask, run.episode_metrics)
+    if not isinstance(data := plan.algo.data(), Replay):
+        _require_room(data.length * run.envs, 0, _rollout_sizes(data, run))
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs
-        envs = opened.enter_context(open_envs(plan.source, size, options, run.env_workers))
+        try:
+            envs = opened.enter_context(open_envs(plan.source, size, plan.options, run.env_workers))
+        except TooManyCopies:
+            if plan.given & {"envs", "workers"}:
+                raise
+            terminal.say(f"{plan.source.label} does not allow {size} copies: training on one.")
+            envs = opened.enter_context(open_envs(plan.source, 1, plan.options))
         if isinstance(envs, VectorEnvs) and run.workers:
             raise UsageError(NO_WORKERS_FOR_VECTORS)
         if envs.size != size and "envs" in plan.given:
@@ -40,16 +51,14 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Sp
         if not run.is_distributed:
             run = dataclasses.replace(run, envs=envs.size, workers=envs.workers)
             stack.enter_context(opened.pop_all())
-    return _fit(plan, run, envs.spec), envs.spec, None if run.is_distributed else envs
+    return _fit(plan, run, envs.spec), envs
 
 
 def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
-    if plan.source.is_instance and run.eval_episodes and run.eval_every != 0:
+    if plan.source.is_instance and run.eval_episodes:
+        why = "The one vector environment is busy with training."
         remedy = "To be evaluated during training, give a function that builds it."
-        if run.eval_every != "auto" or plan.needs_evaluations:
-            raise UsageError(f"The one vector environment is busy with training. {remedy}")
-        terminal.say(f"The one vector environment is evaluated only at the end. {remedy}")
-        run = dataclasses.replace(run, eval_every=0)
+        run = _evaluated_at_the_end(plan, run, why, remedy)
     algo = plan.algo.for_runner(run.runner, plan.given).fit(spec, run.envs, plan.given)
     if isinstance(data := algo.data(), Replay):
         if data.learning_starts >= run.steps:
@@ -58,35 +67,82 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
                 f"learned. Raise --steps, or lower learning_starts from {data.learning_starts:,}."
             )
         algo = fit_to_memory(algo, spec, run.envs, plan.given)
-        count = data.batch_size * data.steps_together(run.envs)
-        _require_room(count, spec, "batch_size or gradient_steps")
+        sizes = {"batch_size": data.batch_size, "gradient_steps": data.gradient_steps}
+        _require_room(
+            data.batch_size * data.steps_together(run.envs), spec.observation_bytes, sizes
+        )
+        turn = {"train_freq": data.train_freq}
+        _require_room(max(data.train_freq, run.envs), _step_bytes(spec), turn | {"envs": run.envs})
     else:
-        _require_room(data.length * run.envs, spec, "envs or n_steps")
+        _require_room(data.length * run.envs, _step_bytes(spec), _rollout_sizes(data, run))
     return plan.fitted(algo, run.settled())
 
 
-def _require_room(count: int, spec: Spec, names: str) -> None:
-    """For the data of one update: the observations before and after, gathered and stacked."""
-    needed, usable = 3 * count * (spec.observation_bytes + 8), machine.usable_memory()
-    if needed > usable:
-        raise UsageError(
-            f"The {count:,} steps of one update need {needed / 1e9:,.1f} GB, and "
-            f"{usable / 1e9:,.1f} GB of memory is free. Lower {names}."
-        )
+def _rollout_sizes(data: Rollouts, run: RunSettings) -> dict[str, int]:
+    return {"envs": run.envs, "longest_episode" if data.whole_episodes else "n_steps": data.length}
 
 
-def open_for_evaluation(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:
-    """Environments placed as the training ones are: never more of them to a process."""
-    run = plan.run
-    size = min(run.eval_episodes, run.envs)
-    envs = open_like(spec, plan.eval_source, size, run.episode_metrics, run.env_workers)
-    stack.enter_context(envs)
-    if not plan.source.is_instance:
-        envs.reset(seeds.env_seeds(run.seed, "select", envs.size))
-        spec.require(envs.spec, "training", "evaluation")
-    elif plan.eval_env_args:
+def _step_bytes(spec: Spec) -> int:
+    """An observation, and the noise that an action is chosen with."""
+    return spec.observation_bytes + 4 * spec.actions.width
+
+
+def _require_room(count: int, bytes_each: int, sizes: dict[str, int]) -> None:
+    """For the data of one update, which has each step's observations before and after."""
+    machine.require_memory(3 * count * (bytes_each + 8), f"{count:,} steps at once", sizes)
+
+
+def _evaluated_at_the_end(plan: Plan, run: RunSettings, why: str, remedy: str) -> RunSettings:
+    if run.eval_every == 0:
+        return run
+    if plan.automatic.get("eval_every", run.eval_every) != "auto" or plan.needs_evaluations:
+        raise UsageError(f"{why} {remedy} With eval_every=0 it is evaluated only at the end.")
+    terminal.say(f"{why} It is evaluated only at the end. {remedy}")
+    return dataclasses.replace(run, eval_every=0)
+
+
+def open_for_evaluation(
+    plan: Plan, spec: Spec, stack: contextlib.ExitStack
+) -> tuple[Plan, Envs | None]:
+    """Environments placed as the training ones are: never more of them to a process.
+
+    There are none if no further copy can be built while those are open.
+    """
+    run, source = plan.run, plan.eval_source
+    if source.is_instance and plan.eval_env_args:
         raise UsageError("A vector environment is already built: it takes no eval_env_args.")
-    return envs
+    size, metrics = min(run.eval_episodes, run.envs), run.episode_metrics
+    try:
+        envs = stack.enter_context(open_like(spec, source, size, metrics, run.env_workers))
+    except SameObject:
+        why = f"{source.label} returns the same environment each time."
+        remedy = "To be evaluated during training, it has to build a new one at every call."
+    except CannotBuild:
+        if plan.eval_env_args and _can_build(plan.source):
+            raise
+        why, remedy = f"{source.label} allows no further copy.", "There will be no best checkpoint."
+    else:
+        if not source.is_instance:
+            envs.reset(seeds.env_seeds(run.seed, "select", envs.size))
+            spec.require(envs.spec, "training", "evaluation")
+        return plan, envs
+    return dataclasses.replace(plan, run=_evaluated_at_the_end(plan, run, why, remedy)), None
+
+
+def open_after_training(plan: Plan, spec: Spec, training: Envs) -> Envs:
+    """The one copy that there may be: the very object that was trained on, or else a new one."""
+    like = functools.partial(open_like, spec, plan.eval_source, 1, plan.run.episode_metrics, 0)
+    copies.release(training)
+    with contextlib.suppress(CannotBuild):
+        return like()
+    training.close()
+    return like()
+
+
+def _can_build(source: Source) -> bool:
+    with contextlib.suppress(CannotBuild), open_envs(source, 1, Options()):
+        return True
+    return False
 
 
 def open_for_filming(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs:
@@ -103,5 +159,6 @@ def open_like(
 ) -> Envs:
     """Environments that play one episode at a time, with masks read as `spec` read them."""
     mask = "auto" if spec is None else spec.mask.key if spec.mask else "none"
-    options = Options(mask, tuple(metrics), autoreset=False)
+    revision = spec.revision if spec else REVISION
+    options = Options(mask, tuple(metrics), autoreset=False, revision=revision)
     return open_envs(source, size, options, min(workers, size))

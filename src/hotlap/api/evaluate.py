@@ -6,19 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from hotlap.api import code, environments, plan
+from hotlap.api.entry import public
 from hotlap.api.load import load
-from hotlap.core import seeds, terminal, usercode
+from hotlap.core import limits, seeds, terminal, usercode
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
 from hotlap.core.settings import Settings, declared, setting
 from hotlap.envs.base import Envs
+from hotlap.envs.copies import TooManyCopies
 from hotlap.envs.episodes import Metric, parse_metrics
 from hotlap.envs.source import EnvLike
 from hotlap.policy.episodes import FunctionPlayer, Player, PolicyPlayer, RandomPlayer, play
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs import config as configs
-from hotlap.runs.folder import PathLike, RunFolder
-from hotlap.runs.settings import DISTRIBUTED
+from hotlap.runs.folder import RunFolder
+from hotlap.runs.settings import DISTRIBUTED, RunSettings
 
 Function = Callable[..., Any]
 PolicyLike = Policy | Function | Literal["random"] | PathLike
@@ -26,7 +29,7 @@ PolicyLike = Policy | Function | Literal["random"] | PathLike
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalSettings(Settings):
-    episodes: int = setting(20, "Episodes to play.", minimum=1)
+    episodes: int = setting(20, "Episodes to play.", minimum=1, maximum=limits.COUNT)
     seed: int = setting(0, "Chooses the episodes.", minimum=0)
     sample: bool = setting(False, "Sample the actions.")
     metrics: tuple[str, ...] = setting((), "Numbers from info.")
@@ -47,6 +50,7 @@ class EvalSetup:
         checkpoint: str | int | None,
         algo: code.AlgoLike | None,
         network: code.NetworkLike | None,
+        device: str,
         **given: Any,
     ) -> None:
         file, folder = configs.Config(), None
@@ -55,14 +59,17 @@ class EvalSetup:
             file, _ = configs.read_run(folder.config)
         elif checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        source = plan.source_of(env, file, folder.path if folder else None)
+        source = plan.source_of(env, file)
         if source.name == file.env:
-            source = source.on_backend(file.settings["backend"])
+            source = source.on_backend(
+                declared(RunSettings)["backend"].read(file.settings.get("backend", "auto"))
+            )
         file = plan.for_source(file, source)
-        arguments = plan.arguments({**file.env_args, **file.eval_env_args}, env_args, "--env-arg")
+        recorded = {**file.env_args, **file.eval_env_args}
+        arguments = plan.arguments(recorded, env_args, "--env-arg", source.registered_args)
         self.subject: Any = policy
         if folder:
-            self.subject = load(folder.path, checkpoint, algo=algo, network=network)
+            self.subject = load(folder.path, checkpoint, algo=algo, network=network, device=device)
         elif isinstance(policy, Policy) and source.arguments:
             about = declared(source.arguments)
             own = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
@@ -94,7 +101,10 @@ class EvalSetup:
         spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
         source = dataclasses.replace(self.source, renders=renders)
         workers = 0 if renders else self.settings.workers
-        return environments.open_like(spec, source, size, self.metrics, workers)
+        try:
+            return environments.open_like(spec, source, size, self.metrics, workers)
+        except TooManyCopies:
+            return environments.open_like(spec, source, 1, self.metrics, workers)
 
     def player(self, who: Any) -> Player:
         settings = self.settings
@@ -108,6 +118,7 @@ class EvalSetup:
         return FunctionPlayer(function)
 
 
+@public
 def evaluate(
     policy: PolicyLike,
     env: EnvLike | None = None,
@@ -123,6 +134,7 @@ def evaluate(
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
+    device: str = "cpu",
 ) -> Scores:
     """Play whole episodes. With one `seed`, episode i starts the same for every policy.
 
@@ -130,10 +142,11 @@ def evaluate(
     its own environment and evaluation settings, `sample` among them. `baseline` plays the same
     episodes: a policy, a function, "random" or "FILE.py:function". An episode is cut at
     `eval_max_steps`: by default the environment's time limit, or 10,000 steps if it has none.
+    `device` is where a run folder's policy is put.
     """
     given = {"episodes": episodes, "seed": seed, "sample": sample, "metrics": metrics}
     given |= {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
-    setup = EvalSetup(policy, env, env_args, checkpoint, algo, network, **given)
+    setup = EvalSetup(policy, env, env_args, checkpoint, algo, network, device, **given)
     rival = None if baseline is None else setup.player(baseline)
     scores = _score(setup, setup.subject, setup.player(setup.subject))
     if rival is None:

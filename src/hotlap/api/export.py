@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from hotlap.api import code
+from hotlap.api.entry import public
 from hotlap.api.load import load
-from hotlap.core import extras
+from hotlap.core import extras, paths
 from hotlap.core.errors import RunError, UsageError
+from hotlap.core.paths import PathLike
 from hotlap.policy.policy import Policy
 from hotlap.runs import files
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 
 
+@public
 def export(
     run: PathLike | Policy,
     out: PathLike | None = None,
@@ -18,19 +21,20 @@ def export(
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
+    device: str = "cpu",
 ) -> Path:
     """Write a policy as an ONNX file that acts as `policy.act` does: by default in the run."""
     extras.require("onnx", "Exporting", "jax2onnx")
     if isinstance(run, Policy):
         if checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        policy, home = run, Path()
+        policy, home = run, paths.home()
     else:
         policy, home = (
-            load(run, checkpoint, algo=algo, network=network),
+            load(run, checkpoint, algo=algo, network=network, device=device),
             RunFolder.existing(run).path,
         )
-    path = home / "policy.onnx" if out is None else Path(out).expanduser()
+    path = home / "policy.onnx" if out is None else paths.anchored(out)
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"The file {path} has to end in .onnx.")
     from hotlap.policy.onnx_graph import graph_of  # It is slow to import, and an extra.

@@ -3,17 +3,20 @@
 import jax
 
 from hotlap.api import code
+from hotlap.api.entry import public
 from hotlap.api.plan import split_settings
 from hotlap.compute import devices
 from hotlap.compute.arrays import fill
-from hotlap.core import seeds
+from hotlap.core.paths import PathLike
 from hotlap.core.settings import declared
+from hotlap.nets import sizing
 from hotlap.policy.policy import Policy
 from hotlap.runs import config as configs
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 from hotlap.runs.settings import RunSettings
 
 
+@public
 def load(
     run: PathLike,
     checkpoint: str | int | None = None,
@@ -28,15 +31,18 @@ def load(
     This builds no environment and runs no code that the folder names, so the user's own `algo`
     or `network` has to be given again. `seed` is for sampled actions.
     """
+    devices.find(device := declared(RunSettings)["device"].read(device), sparing=True)
     folder = RunFolder.existing(run)
     config, record = configs.read_run(folder.config)
     algorithm, settings = split_settings(code.recorded_class(algo, config), config.settings)
-    weights = folder.checkpoints.open(checkpoint).model()
-    rng = seeds.generator(settings.seed, "weights")
-    model = algorithm.build(record.spec, rng, code.network_of(network, config.network))
-    device = declared(RunSettings)["device"].read(device)
-    place = devices.choose(device, "auto", model)
-    model = jax.device_put(fill(model, weights), place.device)
+    weights, own = (
+        folder.checkpoints.open(checkpoint).model(),
+        code.network_of(network, config.network),
+    )
+    model = sizing.build(
+        lambda rng: algorithm.build(record.spec, rng, own), settings.seed, sizing.ACTING_COPIES
+    )
+    model = jax.device_put(fill(model, weights), devices.choose(device, "auto", model).device)
     return Policy(
         algorithm, record.spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
     )

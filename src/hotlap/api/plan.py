@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping, Set
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotlap import presets
@@ -13,11 +12,15 @@ from hotlap.algos.algorithm import Algorithm
 from hotlap.api import code
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
+from hotlap.core.literals import Patch
 from hotlap.core.settings import declared
 from hotlap.envs import resolving
+from hotlap.envs.base import Options
+from hotlap.envs.observations import REVISION
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
-from hotlap.runs.config import Config, Unrecorded, stored_arguments
+from hotlap.runners.job import options_for
+from hotlap.runs.config import Config, Record, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
 _DURING_TRAINING = ("best_by", "stop_at", "keep_first", "record_best")
@@ -44,6 +47,7 @@ class Plan:
     given: Set[str]
     inherited: Set[str]
     automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    revision: int = REVISION
 
     def __post_init__(self) -> None:
         idle = self.given & self.run.changed() & set(_EVALUATION)
@@ -60,6 +64,10 @@ class Plan:
     def needs_evaluations(self) -> Set[str]:
         """The settings that the user chose, and that only evaluations during training heed."""
         return self.given & self.run.changed() & set(_DURING_TRAINING)
+
+    @property
+    def options(self) -> Options:
+        return options_for(self.algo, self.run, self.revision)
 
     @property
     def title(self) -> str:
@@ -112,10 +120,9 @@ class Request(NamedTuple):
     eval_env_args: Mapping[str, Any] | None = None
 
 
-def make_plan(file: Config, folder: Path | None, request: Request) -> Plan:
-    """`folder` is the run that `file` belongs to, if any: no code in it is imported."""
+def make_plan(file: Config, request: Request) -> Plan:
     env, algo, network, preset, settings, env_args, eval_env_args = request
-    source = source_of(env, file, folder)
+    source = source_of(env, file)
     preset = preset or file.preset
     if isinstance(algo, Algorithm):
         cls, (preset, layer) = type(algo), _object_layer(algo, preset)
@@ -132,8 +139,10 @@ def make_plan(file: Config, folder: Path | None, request: Request) -> Plan:
     source = source.on_backend(run.backend)
     file = for_source(file, source)
     tuned_args = {} if preset == "none" else presets.named(preset).env_args(cls.name)
-    eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg")
-    source = source.with_args(arguments({**tuned_args, **file.env_args}, env_args, "--env-arg"))
+    recorded, registered = {**tuned_args, **file.env_args}, source.registered_args
+    source = source.with_args(arguments(recorded, env_args, "--env-arg", registered))
+    beneath = {**registered, **source.args}
+    eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg", beneath)
     return Plan(
         source=dataclasses.replace(source, max_episode_steps=run.max_episode_steps),
         eval_env_args=eval_args,
@@ -142,22 +151,23 @@ def make_plan(file: Config, folder: Path | None, request: Request) -> Plan:
         run=dataclasses.replace(run, backend=source.backend),
         preset=preset,
         inherited=inherited,
+        revision=1 if network or file.network else REVISION,
         given=given.keys() - inherited | ({"eval_env_args"} if eval_args else set()),
     )
 
 
-def plan_to_resume(file: Config, folder: Path, request: Request) -> Plan:
+def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
     """A run's file has all that its preset gave it."""
-    plan = make_plan(file, folder, request._replace(preset="none"))
-    return dataclasses.replace(plan, preset=file.preset or "none")
+    plan = make_plan(file, request._replace(preset="none"))
+    return dataclasses.replace(plan, preset=file.preset or "none", revision=record.spec.revision)
 
 
-def source_of(env: EnvLike | None, file: Config, folder: Path | None) -> Source:
+def source_of(env: EnvLike | None, file: Config) -> Source:
     if env is not None:
         return resolving.resolve(env)
     if file.env is None:
         raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
-    return resolving.resolve_recorded(file.env, folder)
+    return resolving.resolve_recorded(file.env)
 
 
 def metrics_of(source: Source, *asked: Any) -> tuple[str, ...]:
@@ -169,7 +179,8 @@ def metrics_of(source: Source, *asked: Any) -> tuple[str, ...]:
 def for_source(file: Config, source: Source) -> Config:
     """Without the arguments that were recorded for another environment, and do not fit this."""
     recorded = {*file.env_args, *file.eval_env_args} if file.env not in (None, source.name) else ()
-    dropped = {key for key in recorded if not source.takes(key)}
+    parameters = source.parameters() if recorded else None
+    dropped = set(recorded).difference(recorded if parameters is None else parameters)
     if dropped:
         terminal.say(f"{source.label} does not take {', '.join(sorted(dropped))}: left out.")
     return dataclasses.replace(
@@ -180,9 +191,14 @@ def for_source(file: Config, source: Source) -> Config:
 
 
 def arguments(
-    recorded: Mapping[str, Any], given: Mapping[str, Any] | None, flag: str
+    recorded: Mapping[str, Any],
+    given: Mapping[str, Any] | None,
+    flag: str,
+    beneath: Mapping[str, Any],
 ) -> dict[str, Any]:
-    merged = {**recorded, **(given or {})}
+    """A dotted key changes a recorded table, or else the one `beneath`."""
+    patched = Patch(given or {}).over({**beneath, **recorded})
+    merged = {key: patched[key] for key in (*recorded, *(given or ()))}
     for key, value in merged.items():
         if isinstance(value, Unrecorded):
             keyword = flag.removeprefix("--").replace("-", "_")
@@ -208,12 +224,11 @@ def split_settings(
 
 
 def _refuse_arguments(unknown: Set[str], source: Source) -> None:
-    for name in sorted(unknown):
-        if name in (source.parameters() or ()):
-            raise UsageError(
-                f"{name} is an argument of {source.label}, not a setting. "
-                f"Use --env-arg {name}=VALUE (env_args= in Python)."
-            )
+    for name in sorted(unknown and unknown & set(source.parameters() or ())):
+        raise UsageError(
+            f"{name} is an argument of {source.label}, not a setting. "
+            f"Use --env-arg {name}=VALUE (env_args= in Python)."
+        )
 
 
 def _preset_layer(

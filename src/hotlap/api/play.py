@@ -8,20 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.api import code
+from hotlap.api.entry import public
 from hotlap.api.evaluate import EvalSetup, PolicyLike
-from hotlap.core import terminal
+from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
 from hotlap.envs.source import EnvLike
 from hotlap.media.screen import Closed, Screen
 from hotlap.media.video import open_video
 from hotlap.media.window import Window
 from hotlap.policy import episodes as playing
 from hotlap.policy.scores import Scores
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
+@public
 def play(
     policy: PolicyLike | EnvLike,
     env: EnvLike | None = None,
@@ -38,6 +41,7 @@ def play(
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
+    device: str = "cpu",
 ) -> Scores | None:
     """Show episodes in a window, or write them to `video`: an .mp4 or a .gif.
 
@@ -46,7 +50,7 @@ def play(
     video, each once. Returns the scores last played, or None if the window was closed before.
     """
     subject: Any = policy
-    is_run = isinstance(policy, str | os.PathLike) and Path(policy).expanduser().is_dir()
+    is_run = isinstance(policy, str | os.PathLike) and paths.anchored(policy).is_dir()
     if random and (env is not None or is_run):
         raise UsageError(
             "--random takes an environment alone, as in: hotlap play mario/1-1 --random"
@@ -63,7 +67,7 @@ def play(
     given = {"episodes": episodes, "seed": seed, "sample": sample, "eval_max_steps": eval_max_steps}
 
     def setup_of(who: Any, which: str | int | None) -> EvalSetup:
-        return EvalSetup(who, env, env_args, which, algo, network, **given)
+        return EvalSetup(who, env, env_args, which, algo, network, device, **given)
 
     setups = _newest(subject, setup_of, not video) if follow else [setup_of(subject, checkpoint)]
     scores = None
@@ -81,7 +85,7 @@ def play(
 def _screen(video: PathLike | None, show_observation: bool) -> Screen:
     if video is None:
         return Window(show_observation)
-    return open_video(Path(video).expanduser(), show_observation)
+    return open_video(paths.anchored(video), show_observation)
 
 
 def _newest(

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotlap.core import terminal
+from hotlap.api.entry import public
+from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError, choose
+from hotlap.core.paths import PathLike
 from hotlap.media import charts
 from hotlap.runs import curves, files
 from hotlap.runs.curves import Band, Record
-from hotlap.runs.folder import PathLike
 
 _AXES = {"steps": "step", "time": "seconds"}
 _TITLES = {"steps": "steps", "time": "seconds of training"}
@@ -41,6 +42,7 @@ class Result(NamedTuple):
     most: float
 
 
+@public
 def plot(
     runs: PathLike | Iterable[PathLike],
     *more: PathLike,
@@ -54,10 +56,10 @@ def plot(
     Each is a run, or a folder of runs. `metric` is any key of metrics.jsonl: by default the
     evaluations' return if every run has it, else that in training. `x` is steps or time.
     """
-    charts.require_kind(picture := Path(out).expanduser())
+    charts.require_kind(picture := paths.anchored(out))
     x = choose(x, _AXES, "x axis")
-    paths = [*([runs] if isinstance(runs, str | os.PathLike) else runs), *more]
-    records = curves.find(Path(path).expanduser() for path in paths)
+    given = [*([runs] if isinstance(runs, str | os.PathLike) else runs), *more]
+    records = curves.find(paths.anchored(path) for path in given)
     metric = _metric(metric, records)
     for record in records:
         if not record.curve("step", metric).size:
@@ -80,7 +82,7 @@ def plot(
     try:
         charts.draw(panels, picture, _TITLES[x], metric)
         if csv is not None:
-            _write_table(Path(csv).expanduser(), results)
+            _write_table(paths.anchored(csv), results)
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename or picture}: {error.strerror}.") from None
     return results

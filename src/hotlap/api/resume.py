@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotlap.api import code, curriculum
+from hotlap.api.entry import public
 from hotlap.api.plan import Plan, Request, plan_to_resume, split_settings
 from hotlap.api.series import go_on, resume_arguments
 from hotlap.api.session import LaunchOptions, Run, Session
@@ -14,18 +15,20 @@ from hotlap.api.start import Origin
 from hotlap.api.train import merge_settings, train
 from hotlap.core import schedules, terminal
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
 from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
 from hotlap.monitor import events
 from hotlap.monitor.events import Callback
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 from hotlap.runs.logs import METRICS
 from hotlap.runs.series import Series
 from hotlap.runs.settings import RunSettings
 
 
+@public
 def resume(
     run: PathLike,
     *,
@@ -69,20 +72,22 @@ def resume(
             raise UsageError(f"A run cannot be copied into itself. Choose --out beside {run}.")
 
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
-        original.enter_context(folder.locked())
+        original.enter_context(folder.locked(to_read=bool(fork)))
         file, record = configs.read_run(folder.config)
         checkpoint = _starting_point(folder)
         step = checkpoint.step if checkpoint else 0
         cls = code.recorded_class(algo, file)
         old_algo, old_run = split_settings(cls, file.settings)
         before = old_run.as_dict() | old_algo.as_dict()
-        plan = plan_to_resume(file, folder.path, request._replace(algo=cls))
+        plan = plan_to_resume(file, record, request._replace(algo=cls))
         _refuse_fixed(plan, before)
         session = Session(plan, launch, stack)
         # The same command, repeated after each pre-emption, must not start a schedule again.
         rates = session.plan.algo.rates()
         kept = {
-            name: span for name, span in record.spans.items() if rates.get(name) == before[name]
+            name: span
+            for name, span in record.spans.items()
+            if rates.get(name, ()) == before.get(name)
         }
         spans = _spans(session.plan, before["steps"], kept, step)
         record.spec.require(session.spec, str(folder.path), plan.source.label)
@@ -103,10 +108,11 @@ def resume(
             record, spans=spans, platform=session.platform(), changes=(*record.changes, *made)
         )
         if fork:
-            stack.enter_context(RunFolder.new(fork.path, plan.title))
+            fork = stack.enter_context(RunFolder.new(fork.path, plan.title))
             folder.copy_to(fork)
             original.close()
         target = fork or folder
+        target.require_in_place()
         configs.write_run(target.config, config, record)
         if checkpoint:
             target.checkpoints.go_on_from(checkpoint)

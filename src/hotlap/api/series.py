@@ -37,23 +37,26 @@ def start(
     with RunFolder.new(out, plan.title) as folder:
         series = Series(folder.path, seeds=seeds)
         with series.written():
-            return scheduler.run(series, [scheduler.beginning(seed, origin) for seed in seeds])
+            return scheduler.run(
+                folder, series, [scheduler.beginning(seed, origin) for seed in seeds]
+            )
 
 
 def go_on(resume: Any, series: Series, request: Request, launch: LaunchOptions, jobs: Any) -> Run:
     """The seeds that have not begun take the settings of the first that has."""
-    with RunFolder(series.path).locked():
+    with (folder := RunFolder(series.path)).locked():
         file, record = configs.read_run(RunFolder(series.begun[0]).config)
-        plan = plan_to_resume(file, series.path, request)
+        plan = plan_to_resume(file, record, request)
         scheduler = _SeedScheduler(plan, len(series.seeds), launch, jobs)
         source: Any = scheduler.plan.source
         request = request._replace(env=source, algo=type(plan.algo), network=plan.network)
         again = functools.partial(_resume, resume, resume_arguments(request, scheduler.each))
+        begun = set(series.begun)
         works = [
-            again if out in series.begun else scheduler.beginning(seed, Origin.recorded_in(record))
+            again if out in begun else scheduler.beginning(seed, Origin.recorded_in(record))
             for seed, out in zip(series.seeds, series.folders, strict=True)
         ]
-        return scheduler.run(series, works)
+        return scheduler.run(folder, series, works)
 
 
 def resume_arguments(request: Request, launch: LaunchOptions) -> dict[str, Any]:
@@ -84,15 +87,18 @@ class _SeedScheduler:
         self._launch, self._started = launch, time.perf_counter()
         self._on_nodes = bool(launch.address) and plan.run.runner != "ray"
         with contextlib.ExitStack() as stack:
-            fitted, spec, _ = environments.open_for_training(plan, stack)
+            fitted, envs = environments.open_for_training(plan, stack)
         threads = 1 if plan.run.threads == "auto" else plan.run.threads
         self._cores = max(int(fitted.run.workers), threads + (plan.run.runner == "asl"))
-        needed = _PROCESS_BYTES + replay_bytes(fitted.algo, spec, fitted.run.envs)
+        needed = _PROCESS_BYTES + replay_bytes(fitted.algo, envs.spec, fitted.run.envs)
         room = [machine.cores() // self._cores, machine.usable_memory() // needed]
         if plan.run.device != "cpu" and (free := machine.free_gpu_memory()) is not None:
             room.append(free // _GPU_BYTES)
         fitting = count if self._on_nodes else max(min(room), 1)
         self._jobs = min(fitting if jobs is None else _count("jobs", jobs), count)
+        if self._jobs > 1 and not self._on_nodes:
+            least = self._jobs * _PROCESS_BYTES / 2
+            machine.require_memory(least, f"{self._jobs:,} jobs", {"jobs": self._jobs})
         self._here = self._jobs == 1 and not self._on_nodes
         self.plan = dataclasses.replace(plan, source=plan.source.portable(self._on_nodes))
         address = None if self._on_nodes else launch.address
@@ -102,16 +108,18 @@ class _SeedScheduler:
         plan = dataclasses.replace(self.plan, run=dataclasses.replace(self.plan.run, seed=seed))
         return functools.partial(_begin, plan, origin, self.each)
 
-    def run(self, series: Series, works: Sequence[running.Work]) -> Run:
+    def run(self, folder: RunFolder, series: Series, works: Sequence[running.Work]) -> Run:
         by_folder = dict(zip(series.folders, works, strict=True))
         outcomes: dict[Path, Any]
         if self._here:
             with series.as_one():
-                outcomes = {out: _outcome(work, out) for out, work in by_folder.items()}
+                outcomes = {out: _outcome(work, out, folder) for out, work in by_folder.items()}
         else:
             with self._host() as host:
                 look = self._progress(series)
-                outcomes, signal = running.side_by_side(by_folder, self._jobs, host, look)
+                outcomes, signal = running.side_by_side(
+                    by_folder, self._jobs, host, look, folder.require_in_place
+                )
             if signal and series.begun:
                 raise Interrupted(signal, series.path)
             if signal:
@@ -121,19 +129,23 @@ class _SeedScheduler:
             names = ", ".join(out.name for out in failed)
             error.add_note(f"{len(failed)} of {len(works)} seeds failed: {names}.")
             raise error
+        folder.require_in_place()
         plot.leave_curve(series.path)
         return self._together(series, list(outcomes.values()))
 
     @contextlib.contextmanager
     def _host(self) -> Iterator[running.Host]:
         if not self._on_nodes:
-            yield running.in_a_process
+            cores, memory = machine.cores() // self._jobs, machine.usable_memory() // self._jobs
+            yield functools.partial(running.in_a_process, machine.Budget(max(cores, 1), memory))
             return
         extras.require("ray", "--address")
         from hotlap.runners.ray import connection, hosting  # Ray is an extra.
 
         with connection.connected(self._launch.address, self._jobs):
-            yield functools.partial(hosting.on_a_node, min(self._cores, connection.largest_node()))
+            cpus = min(self._cores, connection.largest_node())
+            gpus = 0 if self.plan.run.device == "cpu" else connection.gpu_share(self._jobs)
+            yield functools.partial(hosting.on_a_node, cpus, gpus)
 
     def _progress(self, series: Series) -> Callable[[], None]:
         shown_at = time.monotonic()
@@ -163,8 +175,9 @@ class _SeedScheduler:
         )
 
 
-def _outcome(work: running.Work, out: Path) -> Run | Exception:
+def _outcome(work: running.Work, out: Path, series: RunFolder) -> Run | Exception:
     """A seed that fails does not keep the others from running."""
+    series.require_in_place()
     try:
         return work(out, ())
     except UsageError:

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 from hotlap.api import environments, plot
 from hotlap.api.plan import Plan
 from hotlap.compute.arrays import fill
-from hotlap.core import garbage, machine, seeds, terminal
+from hotlap.core import machine, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
+from hotlap.envs.base import Envs
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback
 from hotlap.monitor.monitor import Monitor
-from hotlap.nets import summary
+from hotlap.monitor.runner import Runner
+from hotlap.nets import sizing, summary
 from hotlap.runners import choice
 from hotlap.runners.job import Job
 from hotlap.runs.checkpoint import Checkpoint
@@ -67,24 +69,22 @@ class Session:
             raise UsageError(
                 f"--address is for the ray runner, and this run's is {plan.run.runner}."
             )
-        self.plan, self.spec, self._envs = environments.open_for_training(plan, stack)
+        self.plan, self._envs = environments.open_for_training(plan, stack)
+        self.spec = self._envs.spec
+        for text, remedy in self._envs.notices:
+            terminal.say(f"Warning: {text} {remedy}")
 
-    @garbage.uncollected()
     def prepare(self, spans: Mapping[str, Span], weights: Checkpoint | None, step: int) -> Monitor:
         plan, run = self.plan, self.plan.run
-        model = plan.algo.build(self.spec, seeds.generator(run.seed, "weights"), plan.network)
+        copies = sizing.TRAINING_COPIES * (1 + int(run.workers) * (run.runner == "hogwild"))
+        model = sizing.build(
+            lambda rng: plan.algo.build(self.spec, rng, plan.network), run.seed, copies
+        )
         if weights:
             model = fill(model, weights.model())
         self._networks = summary.describe(model)
-        self._place = place = choice.place_for(run, plan.algo, model)
+        self._place = place = choice.place_for(run, plan.algo, model, plan.given)
         self.plan = dataclasses.replace(plan, run=dataclasses.replace(run, threads=place.threads))
-        evaluator = None
-        if run.eval_episodes:
-            envs = environments.open_for_evaluation(plan, self.spec, self._stack)
-            stage = None
-            if run.record_best != "none":
-                stage = environments.open_for_filming(plan, self.spec, self._stack)
-            evaluator = Evaluator(plan.algo, self.spec, run, envs, stage)
         job = Job(
             algo=plan.algo,
             network=plan.network,
@@ -96,9 +96,26 @@ class Session:
         )
         runner = choice.make_runner(job, model, place, self._envs, self._address)
         self._stack.callback(runner.close)
+        evaluator = self._evaluator(runner) if run.eval_episodes else None
         terms = plan.evaluation_terms
-        self._monitor = Monitor(runner, evaluator, run, job.schedules, terms, self._quiet)
+        self._monitor = Monitor(runner, evaluator, self.plan.run, job.schedules, terms, self._quiet)
         return self._monitor
+
+    def _evaluator(self, runner: Runner) -> Evaluator:
+        stack, spec, stage = self._stack, self.spec, None
+        self.plan, envs = environments.open_for_evaluation(self.plan, spec, stack)
+        if self.plan.run.record_best != "none":
+            stage = environments.open_for_filming(self.plan, spec, stack)
+
+        def opened() -> Envs:
+            if envs:
+                return envs
+            runner.close()
+            return stack.enter_context(
+                environments.open_after_training(self.plan, spec, self._envs)
+            )
+
+        return Evaluator(self.plan.algo, spec, self.plan.run, opened, stage)
 
     def platform(self) -> dict[str, Any]:
         return {
@@ -122,6 +139,7 @@ class Session:
             terminal.say(self._introduction(folder))
         with monitor.watching(folder, self._callbacks):
             monitor.run()
+        folder.require_in_place()
         plot.leave_curve(folder.path)
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)

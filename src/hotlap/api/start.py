@@ -1,14 +1,17 @@
 """From a plan to a new run."""
 
 import contextlib
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from hotlap.api.plan import Plan
 from hotlap.api.session import LaunchOptions, Run, Session
+from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
+from hotlap.core.settings import declared
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 
 
 class Origin(NamedTuple):
@@ -39,11 +42,24 @@ class Origin(NamedTuple):
         plan = session.plan
         self.record.spec.require(session.spec, self.name, plan.source.label)
         ours, theirs = plan.algo.as_dict(), self.config.settings
-        if theirs.get("activation_fn") != ours.get("activation_fn"):
-            raise UsageError(
-                f"The weights of {self.name} need their own activation. "
-                f"Add --set activation_fn={theirs.get('activation_fn')}."
-            )
+        tables: list[Any] = [(type(plan.algo), ours, theirs, "--set")]
+        if game := plan.source.arguments:
+            tables.append((game, dict(plan.source.args), self.config.env_args, "--env-arg"))
+        for cls, new, old, flag in tables:
+            for name, about in declared(cls).items():
+                if about.shapes_policy and about.read(old.get(name, new[name])) != about.read(
+                    new[name]
+                ):
+                    raise UsageError(
+                        f"The weights of {self.name} mean something else with another {name}. "
+                        f"Add {terminal.command(flag, f'{name}={old[name]}')}."
+                    )
+        # A subclass may well compute the same, and a file may have moved.
+        kinds = getattr(plan.network, "__mro__", [plan.network])
+        names = {kind and usercode.name_of(kind).rpartition(":")[2] for kind in kinds}
+        if ((recorded := self.config.network) and recorded.rpartition(":")[2]) not in names:
+            network = recorded or "Hotlap's own"
+            raise UsageError(f"The weights of {self.name} are for another network: {network}.")
         if theirs.get("log_std_init") != ours.get("log_std_init"):
             plan.algo.refuse_unused(plan.given, "log_std_init", "on weights from --init-from")
 

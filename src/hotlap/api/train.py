@@ -1,5 +1,6 @@
 """`hotlap.train`."""
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,17 +8,22 @@ from typing import Any
 
 from hotlap.api import curriculum, series
 from hotlap.api.code import AlgoLike, NetworkLike
+from hotlap.api.entry import public
 from hotlap.api.plan import Request, make_plan
 from hotlap.api.session import LaunchOptions, Run
 from hotlap.api.start import Origin, begin
+from hotlap.core import paths
 from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
+from hotlap.envs import resolving
 from hotlap.envs.source import EnvLike
 from hotlap.monitor import events
 from hotlap.monitor.events import Callback
 from hotlap.runs import config as configs
-from hotlap.runs.folder import PathLike, RunFolder
+from hotlap.runs.folder import RunFolder
 
 
+@public
 def train(
     env: EnvLike | Sequence[EnvLike] | None = None,
     algo: AlgoLike | None = None,
@@ -66,14 +72,15 @@ def train(
     flags = {"runner": runner, "steps": steps, "seed": seed, "envs": envs, "workers": workers}
     flags |= {"backend": backend, "device": device}
     settings = merge_settings({**flags, "metrics": metrics}, set, settings)
-    stages = list(env) if isinstance(env, Sequence) and not isinstance(env, str) else None
+    stages: Any = list(env) if isinstance(env, Sequence) and not isinstance(env, str) else None
     if stages == []:
         raise UsageError("The list of environments is empty. Name at least one.")
-    file = configs.read(Path(config).expanduser()) if config else configs.Config()
-    home = Path(config).expanduser().parent if config else None
+    config, init_from = (path and paths.anchored(path) for path in (config, init_from))
+    file = configs.read(Path(config)) if config else configs.Config()
+    stages = stages and list(map(resolving.resolve, stages))
     first: Any = stages[0] if stages else env
     request = Request(first, algo, network, preset, settings, env_args, eval_env_args)
-    plan = make_plan(file, home if home and (home / "checkpoints").is_dir() else None, request)
+    plan = make_plan(file, request)
     launch = LaunchOptions(address, quiet, callbacks)
     if stages:
         if seeds is not None:
@@ -83,7 +90,8 @@ def train(
         return curriculum.start(train, stages, out, options)
     if out is not None:
         RunFolder(out).require_free()
-    origin = Origin.of(init_from) if init_from else None
+    if origin := Origin.of(init_from) if init_from else None:
+        plan = dataclasses.replace(plan, revision=origin.record.spec.revision)
     if seeds is not None:
         return series.start(plan, origin, launch, out, seeds, jobs)
     return begin(plan, origin, launch, out, started)

@@ -28,6 +28,7 @@ def command(
     env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
+    device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Score a run's policy on fresh episodes."""

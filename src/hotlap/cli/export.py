@@ -15,9 +15,10 @@ def command(
     env: Annotated[Text, text("--env", "ENV", "Accepted as elsewhere; none is built.")] = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
+    device: options.Device = "cpu",
 ) -> None:
     """Write a run's policy as ONNX."""
-    path = hotlap.export(run, out, checkpoint=checkpoint, algo=algo, network=network)
+    path = hotlap.export(**options.keywords(locals(), "env"))
     import onnx
 
     graph = onnx.load(path).graph

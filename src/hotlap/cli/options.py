@@ -1,18 +1,15 @@
 """The options that several commands take."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
-from hotlap.core import values
+from hotlap.core import limits, values
 from hotlap.core.errors import UsageError
+from hotlap.core.literals import Patch
 
-_TABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "set": ("--set", str),
-    "env_args": ("--env-arg", values.literal),
-    "eval_env_args": ("--eval-env-arg", values.literal),
-}
+_ARGUMENTS = {"env_args": "--env-arg", "eval_env_args": "--eval-env-arg"}
 
 
 def text(flag: str, metavar: str, help: str) -> Any:
@@ -48,6 +45,7 @@ Sample = Annotated[
     bool | None, flag("--sample/--no-sample", "Sample the actions; by default as the run did.")
 ]
 MaxSteps = Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")]
+Device = Annotated[str, text("--device", "cpu|gpu|auto", "Where the policy runs: cpu.")]
 Jobs = Annotated[Text, text("--jobs", "N", "Seeds at once; by default, all that fit.")]
 Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]
 Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
@@ -56,16 +54,34 @@ Json = Annotated[bool, flag("--json", "Print one JSON object on standard output.
 def keywords(flags: Mapping[str, Any], *own: str) -> dict[str, Any]:
     """A command's parameters are named as its function's are, apart from `own` and `as_json`."""
     given = {name: value for name, value in flags.items() if name not in (*own, "as_json")}
-    for name in given.keys() & _TABLES:
-        given[name] = _table(given[name], *_TABLES[name])
+    if "set" in given:
+        given["set"] = dict(_pairs(given["set"], "--set"))
+    for name in given.keys() & _ARGUMENTS:
+        given[name] = _arguments(given[name], _ARGUMENTS[name])
     return given | ({"metrics": given["metrics"] or None} if "metrics" in given else {})
 
 
-def _table(pairs: Iterable[str] | None, flag: str, read: Callable[[str], Any]) -> dict[str, Any]:
-    table = {}
-    for pair in pairs or ():
+def _pairs(texts: Texts, flag: str) -> Iterator[tuple[str, str]]:
+    for pair in texts or ():
         key, equals, value = pair.partition("=")
         if not equals or not key.strip():
             raise UsageError(f"{flag} takes KEY=VALUE, but it was given {pair!r}.")
-        table[key.strip()] = read(value.strip())
-    return table
+        yield key.strip(), value.strip()
+
+
+def _arguments(texts: Texts, flag: str) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for key, typed in _pairs(texts, flag):
+        *tables, last = names = key.split(".")
+        if not all(names) or len(names) > limits.NESTING:
+            raise UsageError(f"{flag} takes a name, or names with dots between, not {key!r}.")
+        table = arguments
+        for name in tables:
+            table = table.setdefault(name, Patch())
+            if not isinstance(table, dict):
+                raise UsageError(f"{flag} has both {key} and a value for {name}. Keep one.")
+        try:
+            table[last] = values.literal(typed)
+        except ValueError as wanted:
+            raise UsageError(f"{flag} {key} must be {wanted}. It is {typed[:80]!r}.") from None
+    return arguments

@@ -29,6 +29,7 @@ def command(
     env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,
     network: options.Network = None,
+    device: options.Device = "cpu",
 ) -> None:
     """Watch a policy in a window, or film it."""
     scores = hotlap.play(run, **options.keywords(locals(), "run"))

@@ -29,6 +29,8 @@ def name_arrays(tree: Any) -> Arrays:
 def fill(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     """`template` with its leaves taken from `arrays`, which must match them one for one."""
     wanted = dict(zip(names(template), jax.tree.leaves(template), strict=True))
+    # A user's network that was built while JAX had 64 bits switched on has such weights.
+    arrays = {k: x.astype(np.float32) if x.dtype == np.float64 else x for k, x in arrays.items()}
     for name in [*wanted, *arrays]:
         saved, needed = (
             f"{tree[name].dtype}{list(tree[name].shape)}" if name in tree else "absent"

@@ -1,19 +1,22 @@
 """Where the arithmetic is done."""
 
-import faulthandler
+import contextlib
 import functools
 import os
-import threading
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
-from jaxlib import xla_client
 
+from hotlap.compute.signals import blocked
+from hotlap.core import variables
 from hotlap.core.errors import UsageError
 from hotlap.core.machine import cores
 
 _SMALL_MODEL = 50_000
 """With fewer weights than this, handing work between threads costs more than it saves."""
+
+_threads: dict[Any, int] = {}
 
 
 class Placement(NamedTuple):
@@ -23,52 +26,63 @@ class Placement(NamedTuple):
     threads: int = 1
 
 
+def find(name: str, sparing: bool = False) -> Any:
+    """The device called auto, cpu or gpu. If `sparing`, JAX takes a GPU's memory only as needed."""
+    variable = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    try:
+        with variables.changed({variable: "false"} if sparing > (variable in os.environ) else {}):
+            return jax.devices(None if name == "auto" else name)[0]
+    except RuntimeError as error:
+        raise UsageError(
+            f"JAX finds no {'usable' if name == 'auto' else name} device. It says: {error}\n"
+            'An NVIDIA GPU needs Hotlap\'s cuda extra (pip install ".[cuda]" in its folder). '
+            "To do without one, use --device cpu, and if JAX still fails, set JAX_PLATFORMS=cpu."
+        ) from None
+
+
 def choose(
     name: str, threads: int | Literal["auto"], model: Any, parts: int = 1, role: str = "learner"
 ) -> Placement:
-    """The device called auto, cpu or gpu. A small model gets a thread for each of its parts.
+    """A small model gets a thread for each of its parts. A GPU has no use for `threads`.
 
     On a CPU each role has threads of its own, so that its calls never queue behind another's.
     """
-    try:
-        device = jax.devices(None if name == "auto" else name)[0]
-    except RuntimeError:
-        raise UsageError(
-            f"JAX finds no {name} device. For an NVIDIA GPU install Hotlap's cuda extra "
-            '(pip install ".[cuda]" in its folder); otherwise use --device cpu.'
-        ) from None
-    if device.platform != "cpu":
-        if threads not in ("auto", 1):
-            raise UsageError(f"threads is for the CPU, not a {device.platform}. Set threads=auto.")
+    if (device := find(name)).platform != "cpu":
         return Placement(device, 1)
     if threads == "auto":
         small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
         threads = min(parts, cores()) if small else cores()
-    _give_signals_a_stack()
     return Placement(_cpu(threads, role), threads)
 
 
-def _give_signals_a_stack() -> None:
-    """XLA's long products point the stack at a block of the heap, which a signal would overrun.
+def placement_of(model: Any) -> Placement:
+    device = jax.device_put(jax.tree.leaves(model)[0]).device
+    return Placement(device, _threads.get(device, 1))
 
-    Python handles signals on a stack of their own if there is one, and faulthandler leaves one.
-    """
-    if threading.current_thread() is threading.main_thread() and not faulthandler.is_enabled():
-        faulthandler.enable(2)
-        faulthandler.disable()
+
+@contextlib.contextmanager
+def usual_options() -> Iterator[None]:
+    """The caller's own options of JAX are for the caller's code, an environment included."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.enable_x64(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 @functools.cache
 def _cpu(threads: int, role: str) -> Any:
     """A CPU device of our own: JAX's has one thread count, set for the user's whole process."""
-    before = os.environ.get("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = str(threads)
     try:
+        from jaxlib.xla_client import make_cpu_client  # It is not public.
+
         # Every result is needed at once, so dispatching to another thread would only add delay.
-        client: Any = xla_client.make_cpu_client(asynchronous=False)
-        return client.devices()[0]
-    finally:
-        if before is None:
-            del os.environ["PJRT_NPROC"]
-        else:
-            os.environ["PJRT_NPROC"] = before
+        with variables.changed({"PJRT_NPROC": str(threads)}), blocked():
+            client: Any = make_cpu_client(asynchronous=False)
+    except (ImportError, TypeError):
+        return jax.devices("cpu")[0]
+    _threads[client.devices()[0]] = threads
+    return client.devices()[0]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from hotlap.compute import signals
 from hotlap.compute.devices import Placement
 
 _TILE = 64
@@ -23,6 +24,8 @@ class XlaCode:
         jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=where)
         chosen = options(shapes[:held], self.device, placement.threads)
         self.function = jitted.lower(*shapes).compile(chosen)
+        sizes: Any = self.function.memory_analysis() if self.device.platform == "cpu" else None
+        self.host_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
 
     def __call__(self, state: Sequence[Any]) -> "XlaProgram":
         return XlaProgram(self, state)
@@ -40,10 +43,12 @@ class XlaProgram:
         self.state[position] = jax.device_put(array, self._code.device)
 
     def run(self, arguments: Sequence[Any]) -> list[np.ndarray]:
-        results = iter(self._code.function(*self.state, *[x for x in arguments if x is not None]))
-        for position in self._code.updated:
-            self.state[position] = next(results)
-        return list(map(np.asarray, results))
+        given = [x for x in arguments if x is not None]
+        with signals.blocked(), jax.transfer_guard_host_to_device("allow"):
+            results = iter(self._code.function(*self.state, *given))
+            for position in self._code.updated:
+                self.state[position] = next(results)
+            return list(map(np.asarray, results))
 
 
 def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The ways in which a command ends badly. Each has its own exit status."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 
@@ -33,10 +34,28 @@ class Interrupted(KeyboardInterrupt):
         self.out = out
 
 
+FAILURES = Exception, SystemExit
+"""What the user's code may raise. A call of `sys.exit` in it must not pass for a run's success."""
+
+
+def described(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"It called sys.exit({'' if error.code is None else repr(error.code)})."
+    return f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def no_exit(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise RunError(f"{name} failed. {described(error)}") from error
+
+
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    if near := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
+    if near := difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[near[0]]}?"
     return otherwise or f"Choose from: {', '.join(by_folded.values())}."
 

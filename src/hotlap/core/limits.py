@@ -18,6 +18,8 @@ WIDTH = 8192
 LAYERS = 32
 COUNT = 2**20
 """Environments, episodes, samples in a batch, and the like."""
+SAMPLES = 2**27
+"""In all the gradient steps on one rollout."""
 
 
 def require(amount: int, most: int, what: str) -> None:

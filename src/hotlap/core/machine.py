@@ -1,18 +1,73 @@
-"""What this process may use of its machine."""
+"""What this process may use of its machine: within its container, its job and its own limits."""
 
 import contextlib
+import math
 import os
 import platform
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
+import proclimits
 import psutil
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from hotlap.core.errors import UsageError
+
+
+class Budget(NamedTuple):
+    cores: int
+    memory: int
+
+
+_share = Budget(2**31, 2**63)
+
+
+class TooLarge(UsageError):
+    """`share` is the part of it for which there would be room."""
+
+    def __init__(self, message: str, share: float = 0) -> None:
+        super().__init__(message)
+        self.share = share
+
+
+def keep_to(budget: Budget) -> None:
+    """For a process that is one of several jobs."""
+    global _share
+    _share = budget
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, math.ceil(proclimits.get_cpu_limit() or _share.cores), _share.cores)
+
+
+def usable_memory() -> int:
+    """The bytes that this process can still take."""
+    process = psutil.Process()
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available, _share.memory - used.rss]
+    if group := proclimits.get_memory_budget():
+        free.append(group.available)
+    if psutil.LINUX:
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(limit - taken)
+    return max(min(free), 0)
+
+
+def require_memory(needed: float, what: str, sizes: dict[str, int] | None = None) -> None:
+    """`sizes` are the settings that `needed` grows with."""
+    if needed > (usable := usable_memory()):
+        problem = f"{what} would need {needed / 1e9:,.1f} GB, and {usable / 1e9:,.1f} GB"
+        error = TooLarge(f"{problem} of memory is free.", usable / needed)
+        raise with_remedy(error, sizes) if sizes else error
+
+
+def with_remedy(error: TooLarge, sizes: dict[str, int], joined: str = "or") -> UsageError:
+    fitting = {name: int(size * error.share * 0.8) for name, size in sizes.items()}
+    if offers := [f"{name} to {size:,}" for name, size in fitting.items() if size]:
+        return UsageError(f"{error} Lower {f', {joined} '.join(offers)}.")
+    return UsageError(f"{error} Lower {' and '.join(sizes)}.")
 
 
 def processor() -> str:
@@ -21,15 +76,6 @@ def processor() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
-
-
-def usable_memory() -> int:
-    """The bytes that this process can still take, on the machine and within its container."""
-    free = [psutil.virtual_memory().available]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            free.append(int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    return max(min(free), 0)
 
 
 def free_gpu_memory() -> int | None:

@@ -5,11 +5,17 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
-_LENGTH = rf"(?:,(?:fraction=)?{_NUMBER}|,steps={_NUMBER}([km]?))?"
-_CALL = re.compile(rf"(linear|exponential)\({_NUMBER},{_NUMBER}{_LENGTH}\)")
+from hotlap.core import numerals
 
-MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
+_NUMBER = r"\s*+([^,()=]++)"
+_CALL = re.compile(
+    rf"(linear|exponential)\s*\({_NUMBER},{_NUMBER}"
+    rf"(?:,(?:\s*+fraction\s*=)?{_NUMBER}|,\s*+steps\s*=([^()=]++))?\)"
+)
+_USAGE = (
+    "a number, or a schedule such as linear(1e-3, 0), linear(1, 0.05, fraction=0.1) "
+    "or exponential(1e-3, 1e-5)"
+)
 
 Span = tuple[int, int]
 """The steps at which a schedule begins and ends."""
@@ -41,22 +47,23 @@ class Schedule(NamedTuple):
         return f"{self.curve}({self.start}, {self.end}{'' if self.lasts_its_span else length})"
 
 
-@functools.cache
+@functools.lru_cache(256)
 def parse(rate: float | str) -> Schedule:
     """The schedule that a setting describes. A number is a schedule that stays where it is."""
     if not isinstance(rate, str):
         return Schedule("linear", rate, rate)
-    match = _CALL.fullmatch("".join(rate.lower().replace("_", "").split()))
-    if match is None:
-        raise ValueError(
-            "a number, or a schedule such as linear(1e-3, 0), linear(1, 0.05, fraction=0.1) "
-            "or exponential(1e-3, 1e-5)"
-        )
-    steps = float(match[5]) * MULTIPLES[match[6]] if match[5] else None
-    if steps is not None and not 1 <= steps < 2**63:
+    match = _CALL.fullmatch(text := rate.strip().lower())
+    # In linear(1, 0,1), one of the commas may be a decimal point.
+    if match is None or (match[4] and ", " in text and re.search(r"\d,\d+\s*[,)]", text)):
+        raise ValueError(_USAGE)
+    try:
+        start, end, fraction = map(numerals.real, (match[2], match[3], match[4] or 1))
+        steps = numerals.whole(match[5]) if match[5] else None
+    except ValueError as wanted:
+        raise ValueError(f"a schedule in which each number is {wanted}") from None
+    if steps is not None and steps < 1:
         raise ValueError("a schedule of at least one step")
-    numbers = float(match[2]), float(match[3]), float(match[4] or 1)
-    schedule = Schedule(match[1], *numbers, round(steps) if steps else None)
+    schedule = Schedule(match[1], start, end, fraction, steps)
     if not 0 < schedule.fraction <= 1:
         raise ValueError("a schedule whose fraction is above 0 and at most 1")
     if schedule.curve == "exponential" and min(schedule.start, schedule.end) <= 0:

@@ -19,15 +19,18 @@ def setting(
     maximum: float | None = None,
     positive: bool = False,
     fixed: bool = False,
+    shapes_policy: bool = False,
 ) -> Any:
     """Declare a setting.
 
     `positive` refuses zero, though a schedule may fall to it at its very end. `fixed` refuses a
     change on resume, because the saved weights or state depend on the value; a game's fixed
-    argument goes with a policy to other games of its kind.
+    argument goes with a policy to other games of its kind. One that `shapes_policy` changes what
+    the same weights compute: it is fixed, and `init_from` refuses a change too.
     """
-    bounds = {"minimum": minimum, "maximum": maximum, "positive": positive, "fixed": fixed}
-    return dataclasses.field(default=default, metadata={"help": help, **bounds})
+    bounds = {"minimum": minimum, "maximum": maximum, "positive": positive}
+    kept = {"fixed": fixed or shapes_policy, "shapes_policy": shapes_policy}
+    return dataclasses.field(default=default, metadata={"help": help, **bounds, **kept})
 
 
 class Declared(NamedTuple):
@@ -41,6 +44,7 @@ class Declared(NamedTuple):
     maximum: float | None = None
     positive: bool = False
     fixed: bool = False
+    shapes_policy: bool = False
 
     @property
     def is_rate(self) -> bool:
@@ -53,7 +57,7 @@ class Declared(NamedTuple):
             self._check_limits(value)
         except ValueError as wanted:
             words = typing.get_args(self.kind) if _is_choice(self.kind) else ()
-            hint = suggest(str(given), words, otherwise=" ")
+            hint = suggest(str(given), words, otherwise=" ") if words else ""
             message = f"{self.name} must be {wanted}, but it is {reprlib.repr(given)}. {hint}"
             raise UsageError(message.strip()) from None
         return value
@@ -88,7 +92,7 @@ def declared(cls: type) -> dict[str, Declared]:
     return _declared(cls)
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _declared(cls: type) -> dict[str, Declared]:
     kinds = typing.get_type_hints(cls, include_extras=True)
     return {

@@ -2,15 +2,27 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
-from hotlap.core import limits
+from hotlap.core import limits, numerals
 from hotlap.core.errors import UsageError
 
 # The parser takes time by the square of a dotted key's length, so it must not see a long one.
 _PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{limits.NESTING + 1}}}", re.MULTILINE)
+
+
+class Dotted(float):
+    """Such as 100.000, which keeps its text, so that it is refused where a count is wanted."""
+
+    def __repr__(self) -> str:
+        return f"{self:.3f}"
+
+
+def _float(text: str) -> float:
+    return Dotted(text) if numerals.EITHER_WAY.fullmatch(text) else float(text)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -28,12 +40,22 @@ def parse(contents: bytes, path: Path) -> dict[str, Any]:
         text = contents.decode("utf-8-sig")
         if _LONG_KEY.search(text):
             raise RecursionError
-        data = tomllib.loads(text)
+        data = tomllib.loads(text, parse_float=_float)
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise limits.too_deep(path) from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}.{_culprit(text, error)}") from None
     limits.require_shallow(data, path)
     return data
+
+
+def _culprit(text: str, error: ValueError) -> str:
+    """A word processor's spaces, quotes and dashes look like those that TOML wants."""
+    if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            name = unicodedata.name(character, ascii(character)).lower()
+            return f" There is a {name} there: type a plain character in its place."
+    return ""

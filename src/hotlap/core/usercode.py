@@ -3,17 +3,16 @@
 import functools
 import hashlib
 import importlib
-import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from hotlap.core.errors import UsageError, suggest
+from hotlap.core import paths, quarantine
+from hotlap.core.errors import FAILURES, UsageError, described, suggest
 
 _FILE_PREFIX = "hotlap_user_"
 
@@ -43,25 +42,30 @@ def import_place(place: str) -> ModuleType:
     """Import a file or a module. The working directory is searched last."""
     try:
         if place.endswith(".py"):
-            return _import_file(Path(place).expanduser().resolve())
-        _search_also(Path.cwd())
+            return _import_file(paths.anchored(place).resolve())
+        _search_also(paths.home())
         return importlib.import_module(place)
     except UsageError:
         raise
+    except quarantine.Quarantined as error:
+        raise UsageError(
+            f"{error.name} is inside the run folder, and nothing there is run unless you name its "
+            "file yourself."
+        ) from None
     except ModuleNotFoundError as error:
         raise UsageError(
             f"Cannot import {place}: there is no module {error.name!r}. "
             "Install it, or run from the folder that holds it."
         ) from None
-    except Exception as error:
-        raise UsageError(f"Importing {place} failed: {type(error).__name__}: {error}") from error
+    except FAILURES as error:
+        raise UsageError(f"Importing {place} failed: {described(error)}") from error
 
 
 def name_of(code: Any) -> str:
     """The reference by which a run folder records a class or a function."""
     if isinstance(code, str):
         place, name = split(code)
-        return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else code
+        return f"{paths.anchored(place).resolve()}:{name}" if place.endswith(".py") else code
     if not hasattr(code, "__qualname__"):
         code = type(code)
     place = code.__module__
@@ -76,25 +80,6 @@ def is_importable(module: str) -> bool:
     return module != "__main__" and not module.startswith(_FILE_PREFIX)
 
 
-def locations(place: str) -> Iterator[Path]:
-    """The files and folders that importing `place` would read, found without running any."""
-    if place.endswith(".py"):
-        yield Path(place).expanduser().resolve()
-        return
-    folders = [*sys.path, str(Path.cwd())]
-    for part in place.split("."):
-        found = importlib.machinery.PathFinder.find_spec(part, folders)
-        if found is None:
-            return
-        # The folders of a package with no __init__.py are recomputed from sys.path when read.
-        folders = (
-            [str(Path(folder, part)) for folder in folders if Path(folder, part).is_dir()]
-            if found.origin is None
-            else list(found.submodule_search_locations or [])
-        )
-        yield from (Path(path).resolve() for path in [found.origin, *folders] if path)
-
-
 def _search_also(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -103,6 +88,8 @@ def _search_also(folder: Path) -> None:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path.")
+    if quarantine.holds(path):
+        raise quarantine.Quarantined(name=str(path))
     # A name of its own keeps a file called random.py or env.py from standing in for another.
     name = _FILE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
     for known in (name, path.stem, "__main__"):

@@ -3,26 +3,25 @@
 Each reader raises a ValueError that completes the sentence "It must be ...".
 """
 
-import ast
-import math
 import numbers
 import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-import numpy as np
+from hotlap.core import numerals, schedules
+from hotlap.core.literals import literal
 
-from hotlap.core import schedules
+__all__ = ["Rate", "convert", "literal"]
 
 Rate = Annotated[float | str, "a number or a schedule"]
 """The type of a setting that may follow a schedule."""
 
-_COUNT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([km]?)")
-_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+_QUOTES = " '\"\u201c\u201d\u2018\u2019"
+_PADDED = re.compile(r"\d[,\s]0\d")
+_ONE_OR_TWO = re.compile(r"[1-9],\d{3}")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -39,16 +38,6 @@ def convert(value: Any, kind: Any) -> Any:
     if origin is tuple:
         return _items(value, arguments[0])
     return _READERS[kind](value) if kind in _READERS else value
-
-
-def literal(text: str) -> Any:
-    """The value that text of no known type stands for: a Python literal, else the text."""
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
 
 
 def _one_of(value: Any, kinds: tuple[Any, ...]) -> Any:
@@ -75,14 +64,26 @@ def _choice(value: Any, choices: tuple[str, ...]) -> str:
 
 
 def _items(value: Any, kind: Any) -> tuple[Any, ...]:
+    if isinstance(value, Mapping):
+        raise ValueError("a list")
     if isinstance(value, str):
-        parts = (part.strip(" '\"") for part in value.strip().strip("[]()").split(","))
-        value = [part for part in parts if part]
+        value = _split(value.strip(), kind)
     try:
         items = value if isinstance(value, Iterable) else [value]
         return tuple(convert(item, kind) for item in items)
     except ValueError as error:
         raise ValueError(f"a list in which each item is {error}") from None
+
+
+def _split(text: str, kind: Any) -> list[str]:
+    of_numbers = kind in (int, float)
+    if (of_numbers and _PADDED.search(text)) or (kind is int and _ONE_OR_TWO.fullmatch(text)):
+        raise ValueError("a list with one meaning, such as [1024] or [1, 512]")
+    between = r"\s*,\s*|(?<=\d)\s+(?=[-+\d])" if of_numbers else ","
+    parts = [part.strip(_QUOTES) for part in re.split(between, text.strip("[]()").strip())]
+    if of_numbers and "" in parts[:-1]:
+        raise ValueError("a list with nothing left out")
+    return [part for part in parts if part]
 
 
 def _boolean(value: Any) -> bool:
@@ -92,30 +93,12 @@ def _boolean(value: Any) -> bool:
     return _TRUTH[word]
 
 
-def _integer(value: Any) -> int:
-    text = str(value).strip().lower().replace("_", "")
-    if _THOUSANDS.fullmatch(text):
-        text = text.replace(",", "")
-    if match := _COUNT.fullmatch(text):
-        number = Decimal(match[1]) * schedules.MULTIPLES[match[2]]
-        if number == int(number) and abs(number) < 2**63:
-            return int(number)
-    raise ValueError("a whole number, such as 64, 100k or 1e6")
-
-
-def _number(value: Any) -> float:
-    try:
-        if not isinstance(value, bool | np.bool_) and math.isfinite(float(value)):
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise ValueError("a finite number")
-
-
 def _rate(value: Any) -> float | str:
     try:
-        return _number(value)
+        return numerals.real(value)
     except ValueError:
+        if numerals.EITHER_WAY.fullmatch(str(value)):
+            raise
         return str(schedules.parse(str(value)))
 
 
@@ -130,7 +113,7 @@ def _text(value: Any) -> str:
 _READERS: dict[Any, Callable[[Any], Any]] = {
     types.NoneType: _none,
     bool: _boolean,
-    int: _integer,
-    float: _number,
+    int: numerals.whole,
+    float: numerals.real,
     str: _text,
 }

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from hotlap.core.errors import RunError
+from hotlap.core.errors import RunError, described
 from hotlap.envs.episodes import Episode, EpisodeTotals, Metric
-from hotlap.envs.observations import BadData, Observation
+from hotlap.envs.notices import Notice
+from hotlap.envs.observations import REVISION, BadData, Observation
 from hotlap.envs.rendering import Clip
 from hotlap.envs.spec import Spec
 
@@ -80,11 +81,16 @@ def join(parts: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to read an environment. Without `autoreset`, each plays one episode for each reset."""
+    """How to read an environment. Without `autoreset`, each plays one episode for each reset.
+
+    `last_masks` says that the mask at the end of a truncated episode will be learned from.
+    """
 
     mask: str = "auto"
     metrics: tuple[Metric, ...] = ()
     autoreset: bool = True
+    revision: int = REVISION
+    last_masks: bool = False
 
 
 class Envs(abc.ABC):
@@ -96,6 +102,7 @@ class Envs(abc.ABC):
     name: str
     size: int
     workers: int = 0
+    notices: Sequence[Notice] = ()
     time_limit: int | None
     spec: Spec
     observation: Observation
@@ -157,11 +164,13 @@ class Envs(abc.ABC):
             totals = batch_totals[fault[0]]
             self._blame(BadData(fault[1]), totals.env, totals.length)
 
-    def _blame(self, error: Exception, env: int, step: int) -> NoReturn:
+    def _blame(self, error: BaseException, env: int, step: int) -> NoReturn:
         """Raise `error` again, with the environment and the step at which it came."""
         when = f"at step {step} of its episode" if step else "on reset"
         where = f"environment {env} of {self.name}, {when}"
         if isinstance(error, BadData):
             raise RunError(f"In {where}, {error}.") from None
+        if isinstance(error, SystemExit):
+            raise RunError(f"Hotlap stopped in {where}. {described(error)}") from error
         error.add_note(f"This happened in {where}.")
         raise error

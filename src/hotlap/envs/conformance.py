@@ -50,7 +50,9 @@ class _Legal(gym.Wrapper):
     def step(self, action: Any) -> Any:
         actions, source = self._layout.actions, self._layout.mask
         assert source is not None
-        given = source.fetch(*self._last, lambda name: self.env.get_wrapper_attr(name)())
+        given = source.fetch(
+            *self._last, lambda name: masks.of_attribute(self.env.get_wrapper_attr(name))
+        )
         legal = actions.random(np.random.default_rng(0), 1, masks.read_mask(given, actions)[None])
         result = self.env.step(actions.first(actions.decode(legal)))
         self._last = result[0], result[4]

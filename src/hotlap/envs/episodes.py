@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from hotlap.core.errors import UsageError, suggest
 from hotlap.envs.observations import LARGEST, BadData
 
 _REDUCTIONS = ("last", "sum", "mean", "max")
+_SEVERAL = re.compile("(?:{})\\s*[,;]\\s*".format("|".join(f"(?<=:{how})" for how in _REDUCTIONS)))
 _RESERVED = ("return", "length")
 
 
@@ -38,13 +40,15 @@ class Metric(NamedTuple):
 
 def parse_metrics(texts: Iterable[str]) -> tuple[Metric, ...]:
     """Read `KEY:last|sum|mean|max`. A metric is named by its key, if that is enough."""
-    pairs = list(dict.fromkeys(map(_split, texts)))
+    pairs = list(dict.fromkeys(_split(one) for text in texts for one in _SEVERAL.split(text)))
     uses = collections.Counter([*_RESERVED, *(key for key, _ in pairs)])
     return tuple(Metric(key if uses[key] == 1 else f"{key}:{how}", key, how) for key, how in pairs)
 
 
 def _split(text: str) -> tuple[str, str]:
-    key, _, reduction = text.rpartition(":")
+    key, _, reduction = map(str.strip, text.rpartition(":"))
+    if re.search(rf":({'|'.join(_REDUCTIONS)})\b", key):
+        raise UsageError(f"{text!r} looks like several metrics. Put a comma between them.")
     if not key or reduction not in _REDUCTIONS:
         raise UsageError(
             f"The metric {text!r} must be a key of info and how to reduce it over an episode, "

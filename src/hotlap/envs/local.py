@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from hotlap.core import seeds as generators
-from hotlap.core.errors import UsageError
-from hotlap.envs import masks
+from hotlap.core.errors import FAILURES, UsageError, no_exit
+from hotlap.envs import copies, masks, notices
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import Episode, EpisodeTotals
@@ -29,17 +29,14 @@ class LocalEnvs(Envs):
         self.name, self.size, self._options = source.label, size, options
         self.time_limit = time_limit(first)
         self._seeded = contextlib.ExitStack()
+        copies.claim(first, self)
         self._envs = [TrackedEnv(first, EpisodeTotals(offset, options.metrics))]
         try:
-            for index in range(offset + 1, offset + size):
+            for index in copies.counted(size):
                 env = source.build()
                 assert isinstance(env, gym.Env)
-                if any(env.unwrapped is tracked.env.unwrapped for tracked in self._envs):
-                    raise UsageError(
-                        f"{self.name} returns the same environment each time. "
-                        "It has to build a new one at every call."
-                    )
-                self._envs.append(TrackedEnv(env, EpisodeTotals(index, options.metrics)))
+                copies.claim(env, self)
+                self._envs.append(TrackedEnv(env, EpisodeTotals(offset + index, options.metrics)))
         except BaseException:
             self.close()
             raise
@@ -83,7 +80,7 @@ class LocalEnvs(Envs):
                 if not end and (mask is not None or (self._late_mask_keys and tracked.info)):
                     self._read_mask(tracked, row, after_mask)
                 tracked.totals.add(reward, tracked.info)
-            except Exception as error:
+            except FAILURES as error:
                 self._blame(error, tracked.totals.env, tracked.totals.length + 1)
             rewards[row] = reward
             if end or cut:
@@ -127,7 +124,8 @@ class LocalEnvs(Envs):
         return exact
 
     def close(self) -> None:
-        with self._seeded as stack:
+        copies.release(self)
+        with no_exit(f"Closing {self.name}"), self._seeded as stack:
             while self._envs:
                 stack.callback(self._envs.pop().env.close)
 
@@ -151,14 +149,17 @@ class LocalEnvs(Envs):
         )
         stacked = bool(wrappers(tracked.env, gym.wrappers.FrameStackObservation))
         stacked |= getattr(tracked.env.unwrapped, "stacks_frames", False)
-        self.spec = Spec(Observations.of(tracked.env.observation_space, stacked), actions, mask)
+        revision = self._options.revision
+        observations = Observations.of(tracked.env.observation_space, stacked, revision)
+        self.spec = Spec(observations, actions, mask, revision)
+        self.notices = notices.find([tracked.env], self.spec, self._options.mask, tracked.info)
         self._scalar_actions = isinstance(tracked.env.action_space, gym.spaces.Discrete)
         self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
 
     def _reset(self, tracked: TrackedEnv, seed: int | None) -> None:
         try:
             tracked.reset(seed)
-        except Exception as error:
+        except FAILURES as error:
             self._blame(error, tracked.totals.env, 0)
 
     def _read_mask(self, tracked: TrackedEnv, row: int, mask: np.ndarray | None) -> None:
@@ -183,7 +184,7 @@ class LocalEnvs(Envs):
             try:
                 self.spec.observations.write(self.observation, row, tracked.observation)
                 self._read_mask(tracked, row, self.mask)
-            except Exception as error:
+            except FAILURES as error:
                 self._blame(error, tracked.totals.env, tracked.totals.length)
         self._check_finite(self.observation, self._totals)
 

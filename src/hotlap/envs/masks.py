@@ -66,6 +66,11 @@ def find_mask(
     )
 
 
+def of_attribute(attribute: Any) -> Any:
+    """A mask's method may as well be a property, or an array that is kept up to date."""
+    return attribute() if callable(attribute) else attribute
+
+
 def given_as_argument(actions: Actions) -> MaskSource | None:
     """For a caller that may pass a mask at any time."""
     return MaskSource("method", "mask") if actions.discrete else None

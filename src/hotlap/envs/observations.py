@@ -20,6 +20,13 @@ LARGEST = 3e38
 MIN_IMAGE_SIDE = 36
 """The smallest picture that the convolutional encoder can read. Smaller ones are flattened."""
 
+REVISION = 2
+"""Of the way from spaces to a network. A run keeps the one that it began with.
+
+In 1, pictures of four axes, and of two unless they are bytes, are numbers; and `noisy` leaves out
+the layer after the convolutions. A user's own network always gets its observations as in 1.
+"""
+
 
 class BadData(UsageError):
     """A value does not fit its space. Whoever knows where it came from adds that."""
@@ -144,7 +151,7 @@ class Categories(Field):
 
 @dataclasses.dataclass(frozen=True)
 class Image(Field):
-    """Stored with three axes, and the channels first or last as they came."""
+    """Stored as it came. `layout` names its axes: frames, channels, height and width."""
 
     kind = "image"
 
@@ -161,17 +168,28 @@ class Image(Field):
     def frames(self) -> int:
         return self.shape[0] if self.stacked else 1
 
+    def channels_last(self, stored: Any) -> Any:
+        """As (..., height, width, channels of all frames), in any array library."""
+        axes = "HWC" if self.layout == "HW" else self.layout
+        batch = stored.ndim - len(axes)
+        order = [batch + axes.index(axis) for axis in "HWFC" if axis in axes]
+        moved = stored.transpose(*range(batch), *order)
+        return moved.reshape(*moved.shape[: batch + 2], math.prod(moved.shape[batch + 2 :]))
+
     def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
-        """One in colour, or else one for each channel."""
+        """One for each frame in colour, or else one for each channel."""
         low, high = self.limits
-        image = np.moveaxis(stored, 0, -1) if self.layout == "CHW" else stored
-        pixels = np.clip((image.astype(float) - low) * 255 / (high - low), 0, 255).astype(np.uint8)
-        in_colour = pixels.shape[-1] == 3 and not self.stacked
-        return [pixels] if in_colour else list(np.moveaxis(pixels, -1, 0))
+        image = self.channels_last(stored).astype(float)
+        pixels = np.clip((image - low) * 255 / (high - low), 0, 255).astype(np.uint8)
+        channels = dict(zip(self.layout, self.shape, strict=True)).get("C")
+        if channels == 3 and ("F" in self.layout or not self.stacked):
+            return np.split(pixels, pixels.shape[-1] // 3, axis=-1)
+        return list(np.moveaxis(pixels, -1, 0))
 
     def __str__(self) -> str:
         order = {"CHW": "channels first", "HWC": "channels last", "HW": "one channel"}
-        return f"image {self.shape}, {'stacked frames' if self.stacked else order[self.layout]}"
+        about = None if self.stacked else order.get(self.layout)
+        return f"image {self.shape}, {about or 'stacked frames'}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,8 +199,10 @@ class Observations:
     fields: tuple[Field, ...]
 
     @classmethod
-    def of(cls, space: spaces.Space, stacked: bool = False) -> "Observations":
-        fields = tuple(_fields(space, (), stacked))
+    def of(
+        cls, space: spaces.Space, stacked: bool = False, revision: int = REVISION
+    ) -> "Observations":
+        fields = tuple(_fields(space, (), stacked, revision))
         if not fields:
             raise UsageError(f"The observation space {space} is empty. Give it at least one value.")
         return cls(fields)
@@ -236,14 +256,14 @@ class Observations:
         )
 
 
-def _fields(space: spaces.Space, path: Path, stacked: bool) -> Iterator[Field]:
+def _fields(space: spaces.Space, path: Path, stacked: bool, revision: int) -> Iterator[Field]:
     match space:
         case spaces.Dict():
             for key in sorted(space.spaces, key=str):
-                yield from _fields(space[key], (*path, key), stacked)
+                yield from _fields(space[key], (*path, key), stacked, revision)
         case spaces.Tuple():
             for index, part in enumerate(space.spaces):
-                yield from _fields(part, (*path, index), stacked)
+                yield from _fields(part, (*path, index), stacked, revision)
         case spaces.Discrete():
             yield Categories(path, (), "int32", (int(space.n),), (int(space.start),))
         case spaces.MultiDiscrete():
@@ -253,7 +273,7 @@ def _fields(space: spaces.Space, path: Path, stacked: bool) -> Iterator[Field]:
             yield Numbers(path, space.shape, "int8")
         case spaces.Box():
             if math.prod(space.shape):
-                yield _box_field(space, path, stacked)
+                yield _box_field(space, path, stacked, revision)
         case _:
             raise UsageError(
                 f"Hotlap cannot read observations of {space}. Wrap the environment so that it "
@@ -261,22 +281,25 @@ def _fields(space: spaces.Space, path: Path, stacked: bool) -> Iterator[Field]:
             )
 
 
-def _box_field(space: spaces.Box, path: Path, stacked: bool) -> Field:
+def _box_field(space: spaces.Box, path: Path, stacked: bool, revision: int) -> Field:
     dtype = np.dtype(space.dtype)
     stored = dtype.name if dtype.itemsize == 1 else "float32"
-    if layout := _image_layout(space):
+    if layout := _image_layout(space, revision):
         limits = (float(space.low.min()), float(space.high.max()))
-        return Image(path, space.shape, stored, layout, limits, stacked and layout == "CHW")
+        return Image(path, space.shape, stored, layout, limits, stacked and layout[0] in "CF")
     return Numbers(path, space.shape, stored)
 
 
-def _image_layout(space: spaces.Box) -> str:
+def _image_layout(space: spaces.Box, revision: int) -> str:
     shape = space.shape
     low, high = float(space.low.min()), float(space.high.max())
     if not -256 <= low < high < 2**16:
         return ""
-    if len(shape) == 2 and min(shape) >= MIN_IMAGE_SIDE and space.dtype == np.uint8:
-        return "HW"
-    if len(shape) == 3 and shape[0] < shape[2]:
-        return "CHW" if min(shape[1:]) >= MIN_IMAGE_SIDE else ""
-    return "HWC" if len(shape) == 3 and min(shape[:2]) >= MIN_IMAGE_SIDE else ""
+    layout = ""
+    if len(shape) == 2:
+        is_bright = revision > 1 and (low, high) in ((0, 1), (0, 255), (-1, 1))
+        layout = "HW" if space.dtype == np.uint8 or is_bright else ""
+    elif len(shape) == 3 or (len(shape) == 4 and revision > 1):
+        layout = "F" * (len(shape) - 3) + ("CHW" if shape[-3] < shape[-1] else "HWC")
+    sides = [size for size, axis in zip(shape, layout, strict=False) if axis in "HW"]
+    return layout if sides and min(sides) >= MIN_IMAGE_SIDE else ""

@@ -5,9 +5,10 @@ from gymnasium.vector import VectorEnv
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs, Options
+from hotlap.envs.copies import CannotBuildAnother
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.pool import PoolEnvs
-from hotlap.envs.source import CannotBuildAnother, Source
+from hotlap.envs.source import Source
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS, WorkerEnvs
 

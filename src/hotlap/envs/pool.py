@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 from gymnasium import spaces
 
+from hotlap.core import machine
 from hotlap.core.errors import UsageError
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
@@ -22,6 +24,7 @@ from hotlap.envs.spec import Spec
 from hotlap.envs.vector import InfoRow
 
 _NO_LIMIT = 2**31 - 1
+_MANY = 256
 
 
 class PoolEnvs(Envs):
@@ -39,6 +42,13 @@ class PoolEnvs(Envs):
         self._options, self._max_episode_steps = options, source.max_episode_steps
         self._totals = [EpisodeTotals(row, options.metrics) for row in range(size)]
         self._pool: Any = None
+        if size > _MANY:
+            weights, pools = [], []
+            for _ in range(2):  # The first also loads what all will share.
+                pools.append(self._task.make(self._rules, range(_MANY // 4), None))
+                weights.append(psutil.Process().memory_info().rss)
+            each = (weights[1] - weights[0]) / (_MANY // 4)
+            machine.require_memory(each * size, "The environments", {"envs": size})
 
     def reset(self, seeds: Sequence[int]) -> None:
         self.close()
@@ -76,6 +86,8 @@ class PoolEnvs(Envs):
         return Step(before, None, reward, terminated, truncated, after, None, valid, episodes)
 
     def native_observations(self) -> list[Any]:
+        if self._parts:
+            return list(map(tuple, np.hstack(self.observation).tolist()))
         return list(self.observation[0].astype(self._dtype).reshape(self.size, *self._shape))
 
     def unfinished(self) -> list[Episode]:
@@ -92,8 +104,11 @@ class PoolEnvs(Envs):
         if isinstance(actions, spaces.Box) and actions.dtype == np.float64:
             # Gymnasium's are float32, and a policy has to fit both back ends.
             actions = spaces.Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
-        self.spec = Spec(Observations.of(observations, self._rules.stacked), Actions.of(actions))
         self._dtype, self._shape = observations.dtype, observations.shape
+        revision = self._options.revision
+        self._parts = self._task.tuple_space(observations) if revision > 1 else None
+        layout = Observations.of(self._parts or observations, self._rules.stacked, revision)
+        self.spec = Spec(layout, Actions.of(actions), None, revision)
         limit = self._pool.config["max_episode_steps"]
         self.time_limit = limit if limit < _NO_LIMIT else None
 
@@ -108,7 +123,7 @@ class PoolEnvs(Envs):
     def _with_rows(self, rows: np.ndarray, seen: Any) -> Observation:
         """The observations to act on, with those of some environments new."""
         layout = self.spec.observations
-        batch = new = layout.copy(seen, len(rows))
+        batch = new = layout.copy(tuple(seen.T) if self._parts else seen, len(rows))
         if len(rows) < self.size:
             batch = tuple(array.copy() for array in self.observation)
             for array, part in zip(batch, new, strict=True):

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from hotlap.core import extras, machine
@@ -48,6 +49,15 @@ class Task:
 
     def rules(self, args: Mapping[str, Any]) -> Rules:
         return Rules(args)
+
+    def tuple_space(self, observations: gym.Space) -> gym.spaces.Tuple | None:
+        """Gymnasium's own space, where envpool packs its choices into one vector of integers."""
+        is_packed = observations.dtype == np.int32 and len(observations.shape or ()) == 1
+        if not (is_packed and self.id in gym.registry):
+            return None
+        with gym.make(self.id) as env:
+            space = env.observation_space
+        return space if isinstance(space, gym.spaces.Tuple) else None
 
     def draw(self, pool: Any, observation: np.ndarray) -> np.ndarray:
         """A picture of the pool's first environment, whose observation this is."""

@@ -5,6 +5,8 @@ threads, and works from a notebook or a script with no guard. It ends when its p
 """
 
 import contextlib
+import ctypes
+import math
 import os
 import pickle
 import signal
@@ -19,9 +21,12 @@ from typing import IO, Any
 import cloudpickle
 import psutil
 
-from hotlap.core.errors import HotlapError, RunError, UsageError
+from hotlap.core import machine, quarantine
+from hotlap.core.errors import FAILURES, HotlapError, RunError, UsageError
 
 _SECONDS_TO_CLOSE = 5
+
+STEPPING_WORKER_BYTES, LEARNING_WORKER_BYTES = 40_000_000, 200_000_000
 
 
 class Remote:
@@ -39,16 +44,14 @@ class Remote:
         may_use_gpu: bool = False,
     ) -> None:
         recipe = recipe_for(factory, name)
-        self._name = name
+        self._name, self._deadline = name, math.inf
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({os.getpid()})"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=descriptors,
             env=os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join(path or os.curdir for path in map(str, sys.path)),
-            }
+            | quarantine.variables()
             # Anything written in JAX would otherwise claim most of the GPU.
             | (
                 {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -75,21 +78,25 @@ class Remote:
             return value
         raise value
 
-    def interrupt(self) -> None:
-        """SIGTERM, which only a run that is training heeds."""
-        self._process.terminate()
+    def kill(self) -> None:
+        """At once, with any simulator that it has started."""
+        if os.name == "posix" and self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
 
     def ask_to_close(self) -> None:
         with contextlib.suppress(OSError):
             self._requests.close()
         self._replies.close()
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_CLOSE)
 
     def close(self) -> None:
         self.ask_to_close()
         try:
-            self._process.wait(_SECONDS_TO_CLOSE)
+            self._process.wait(max(self._deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            self.kill()
             self._process.wait()
 
     def _write(self, message: Any) -> None:
@@ -103,6 +110,10 @@ class Remote:
         status = self._process.returncode
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return RunError(f"The worker process of {self._name} {how}.")
+
+
+def require_room_for(workers: int, bytes_each: int) -> None:
+    machine.require_memory(workers * bytes_each, f"{workers:,} processes", {"workers": workers})
 
 
 def close_all(remotes: list[Remote]) -> None:
@@ -129,6 +140,8 @@ def serve(parent: int) -> None:
         # A handler, unlike SIG_IGN, is not inherited by a simulator that the environment starts.
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    if sys.platform == "linux":
+        _exit_even_from_c()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # What the user's code prints or reads must stay out of the pipes.
     os.dup2(2, 1)
@@ -153,7 +166,7 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
         if error.__cause__:
             error.add_note("".join(traceback.format_exception(error.__cause__)).rstrip())
         return False, error
-    except Exception:
+    except FAILURES:
         return False, RunError(f"A worker process failed.\n{traceback.format_exc().rstrip()}")
 
 
@@ -168,4 +181,17 @@ def _exit_with(parent: psutil.Process) -> None:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     time.sleep(1)  # An idle worker sees the pipe close, and closes its environments first.
+    if os.name == "posix":
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
+
+
+def _exit_even_from_c() -> None:
+    """No thread of Python's runs while C code holds the interpreter's lock, so the kernel does it.
+
+    It sends signal number 5 when the parent dies. Handled by C's `alarm`, that sets a timer of five
+    seconds, whose own signal ends the process.
+    """
+    libc, set_parent_death_signal = ctypes.CDLL(None), 1
+    libc.signal(signal.SIGTRAP, libc.alarm)
+    libc.prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGTRAP))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import FAILURES, UsageError, described
 
 _USUAL_RATE = 30
 
@@ -27,11 +27,10 @@ def clip_of(env: Any, name: str, first_of_many: bool = False) -> Clip:
         drawn = env.render()
     except NotImplementedError:
         drawn = None
-    except Exception as error:
+    except FAILURES as error:
         if "mujoco" in type(env.unwrapped).__module__:
             remedy = "With no display, MuJoCo needs Debian's libosmesa6, and MUJOCO_GL=osmesa."
-        cause = f"{type(error).__name__}: {error}"
-        raise UsageError(f"{name} could not render. {cause}\n{remedy}") from error
+        raise UsageError(f"{name} could not render. {described(error)}\n{remedy}") from error
     drawn = drawn[0] if first_of_many and drawn is not None else drawn
     frames = [np.asarray(frame) for frame in (drawn if isinstance(drawn, list) else [drawn])]
     for frame in frames:

@@ -1,7 +1,5 @@
 """From what the user calls an environment to its source."""
 
-from pathlib import Path
-
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
@@ -17,7 +15,7 @@ def resolve(env: EnvLike | Source) -> Source:
         return env
     if isinstance(env, str):
         return _from_text(env.strip())
-    if isinstance(env, gym.Env):
+    if isinstance(env, gym.Env) and not isinstance(env, VectorEnv):
         raise UsageError(
             "Hotlap builds several copies of an environment, so it needs the id, the class or "
             "a function that builds it, not an instance. Try `lambda: gymnasium.make(...)`."
@@ -27,14 +25,12 @@ def resolve(env: EnvLike | Source) -> Source:
     return Source(usercode.name_of(env), env)
 
 
-def resolve_recorded(name: str, folder: Path | None) -> Source:
+def resolve_recorded(name: str) -> Source:
     """The source that a file names. A file is not trusted to choose a function to call."""
     again = "Name it again with --env FILE.py:NAME (env= in Python)."
     if ":" not in name:
         return _from_text(name)
     place, target = usercode.split(name)
-    if folder and any(path.is_relative_to(folder.resolve()) for path in usercode.locations(place)):
-        raise UsageError(f"{name} is inside the run folder, and nothing there is run. {again}")
     if "<" in target or place.endswith(".__main__"):
         raise UsageError(f"The environment {name} cannot be imported. {again}")
     terminal.say(f"Importing {place} for the environment {target}.")

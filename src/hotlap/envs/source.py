@@ -1,19 +1,20 @@
 """What builds an environment, in any process."""
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.vector import VectorEnv
 
-from hotlap.core import usercode
-from hotlap.core.errors import UsageError, suggest
+from hotlap.core import paths, usercode
+from hotlap.core.errors import FAILURES, UsageError, described, suggest
 from hotlap.core.settings import Settings, declared
 from hotlap.envs import registry
+from hotlap.envs.copies import CannotBuild, CannotBuildAnother
 from hotlap.envs.pool_task import Task
 
 EnvLike = str | Callable[..., gym.Env | VectorEnv] | VectorEnv
@@ -24,11 +25,9 @@ OLD_API = (
     "from step(). The shimmy package can wrap an old Gym environment for you."
 )
 
+_NAMES_OF_MAKE = "id", "max_episode_steps", "disable_env_checker"
+
 _built_here: set[str] = set()
-
-
-class CannotBuildAnother(UsageError):
-    """This process has built the environment before, and it may allow one instance only."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +48,8 @@ class Source:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_slow: bool = False
     renders: bool = False
+    home: Path = dataclasses.field(default_factory=paths.home)
+    """Every copy is built from here, so that a relative path among its arguments stays the same."""
 
     @property
     def label(self) -> str:
@@ -82,6 +83,10 @@ class Source:
         settled = self.arguments(**args).as_dict()
         return dataclasses.replace(self, args={k: _plain(v) for k, v in settled.items()})
 
+    @property
+    def registered_args(self) -> Mapping[str, Any]:
+        return self.maker.kwargs if isinstance(self.maker, registration.EnvSpec) else {}
+
     def takes(self, argument: str) -> bool:
         parameters = self.parameters()
         return parameters is None or argument in parameters
@@ -99,16 +104,16 @@ class Source:
     def build(self) -> gym.Env | VectorEnv:
         identity = f"{self.name} {self.args}"
         try:
-            env = self._construct()
+            with paths.starting_in(self.home):
+                env = self._construct()
         except UsageError:
             raise
         except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
             raise UsageError(f"{self.label} needs a package that is missing: {error}") from None
-        except Exception as error:
-            kind = CannotBuildAnother if identity in _built_here else UsageError
+        except FAILURES as error:
+            kind = CannotBuildAnother if identity in _built_here else CannotBuild
             given = f" with {dict(self.args)}" if self.args else ""
-            cause = f"{type(error).__name__}: {error}"
-            raise kind(f"{self.label} could not be built{given}. {cause}") from error
+            raise kind(f"{self.label} could not be built{given}. {described(error)}") from error
         _built_here.add(identity)
         return env
 
@@ -120,10 +125,12 @@ class Source:
         self.check_args()
         env: object
         if isinstance(maker, registration.EnvSpec):
+            # Arguments inside a spec are copied, so only those go there whose names `make` has too.
+            arguments = self._own_args()
+            inside = {k: arguments.pop(k) for k in _NAMES_OF_MAKE if k in arguments}
             # Hotlap's own checks do the work of two of Gymnasium's wrappers.
-            arguments = {**maker.kwargs, **self._own_args()}
-            spec = dataclasses.replace(maker, kwargs=arguments, order_enforce=False)
-            return gym.make(spec, max_episode_steps=limit, disable_env_checker=True)
+            spec = dataclasses.replace(maker, kwargs=maker.kwargs | inside, order_enforce=False)
+            return gym.make(spec, limit, disable_env_checker=True, **arguments)
         if isinstance(maker, VectorEnv):
             if self.args:
                 raise UsageError("A vector environment is already built: it takes no env_args.")
@@ -149,11 +156,7 @@ class Source:
         return gym.wrappers.TimeLimit(env, limit)
 
     def _own_args(self) -> dict[str, Any]:
-        # An environment that changes a list it was given must not change its neighbours'.
-        args = {
-            key: copy.deepcopy(value) if isinstance(value, list | dict | set) else value
-            for key, value in self.args.items()
-        }
+        args = _own_containers(dict(self.args))
         if self.renders and (self.arguments or self.takes("render_mode")):
             args["render_mode"] = self._render_mode()
         return args
@@ -189,6 +192,13 @@ class Source:
 
     def _loaded(self) -> Any:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
+
+
+def _own_containers(value: Any) -> Any:
+    """An environment that changes a list must not change its neighbours'. Objects are shared."""
+    if type(value) is dict:
+        return {key: _own_containers(item) for key, item in value.items()}
+    return type(value)(map(_own_containers, value)) if type(value) in (list, set, tuple) else value
 
 
 def _plain(value: Any) -> Any:

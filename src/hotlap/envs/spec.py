@@ -11,7 +11,7 @@ from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.envs.actions import Actions, Continuous, Discrete
 from hotlap.envs.masks import MaskSource
-from hotlap.envs.observations import Categories, Image, Numbers, Observations
+from hotlap.envs.observations import REVISION, Categories, Image, Numbers, Observations
 
 _FIELDS = {kind.kind: kind for kind in (Numbers, Categories, Image)}
 
@@ -21,12 +21,15 @@ class Spec:
     observations: Observations
     actions: Actions
     mask: MaskSource | None = None
+    revision: int = REVISION
 
     def __post_init__(self) -> None:
         fields, actions = self.observations.fields, self.actions
         counts = [n for f in fields for n in (*f.shape, *f.counts)] + list(actions.shape)
         if not all(type(count) is int and count > 0 for count in counts):
             raise UsageError("A space's shape and choices must be whole numbers above 0.")
+        if self.revision not in range(1, REVISION + 1):
+            raise UsageError(f"The spaces have revision {self.revision!r}. Upgrade Hotlap.")
         seen = sum(math.prod(field.shape) + sum(field.counts) for field in fields)
         limits.require(seen, limits.VALUES, "The values of one observation")
         chosen = max(math.prod(actions.shape), actions.width)
@@ -55,6 +58,7 @@ class Spec:
         data: dict[str, Any] = {
             "observations": [_given(field, "kind") for field in self.observations.fields],
             "actions": _given(self.actions, "discrete"),
+            "revision": self.revision,
         }
         return data | ({"mask": _given(self.mask)} if self.mask else {})
 
@@ -64,6 +68,7 @@ class Spec:
             Observations(tuple(_rebuilt(field, "kind", _FIELDS) for field in data["observations"])),
             _rebuilt(data["actions"], "discrete", {True: Discrete, False: Continuous}),
             MaskSource(**data["mask"]) if "mask" in data else None,
+            data.get("revision", 1),
         )
 
 

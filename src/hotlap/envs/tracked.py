@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from hotlap.core import seeds
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import FAILURES, UsageError
+from hotlap.envs import masks
 from hotlap.envs.episodes import EpisodeTotals, finite_number
 from hotlap.envs.generators import Generators
 from hotlap.envs.observations import LARGEST
@@ -71,7 +72,7 @@ class TrackedEnv:
         return reward, terminated, truncated
 
     def call(self, method: str) -> Any:
-        return self.env.get_wrapper_attr(method)()
+        return masks.of_attribute(self.env.get_wrapper_attr(method))
 
     def save(self, spec: Spec, observation: list[np.ndarray]) -> dict[str, Any] | None:
         actions = np.frombuffer(bytes(self.actions), spec.actions.dtype)
@@ -105,7 +106,7 @@ class TrackedEnv:
                 if terminated or truncated:
                     return False
             reached = [array[0, ...] for array in spec.observations.stack([self.observation])]
-        except Exception:
+        except FAILURES:
             # An episode that went another way may refuse an action that was legal in the first.
             return False
         now = {"observation": reached, "score": self.totals.score}

@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 
-from hotlap.core.errors import RunError, UsageError
-from hotlap.envs import masks
+from hotlap.core.errors import RunError, UsageError, no_exit
+from hotlap.envs import copies, masks, notices
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.episodes import Episode, EpisodeTotals, finite_number
+from hotlap.envs.notices import Notice
 from hotlap.envs.observations import BadData, Observation, Observations
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source
@@ -41,8 +42,25 @@ class InfoRow(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+Info = dict[str, Any] | list[dict[str, Any]]
+"""Batched, or one for each environment, as `DictInfoToList` gives it."""
+
+_LAST_MASK = "hotlap_last_mask"
+
+_UNSEEDED = Notice(
+    "envpool takes its seeds when a pool is made, so this one ignores the run's seed.",
+    "Give the environment's id with --backend envpool, and Hotlap seeds every pool.",
+)
+
+
+def _row_of(info: Info, row: int) -> Mapping[str, Any]:
+    return info[row] if isinstance(info, list) else InfoRow(info, row)
+
+
 class _KeepsItsLastStep(gym.Wrapper):
     """SyncVectorEnv resets before it hands over `final_obs`, and does not copy it first."""
+
+    mask_method: str | None = None
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
@@ -50,6 +68,9 @@ class _KeepsItsLastStep(gym.Wrapper):
         if not (terminated or truncated):
             return result
         info = {k: v.copy() if isinstance(v, np.ndarray | list) else v for k, v in info.items()}
+        if self.mask_method and not terminated:
+            mask = masks.of_attribute(self.env.get_wrapper_attr(self.mask_method))
+            info[_LAST_MASK] = copy.deepcopy(mask)
         return copy.deepcopy(observation), reward, terminated, truncated, info
 
 
@@ -57,9 +78,15 @@ class VectorEnvs(Envs):
     def __init__(self, source: Source, env: VectorEnv, options: Options) -> None:
         self.name, self.size, self.time_limit = source.label, env.num_envs, None
         self._env, self._options, self._owned = env, options, not source.is_instance
+        if self._owned:
+            copies.claim(env, self)
         # Vector environments of one class can share their metadata, so the attribute comes first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._is_envpool = hasattr(env.unwrapped, "all_env_ids")
+        self._batched_space = env.observation_space
+        if self._is_envpool:
+            self._batched_space = batch_space(env.single_observation_space, self.size)
         self._totals = [EpisodeTotals(row, options.metrics) for row in range(self.size)]
         self._members: list[Any] = []
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
@@ -67,23 +94,22 @@ class VectorEnvs(Envs):
             self._members[:] = map(_KeepsItsLastStep, self._members)
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._native, info = self._env.reset(seed=seeds[0])
+        with no_exit(self.name):
+            self._native, info = self._env.reset(seed=None if self._is_envpool else seeds[0])
         self._idle = np.arange(self.size) >= len(seeds)
         self._resetting = np.zeros(self.size, bool)
         for totals in self._totals:
             totals.clear()
         if not hasattr(self, "spec"):
-            actions = Actions.of(self._env.single_action_space)
-            first = self.native_observations()[0]
-            mask = masks.find_mask(
-                self._options.mask, actions, first, InfoRow(info, 0), self._has_method
-            )
-            self.spec = Spec(Observations.of(self._env.single_observation_space), actions, mask)
-            self._late_mask_keys = masks.late_keys(self._options.mask, actions, mask)
+            self._find_spec(_row_of(info, 0))
         self.observation = self._copy_observations()
         self.mask = self._read_masks(self.spec.all_legal(self.size), info, ~self._resetting)
 
     def step(self, actions: np.ndarray) -> Step:
+        with no_exit(self.name):
+            return self._step(actions)
+
+    def _step(self, actions: np.ndarray) -> Step:
         before, before_mask = self.observation, self.mask
         self._native, rewards, terminated, truncated, info = self._env.step(actions)
         valid = ~(self._idle | self._resetting)
@@ -105,7 +131,7 @@ class VectorEnvs(Envs):
         )  # fmt: skip
 
     def native_observations(self) -> list[Any]:
-        return list(iterate(self._env.observation_space, self._native))
+        return list(iterate(self._batched_space, self._native))
 
     def unfinished(self) -> list[Episode]:
         return [self._totals[row].episode() for row in np.flatnonzero(~self._idle)]
@@ -116,8 +142,23 @@ class VectorEnvs(Envs):
     def close(self) -> None:
         self._members[:] = [wrapper.env for wrapper in self._members]
         self._members = []
+        copies.release(self)
         if self._owned:
-            self._env.close()
+            with no_exit(f"Closing {self.name}"):
+                self._env.close()
+
+    def _find_spec(self, info: Mapping[str, Any]) -> None:
+        env, setting, revision = self._env, self._options.mask, self._options.revision
+        actions, first = Actions.of(env.single_action_space), self.native_observations()[0]
+        mask = masks.find_mask(setting, actions, first, info, self._has_method)
+        observations = Observations.of(env.single_observation_space, revision=revision)
+        self.spec = Spec(observations, actions, mask, revision)
+        self._late_mask_keys = masks.late_keys(setting, actions, mask)
+        self.notices = notices.find([env, *copies.members(env)[:1]], self.spec, setting, info)
+        self.notices += [_UNSEEDED] * self._is_envpool
+        if mask and mask.place == "method" and not hasattr(env.unwrapped, mask.key):
+            for member in self._members:
+                member.mask_method = mask.key if self._options.last_masks else None
 
     def _has_method(self, name: str) -> bool:
         inner: Any = self._env.unwrapped
@@ -127,17 +168,20 @@ class VectorEnvs(Envs):
 
     def _call(self, name: str) -> Any:
         inner: Any = self._env.unwrapped
-        return getattr(inner, name)() if hasattr(inner, name) else inner.call(name)
+        return (
+            masks.of_attribute(getattr(inner, name)) if hasattr(inner, name) else inner.call(name)
+        )
 
     def _add_up(
-        self, rewards: Any, info: dict[str, Any], valid: np.ndarray, has_reset: np.ndarray
+        self, rewards: Any, info: Info, valid: np.ndarray, has_reset: np.ndarray
     ) -> np.ndarray:
         checked = np.zeros(self.size, np.float32)
         for row in np.flatnonzero(valid).tolist():
             totals = self._totals[row]
             try:
                 checked[row] = reward = finite_number(rewards[row], "the reward")
-                own = InfoRow(info.get("final_info", {}) if has_reset[row] else info, row)
+                own = _row_of(info, row)
+                own = own.get("final_info", {}) if has_reset[row] else own
                 masks.refuse_late(self._late_mask_keys, own)
                 totals.add(reward, own)
             except BadData as error:
@@ -155,52 +199,60 @@ class VectorEnvs(Envs):
     def _read_masks(
         self,
         batch: np.ndarray | None,
-        info: dict[str, Any],
+        info: Info,
         rows: np.ndarray,
-        observations: Sequence[Any] | None = None,
     ) -> np.ndarray | None:
         """Fill the given rows of a batch of masks."""
         source = self.spec.mask
         if batch is None or source is None:
             return None
-        if observations is None:
-            observations = self.native_observations()
-        call = functools.cache(self._call)
+        observations, call = self.native_observations(), functools.cache(self._call)
         for row in np.flatnonzero(rows).tolist():
             try:
                 if source.place == "method":
                     given = call(source.key)[row]
                 else:
-                    given = source.fetch(observations[row], InfoRow(info, row), call)
+                    given = source.fetch(observations[row], _row_of(info, row), call)
                 batch[row] = masks.read_mask(given, self.spec.actions)
             except BadData as error:
                 self._blame(error, row, self._totals[row].length)
         return batch
 
     def _final(
-        self, info: dict[str, Any], rows: np.ndarray, terminated: np.ndarray
+        self, info: Info, rows: np.ndarray, terminated: np.ndarray
     ) -> tuple[Observation, np.ndarray | None]:
         """The last observations and masks of episodes whose environment has already reset."""
-        if "final_obs" not in info:
-            raise UsageError(
-                f"{self.name} resets in the same step, but gives no info['final_obs'], "
-                "so the last observation of an episode is lost."
-            )
         after = tuple(array.copy() for array in self.observation)
+        mask = None if self.mask is None else self.mask | rows[:, None]
         for row in np.flatnonzero(rows).tolist():
+            if "final_obs" not in (own := _row_of(info, row)):
+                raise UsageError(
+                    f"{self.name} resets in the same step, but gives no info['final_obs'], "
+                    "so the last observation of an episode is lost."
+                )
             try:
-                self.spec.observations.write(after, row, info["final_obs"][row])
+                self.spec.observations.write(after, row, own["final_obs"])
+                if mask is not None and not terminated[row]:
+                    mask[row] = self._last_mask(own["final_obs"], own.get("final_info", {}))
             except BadData as error:
                 self._blame(error, row, self._totals[row].length)
         self._check_finite(after, self._totals)
-        if self.mask is None or self.spec.mask is None:
-            return after, None
-        mask = self.mask | rows[:, None]
-        if self.spec.mask.place == "method":
-            # The method now describes the new episode: the last mask of the old one is gone.
-            return after, mask
-        final_info = info.get("final_info", {})
-        return after, self._read_masks(mask, final_info, rows & ~terminated, info["final_obs"])
+        return after, mask
+
+    def _last_mask(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
+        def kept(method: str) -> Any:
+            if _LAST_MASK not in info:
+                raise UsageError(
+                    f"{self.name} resets before {method}() can give the mask at the end of a "
+                    "truncated episode, which the target needs. Put the mask in "
+                    "info['action_mask'], or use autoreset_mode='NextStep'."
+                )
+            return info[_LAST_MASK]
+
+        assert self.spec.mask is not None
+        if self.spec.mask.place == "method" and not self._options.last_masks:
+            return np.ones(self.spec.actions.width, bool)
+        return masks.read_mask(self.spec.mask.fetch(observation, info, kept), self.spec.actions)
 
     def _start_again(self, done: np.ndarray) -> None:
         if self._mode is AutoresetMode.NEXT_STEP:

@@ -10,9 +10,10 @@ from gymnasium.vector import VectorEnv
 
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs, Options, Step, join
+from hotlap.envs.copies import CannotBuild, CannotBuildAnother, TooManyCopies
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
-from hotlap.envs.processes import Remote, close_all
+from hotlap.envs.processes import STEPPING_WORKER_BYTES, Remote, close_all, require_room_for
 from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 
@@ -33,7 +34,7 @@ class _Share(LocalEnvs):
         super().__init__(source, rows.stop - rows.start, options, first, rows.start)
 
     def view(self) -> tuple[Any, ...]:
-        return self.spec, self.time_limit, self.observation, self.mask
+        return self.spec, self.time_limit, self.notices, self.observation, self.mask
 
     def step_and_view(self, actions: np.ndarray) -> tuple[Any, ...]:
         # The parent has the observation that was acted on. Unless an episode ended, the last
@@ -48,13 +49,13 @@ class WorkerEnvs(Envs):
         edges = [size * worker // workers for worker in range(workers + 1)]
         self._rows = [slice(*pair) for pair in itertools.pairwise(edges)]
         self._remotes: list[Remote] = []
+        require_room_for(workers, STEPPING_WORKER_BYTES)
         source = source.portable()
         try:
             for rows in self._rows:
                 share = functools.partial(_Share, source, rows, options)
                 self._remotes.append(Remote(share, self.name))
-            for remote in self._remotes:
-                remote.receive()
+            self._await_building()
         except BaseException:
             self.close()
             raise
@@ -91,12 +92,29 @@ class WorkerEnvs(Envs):
     def close(self) -> None:
         close_all(self._remotes)
 
+    def _await_building(self) -> None:
+        faults = []
+        for remote in self._remotes:
+            try:
+                remote.receive()
+            except CannotBuild as error:
+                faults.append(error)
+        if again := [error for error in faults if isinstance(error, CannotBuildAnother)]:
+            raise again[0]
+        if 0 < (built := self.workers - len(faults)) < self.workers:
+            raise TooManyCopies(
+                f"{faults[0]}\nOnly {built} of {self.workers} copies could be built at once. "
+                f"Use --envs {built}."
+            )
+        if faults:
+            raise faults[0]
+
     def _call(self, method: str, *batches: Any) -> list[Any]:
         for remote, rows in zip(self._remotes, self._rows, strict=True):
             remote.send(method, *(batch[rows] for batch in batches))
         return [remote.receive() for remote in self._remotes]
 
     def _look(self) -> None:
-        specs, limits, observations, masks = zip(*self._call("view"), strict=True)
-        self.spec, self.time_limit = specs[0], limits[0]
+        specs, limits, notices, observations, masks = zip(*self._call("view"), strict=True)
+        self.spec, self.time_limit, self.notices = specs[0], limits[0], notices[0]
         self.observation, self.mask = join(observations), join(masks)

@@ -3,6 +3,7 @@
 An episode is a game in story mode, until a match is lost or the last is won.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import secrets
@@ -72,10 +73,13 @@ class StreetFighter(game.Game):
             frames_per_step=1,
             render=False,
         )
-        # It makes two named pipes in its own package, and would leave them there.
-        for pipe in (self._arcade.emu.actionPipe, self._arcade.emu.dataPipe.pipe):
-            pipe.path.unlink()
-        self._arcade.start()
+        with contextlib.ExitStack() as unless_started:
+            unless_started.callback(self.close)
+            # It makes two named pipes in its own package, and would leave them there.
+            for pipe in (self._arcade.emu.actionPipe, self._arcade.emu.dataPipe.pipe):
+                pipe.path.unlink()
+            self._arcade.start()
+            unless_started.pop_all()
 
     def _tick(self, held: Buttons) -> tuple[float, bool]:
         arcade = self._arcade
@@ -85,11 +89,10 @@ class StreetFighter(game.Game):
         pressed = [self._toolkit.Actions[_BUTTONS[name]] for name in sorted(held)]
         before = arcade.expected_health["P1"], arcade.expected_health["P2"]
         seen = arcade.gather_frames(pressed)
-        self._frame, reward = (
-            seen["frame"],
-            net_damage(before, [seen["healthP1"], seen["healthP2"]]),
-        )
-        arcade.check_done(seen)
+        self._frame, health = seen["frame"], _health(seen)
+        # When a round has ended this runs on to its result, and the last blow may land meanwhile.
+        final = _health(arcade.check_done(seen))
+        reward = net_damage(before, health) + net_damage(health, final)
         return reward, arcade.game_done or arcade.stage > _STAGES
 
     def _screen(self) -> np.ndarray:
@@ -97,6 +100,10 @@ class StreetFighter(game.Game):
 
     def _info(self) -> dict[str, Any]:
         return {"stage": self._arcade.stage}
+
+
+def _health(seen: dict[str, Any]) -> tuple[int, int]:
+    return seen["healthP1"], seen["healthP2"]
 
 
 def _imported() -> Any:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal
 
 from hotlap.core.errors import UsageError, choose, suggest
 from hotlap.core.settings import setting
-from hotlap.envs.source import CannotBuildAnother, Source
+from hotlap.envs.copies import CannotBuildAnother
+from hotlap.envs.source import Source
 from hotlap.games.console import emulator, game, moves
 from hotlap.games.console.emulated import EmulatedGame
 from hotlap.games.console.fight import Fight

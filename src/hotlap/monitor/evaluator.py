@@ -1,5 +1,6 @@
 """Scoring a run's model, on environments that training does not use."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,15 @@ from hotlap.runs.settings import RunSettings
 
 
 class Evaluator:
-    """`stage` is an environment that renders, if the run is filmed."""
+    """`envs` gives those to play on. `stage` is one that renders, if the run is filmed."""
 
     def __init__(
-        self, algo: Algorithm, spec: Spec, settings: RunSettings, envs: Envs, stage: Envs | None
+        self,
+        algo: Algorithm,
+        spec: Spec,
+        settings: RunSettings,
+        envs: Callable[[], Envs],
+        stage: Envs | None,
     ) -> None:
         self._algo, self._spec, self._settings = algo, spec, settings
         self._envs, self._stage = envs, stage
@@ -45,7 +51,7 @@ class Evaluator:
         settings = self._settings
         return play(
             self._player(model, seed),
-            self._envs,
+            self._envs(),
             seeds.env_seeds(seed, purpose, settings.eval_episodes),
             settings.episode_metrics,
             settings.eval_max_steps,

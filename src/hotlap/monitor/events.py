@@ -1,9 +1,11 @@
 """What a run tells the user's callbacks."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from hotlap.core.errors import UsageError
 
@@ -12,11 +14,14 @@ Kind = Literal["start", "log", "evaluation", "checkpoint"]
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """`metrics` is the row of metrics.jsonl that was last written, and `out` the run's folder."""
+    """`metrics` is the row of metrics.jsonl that was last written, and `out` the run's folder.
+
+    A number that a callback adds to `metrics` is logged.
+    """
 
     kind: Kind
     step: int
-    metrics: Mapping[str, float]
+    metrics: dict[str, float]
     out: Path
     stop: Callable[[], None] = dataclasses.field(repr=False)
     """Call it to end the run here. It is saved, and can be resumed."""
@@ -30,3 +35,18 @@ def as_list(given: Callback | Sequence[Callback] | None) -> list[Callback]:
     if not all(map(callable, callbacks)):
         raise UsageError(f"callback must be a function of an event, or a list of them: {given!r}.")
     return callbacks  # type: ignore[return-value]
+
+
+def added_to(row: Mapping[str, float], now: Mapping[Any, Any], own: Set[str]) -> dict[str, float]:
+    """What a callback wrote into its copy of a row. It may change only its `own` entries."""
+    added = {}
+    for name, value in now.items():
+        if name in row and (value is row[name] or np.array_equal(value, row[name])):
+            continue
+        if name in row and name not in own:
+            raise UsageError(f"A callback changed event.metrics[{name!r}]. Log under another name.")
+        array = np.asarray(value)
+        if not isinstance(name, str) or array.size != 1 or array.dtype.kind not in "fiub":
+            raise UsageError(f"event.metrics[{name!r}] must be a number, to be logged: {value!r}.")
+        added[name] = float(array.item())
+    return added

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from hotlap.compute.arrays import fill, name_arrays
 from hotlap.core import terminal
 from hotlap.core.errors import RunError
 from hotlap.core.schedules import Schedules
+from hotlap.monitor import events
 from hotlap.monitor.display import Display
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback, Event, Kind
@@ -21,12 +23,21 @@ from hotlap.monitor.runner import Progress, Runner
 from hotlap.monitor.selection import Selection
 from hotlap.monitor.signals import StopRequest
 from hotlap.policy.scores import Scores
+from hotlap.runs import stored, tensors
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.logs import Log
 from hotlap.runs.settings import RunSettings
 
 _SECONDS_BETWEEN_REPORTS = 0.2
+
+_TYPES = {
+    "history": dataclasses.asdict(History(recent_returns=[0.0], reported_metrics=[""])),
+    "runner": {
+        "buffer": {"steps": 0, "owed": 0, "empty_at": 0},
+        "learner": {"updates": 0, "learned_at": 0},
+    },
+}
 
 
 class Monitor:
@@ -46,19 +57,22 @@ class Monitor:
         self._display, self._stop = Display(settings.steps, quiet), StopRequest()
         self.history = History()
         self._selection = Selection(settings, terms)
-        self._log_position = 0
         self._saved_at: int | None = None
         self._row: dict[str, float] = {}
+        self._added: set[str] = set()
         self.cut_short = False
         """By a callback or by `max_seconds`."""
         self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state()
-        self.history, self._log_position = History(**saved["history"]), saved["log_position"]
+        with tensors.in_use(checkpoint.path):
+            stored.require_like(saved, _TYPES)
+            self.history = History(**saved["history"])
+            restarted = self._runner.restore(saved["runner"])
         self._selection.best, self._selection.first = checkpoint.best, checkpoint.first
         self._saved_at = checkpoint.step
-        if restarted := self._runner.restore(saved["runner"]):
+        if restarted:
             terminal.say(
                 f"{restarted} of the {self._settings.envs} episodes under way could not be played "
                 "again, and start anew. Everything else is restored."
@@ -70,7 +84,7 @@ class Monitor:
         folder.checkpoints.sweep()
         self._selection.forget_lost(folder.checkpoints.is_whole)
         self._last_save = time.perf_counter()
-        self._log = Log(folder.path, self.history.step, self._log_position)
+        self._log = Log(folder.path, self.history.step)
         with contextlib.closing(self._log), self._stop, self._display:
             self._tell("start")
             self._save()
@@ -175,6 +189,7 @@ class Monitor:
         cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
         self._display.note(f"Evaluation at step {step:,}: {terminal.numbers(means)}{cut}")
         if selection.consider(step, means):
+            self._folder.require_in_place()
             self._evaluator.film(self._runner.model, self._folder.path / "videos" / f"{step:012d}")
         if selection.is_first(step, means):
             self._display.note(f"It has the first {self._settings.keep_first}: --checkpoint first")
@@ -211,7 +226,8 @@ class Monitor:
         for name, array in model.items():
             if not np.isfinite(array).all():
                 raise RunError.diverged(f"the weights {name} are not finite", step)
-        state = {"history": dataclasses.asdict(self.history), "log_position": self._log.position()}
+        self._log.sync()
+        state: dict[str, Any] = {"history": dataclasses.asdict(self.history)}
         checkpoints = self._folder.checkpoints
         with self._runner.paused():
             state["runner"] = self._runner.save()
@@ -226,5 +242,10 @@ class Monitor:
         def stop() -> None:
             self.cut_short = True
 
+        step = self.history.step
         for callback in self._callbacks:
-            callback(Event(kind, self.history.step, dict(self._row), self._folder.path, stop))
+            callback(Event(kind, step, metrics := dict(self._row), self._folder.path, stop))
+            if added := events.added_to(self._row | {"step": step}, metrics, self._added):
+                self._log.write(step, added)
+                self._row = self._row | added
+                self._added |= added.keys()

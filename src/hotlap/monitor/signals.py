@@ -2,15 +2,26 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
+
+_TWICE_OVER = 0.3
+"""Seconds within which a SIGTERM is the same one, sent both to the process and to its group."""
 
 
 class StopRequest:
-    """Notes the first signal. A second Ctrl-C does not wait for the save."""
+    """Notes the first signal. A second does not wait for the save."""
+
+    signal: int | None = None
 
     def __init__(self) -> None:
-        self.signal: int | None = None
         self._previous: dict[int, Any] = {}
+        self._first_at: float | None = None
+
+    @classmethod
+    def stop_all(cls) -> None:
+        """As a SIGTERM would, for every run of this process, begun or not."""
+        cls.signal = signal.SIGTERM
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -23,6 +34,7 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: object) -> None:
-        if self.signal == number == signal.SIGINT:
+        if self._first_at is None:
+            self.signal, self._first_at = number, time.monotonic()
+        elif number == signal.SIGINT or time.monotonic() > self._first_at + _TWICE_OVER:
             raise KeyboardInterrupt
-        self.signal = self.signal or number

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from hotlap.envs.observations import Image
+from hotlap.envs.observations import Image, Numbers
 from hotlap.envs.spec import Spec
 from hotlap.nets.cells import Cell
 from hotlap.nets.distributions import Categorical, Gaussian
@@ -29,6 +29,8 @@ def idle_settings(spec: Spec) -> Iterator[tuple[str, str]]:
         yield "log_std_init", "on discrete actions"
     if not any(isinstance(field, Image) for field in spec.observations.fields):
         yield "norm_images", "without images"
+    if not any(isinstance(field, Numbers) for field in spec.observations.fields):
+        yield "norm_obs", "on images and categories"
 
 
 class Torso(NamedTuple):

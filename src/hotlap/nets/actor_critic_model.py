@@ -105,8 +105,8 @@ class Model(NamedTuple):
         """
 
         def borrow(old: Moments, seen: Moments) -> Moments:
-            mean, variance = (jnp.where(old.samples == 0, seen[i], old[i]) for i in range(2))
-            return Moments(mean, variance, old.samples)
+            mean, deviation = (jnp.where(old.samples == 0, seen[i], old[i]) for i in range(2))
+            return Moments(mean, deviation, old.samples)
 
         normaliser = map_moments(borrow, self.normaliser, new.observations)
         return Model(self.networks, normaliser, merge(self.returns, new.returns))

@@ -1,9 +1,10 @@
 """From an observation to a vector of features, by the built-in networks or the user's own."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import FAILURES, UsageError, described
 from hotlap.envs.observations import Categories, Field, Image, Observations
 from hotlap.nets.images import Architecture, ImageEncoder
 from hotlap.nets.layers import one_hot
@@ -29,8 +30,7 @@ def _as_floats(field: Field, x: Array) -> Array:
         return one_hot(x, field.choices)
     if isinstance(field, Image):
         low, high = field.limits
-        x = jnp.moveaxis(x, -3, -1) if field.layout == "CHW" else x
-        return (x.astype(jnp.float32) - low) / (high - low)
+        return (field.channels_last(x).astype(jnp.float32) - low) / (high - low)
     return x.astype(jnp.float32)
 
 
@@ -42,8 +42,8 @@ def _standardised(images: Array) -> Array:
 
 
 def _float_shape(field: Field) -> tuple[int, ...]:
-    if isinstance(field, Image) and field.layout == "CHW":
-        return *field.shape[1:], field.shape[0]
+    if isinstance(field, Image):
+        return field.channels_last(np.broadcast_to(0, field.stored_shape)).shape
     return (sum(field.choices),) if isinstance(field, Categories) else field.stored_shape
 
 
@@ -54,10 +54,10 @@ class StandardEncoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture
+        self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture, noisy: bool
     ) -> None:
         self.images = tuple(
-            ImageEncoder(rng, _float_shape(field), cnn) if isinstance(field, Image) else None
+            ImageEncoder(rng, _float_shape(field), cnn, noisy) if isinstance(field, Image) else None
             for field in fields
         )
         self.size = sum(
@@ -65,17 +65,35 @@ class StandardEncoder(eqx.Module):
             for field, image in zip(fields, self.images, strict=True)
         )
 
-    def __call__(self, leaves: Sequence[Array]) -> Float[Array, "batch size"]:
-        pairs = zip(self.images, leaves, strict=True)
-        return jnp.concatenate([net(x) if net else x.reshape(len(x), -1) for net, x in pairs], -1)
+    @property
+    def noise_size(self) -> int:
+        return sum(image.noise_size for image in self.images if image)
+
+    def __call__(self, leaves: Sequence[Array], noise: Any) -> Float[Array, "batch size"]:
+        features = []
+        for net, x in zip(self.images, leaves, strict=True):
+            own = None
+            if net and net.noise_size and noise is not None:
+                own, noise = noise[:, : net.noise_size], noise[:, net.noise_size :]
+            features.append(net(x, own) if net else x.reshape(len(x), -1))
+        return jnp.concatenate(features, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    """The user's module without its arrays. Two that trace alike share their compiled code."""
+
+    function: Callable[[Any, Sequence[Array]], Array] = dataclasses.field(compare=False)
+    identity: Any
 
 
 class UserEncoder(eqx.Module):
     """The user's module. Only its arrays are leaves, so that it compiles like any other."""
 
     arrays: Any
-    run: Callable[[Any, Sequence[Array]], Array] = eqx.field(static=True)
+    run: _Forward = eqx.field(static=True)
     size: int = eqx.field(static=True)
+    noise_size: ClassVar[int] = 0
 
     def __init__(self, rng: np.random.Generator, fields: Sequence[Field], network: Network) -> None:
         shapes = [_float_shape(field) for field in fields]
@@ -83,19 +101,21 @@ class UserEncoder(eqx.Module):
         try:
             module = network(_nest(fields, shapes), key=key)
             self.arrays, rest = eqx.partition(module, eqx.is_array)
-            self.run = functools.partial(_run_module, fields, rest)
+            run = functools.partial(_run_module, fields, rest)
             example = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-            features = jax.eval_shape(self.run, self.arrays, example)
-        except Exception as error:
+            traced = jax.make_jaxpr(run)(self.arrays, example)
+        except FAILURES as error:
             raise UsageError(
                 "The network must be built as network(shape, key=key), and map one observation "
                 f"of shape {_nest(fields, shapes)} to an array of features. "
-                f"It raised {type(error).__name__}: {error}"
+                f"It raised {described(error)}"
             ) from error
-        self.size = features.size
+        constants = tuple(np.asarray(constant).tobytes() for constant in traced.consts)
+        self.run = _Forward(run, (type(module), str(traced), constants))
+        self.size = math.prod(traced.out_avals[0].shape)
 
-    def __call__(self, leaves: Sequence[Array]) -> Float[Array, "batch size"]:
-        return jax.vmap(self.run, in_axes=(None, 0))(self.arrays, leaves)
+    def __call__(self, leaves: Sequence[Array], noise: Any) -> Float[Array, "batch size"]:
+        return jax.vmap(self.run.function, in_axes=(None, 0))(self.arrays, leaves)
 
 
 def _run_module(fields: Sequence[Field], rest: Any, arrays: Any, leaves: Sequence[Array]) -> Array:
@@ -132,6 +152,7 @@ class Encoder(eqx.Module):
         network: Network | None,
         cnn: Architecture,
         norm_images: bool = False,
+        noisy: bool = False,
     ) -> None:
         self.fields = fields = observations.fields
         self.norm_images = norm_images
@@ -139,7 +160,9 @@ class Encoder(eqx.Module):
             why = "your own network reads the images" if network else "there is no image"
             raise UsageError(f"cnn={cnn} has no effect, because {why}. Leave it out.")
         self.network = (
-            UserEncoder(rng, fields, network) if network else StandardEncoder(rng, fields, cnn)
+            UserEncoder(rng, fields, network)
+            if network
+            else StandardEncoder(rng, fields, cnn, noisy)
         )
 
     @property
@@ -150,9 +173,11 @@ class Encoder(eqx.Module):
     def convolves(self) -> list[bool]:
         return [isinstance(field, Image) for field in self.fields]
 
-    def __call__(self, observation: Sequence[Array]) -> Float[Array, "batch size"]:
+    def __call__(
+        self, observation: Sequence[Array], noise: Any = None
+    ) -> Float[Array, "batch size"]:
         leaves = [_as_floats(*pair) for pair in zip(self.fields, observation, strict=True)]
         if self.norm_images:
             pairs = zip(self.fields, leaves, strict=True)
             leaves = [_standardised(x) if isinstance(field, Image) else x for field, x in pairs]
-        return self.network(leaves)
+        return self.network(leaves, noise)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from hotlap.nets import convolution
 from hotlap.nets.convolution import Images
-from hotlap.nets.layers import Linear
+from hotlap.nets.layers import Dense, Linear
 
 Architecture = Literal["nature", "small", "coarse"]
 
@@ -88,9 +88,14 @@ class ImageEncoder(eqx.Module):
     convolutions: tuple[Convolution, ...]
     dense: Linear
     halving: AveragePool | None
+    spread: Linear | None
 
     def __init__(
-        self, rng: np.random.Generator, shape: tuple[int, ...], architecture: Architecture
+        self,
+        rng: np.random.Generator,
+        shape: tuple[int, ...],
+        architecture: Architecture,
+        noisy: bool = False,
     ) -> None:
         height, width, channels = shape
         self.halving = AveragePool() if architecture == "coarse" else None
@@ -102,10 +107,15 @@ class ImageEncoder(eqx.Module):
             height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)
+        self.spread = Dense.around(self.dense, noisy).spread
 
-    def __call__(self, x: Images) -> Float[Array, "batch features"]:
+    @property
+    def noise_size(self) -> int:
+        return Dense(self.dense, self.spread).noise_size
+
+    def __call__(self, x: Images, noise: Array | None = None) -> Float[Array, "batch features"]:
         if self.halving:
             x = self.halving(x)
         for layer in self.convolutions:
             x = jax.nn.relu(layer(x))
-        return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
+        return jax.nn.relu(Dense(self.dense, self.spread)(x.reshape(len(x), -1), noise))

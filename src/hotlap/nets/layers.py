@@ -12,14 +12,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.core import limits
+from hotlap.nets.sizing import Rehearsal
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
+def _weightless(*shape: int) -> np.ndarray:
+    return np.broadcast_to(np.float32(0), shape)
+
+
 def orthogonal(rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> np.ndarray:
     limits.require(inputs * outputs, limits.WEIGHTS, "The weights of one layer")
+    if isinstance(rng, Rehearsal):
+        return _weightless(inputs, outputs)
     q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
     q *= np.sign(np.diag(r))
     return np.ascontiguousarray(gain * (q if inputs >= outputs else q.T), np.float32)
@@ -51,14 +58,17 @@ class Dense(eqx.Module):
     @classmethod
     def new(cls, rng: np.random.Generator, inputs: int, outputs: int, noisy: bool) -> "Dense":
         limits.require(inputs * outputs, limits.WEIGHTS, "The weights of one layer")
+        if isinstance(rng, Rehearsal):
+            return cls.around(Linear.new(rng, inputs, outputs), noisy)
         bound, shapes = 1 / math.sqrt(inputs), ((inputs, outputs), (outputs,))
         mean = Linear(*(rng.uniform(-bound, bound, shape).astype(np.float32) for shape in shapes))
         return cls.around(mean, noisy)
 
     @classmethod
     def around(cls, mean: Linear, noisy: bool) -> "Dense":
-        spread = 0.5 / math.sqrt(len(mean.weight))
-        return cls(mean, jax.tree.map(lambda x: np.full_like(x, spread), mean) if noisy else None)
+        spread = np.float32(0.5 / math.sqrt(len(mean.weight)))
+        spreads = jax.tree.map(lambda x: np.broadcast_to(spread, x.shape), mean)
+        return cls(mean, spreads if noisy else None)
 
     @property
     def noise_size(self) -> int:

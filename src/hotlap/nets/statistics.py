@@ -15,14 +15,18 @@ Values = Float[Array, "batch"]
 Valid = Bool[Array, "batch"]
 
 _CLIP = 10.0
-_EPSILON = 1e-8
+_TINY = 1e-36
+"""It only keeps a divisor from zero. Anything larger would make results depend on units."""
 
 
 class Moments(NamedTuple):
-    """The mean and variance of all the samples so far."""
+    """The mean and standard deviation of all the samples so far.
+
+    No sample is ever squared as it is: float32 holds numbers whose squares it does not.
+    """
 
     mean: Any
-    variance: Any
+    deviation: Any
     samples: Any
 
     @classmethod
@@ -36,22 +40,42 @@ class Moments(NamedTuple):
         # Measuring from one of the samples keeps float32's digits when the mean is far from 0.
         origin = x[0].astype(jnp.float32)
         offset = (weight * (x - origin)).sum(0)
-        return cls(origin + offset, (weight * (x - origin - offset) ** 2).sum(0), count)
+        centred = jnp.sqrt(weight) * (x - origin - offset)
+        unit = jnp.abs(centred).max(0) + _TINY
+        return cls(origin + offset, unit * jnp.sqrt(((centred / unit) ** 2).sum(0)), count)
 
     def merge(self, other: "Moments") -> "Moments":
         """Those of both sets of samples (Chan, Golub and LeVeque, 1979)."""
         share = other.samples / jnp.maximum(self.samples + other.samples, 1)
-        shift = other.mean - self.mean
-        within = (1 - share) * self.variance + share * other.variance
-        between = share * (1 - share) * shift * shift
-        return Moments(self.mean + share * shift, within + between, self.samples + other.samples)
+        own, new, shift = jnp.sqrt(1 - share), jnp.sqrt(share), other.mean - self.mean
+        deviation = _norm(own * self.deviation, new * other.deviation, own * new * shift)
+        return Moments(self.mean + share * shift, deviation, self.samples + other.samples)
+
+    def pool(self, total: Callable[[Any], Any]) -> "Moments":
+        """Those of several learners' samples, where `total` adds up a pytree over all of them."""
+        share = self.samples / jnp.maximum(samples := total(self.samples), 1)
+        rough = total(share * self.mean)
+        # This makes the mean of equal numbers exact.
+        rest, unit = total((share * (self.mean - rough), _norm(self.deviation, self.mean - rough)))
+        mean, unit = rough + rest, unit + _TINY
+        square = total(share * (_norm(self.deviation, self.mean - mean) / unit) ** 2)
+        return Moments(mean, unit * jnp.sqrt(square), samples)
 
     def standardise(self, x: Array) -> Array:
-        return jnp.clip((x - self.mean) / jnp.sqrt(self.variance + _EPSILON), -_CLIP, _CLIP)
+        return jnp.clip((x - self.mean) / (self.deviation + _TINY), -_CLIP, _CLIP)
+
+    @property
+    def variance(self) -> Array:
+        return self.deviation**2
 
     @property
     def root_mean_square(self) -> Array:
-        return jnp.sqrt(self.variance + self.mean**2 + _EPSILON)
+        return _norm(self.deviation, self.mean) + _TINY
+
+
+def _norm(*terms: Array) -> Array:
+    unit = sum(map(jnp.abs, terms)) + _TINY
+    return unit * jnp.sqrt(sum((term / unit) ** 2 for term in terms))
 
 
 class Normaliser(eqx.Module):

@@ -36,14 +36,14 @@ class Perceptron(eqx.Module):
 
     @property
     def noise_size(self) -> int:
-        return sum(layer.noise_size for layer in self.layers)
+        return sum(part.noise_size for part in (self.encoder.network, *self.layers))
 
     def __call__(
         self, observation: Any, extra: Array | None = None, noise: Array | None = None
     ) -> Float[Array, "batch outputs"]:
-        x = self.encoder(observation)
+        x = self.encoder(observation, noise)
         x = x if extra is None else jnp.concatenate([x, extra], axis=-1)
-        start = 0
+        start = self.encoder.network.noise_size
         for index, layer in enumerate(self.layers):
             x = ACTIVATIONS[self.activation](x) if index else x
             x = layer(x, None if noise is None else noise[:, start : start + layer.noise_size])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import UsageError, no_exit
 from hotlap.core.seeds import generator
 from hotlap.envs.base import Envs, Step
 from hotlap.envs.episodes import Episode, Metric
@@ -105,7 +105,8 @@ class FunctionPlayer(Player):
         for row in np.flatnonzero(playing):
             mask = None if envs.mask is None else envs.mask[row].copy()
             extra = {"mask": mask} if self._takes_mask else {}
-            action = self._function(observations[row], **extra)
+            with no_exit("The function that plays"):
+                action = self._function(observations[row], **extra)
             try:
                 actions[row] = space.check(action)
             except BadData as error:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from jax2onnx import to_onnx
 
+from hotlap.compute.devices import usual_options
 from hotlap.envs.observations import Field
 from hotlap.nets.images import AveragePool, Convolution
 from hotlap.policy.policy import Policy
@@ -35,6 +36,7 @@ class _Plain(eqx.Module):
         return self.layer.plain(x)
 
 
+@usual_options()
 def graph_of(policy: Policy) -> onnx.ModelProto:
     spec, algo, fields = policy.spec, policy.algo, policy.spec.observations.fields
     model = jax.tree.map(

@@ -89,15 +89,16 @@ class ReplayMemory:
             return saved | {"priorities": self._tree.priorities[: self.storage.added]}
         return saved
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        """It stays empty if the saved rows are lost."""
+    def restore(self, saved: dict[str, Any]) -> bool:
+        """False if the saved rows are lost. It then stays empty."""
         if saved["storage"]["tables"][0] is None:
-            return
+            return False
         self.storage.restore(saved["storage"])
         self._windows.restore(saved["windows"])
         self._highest, self._ranked, self._dropped = saved["ranking"]
         if self._tree is not None:
             self._tree.set(np.arange(len(saved["priorities"])), saved["priorities"])
+        return True
 
     def _catch_up(self, tree: SumTree) -> None:
         """New transitions get the highest priority so far, and those that lost a frame get none."""

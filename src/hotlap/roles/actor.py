@@ -8,7 +8,7 @@ import numpy as np
 
 from hotlap.algos.algorithm import Algorithm, State
 from hotlap.compute.arrays import Packing
-from hotlap.compute.devices import Placement
+from hotlap.compute.devices import placement_of
 from hotlap.compute.programs import CompiledCall
 from hotlap.core import seeds
 from hotlap.envs.base import Envs, Rollout, Step, goes_on
@@ -26,12 +26,11 @@ class Taken(NamedTuple):
 
 
 class _Query(NamedTuple):
-    algo: Algorithm
     method: str
     packing: Packing
 
-    def __call__(self, weights: Packs, *arguments: Any) -> Any:
-        return {}, getattr(self.algo, self.method)(self.packing.unpack(weights).model, *arguments)
+    def __call__(self, algo: Algorithm, weights: Packs, *arguments: Any) -> Any:
+        return {}, getattr(algo, self.method)(self.packing.unpack(weights).model, *arguments)
 
 
 class Actor:
@@ -77,9 +76,9 @@ class Actor:
     def _compiled(self, method: str, observation: Any, *rest: Any) -> CompiledCall:
         key = method, len(observation[0]), *[part is None for part in rest]
         if key not in self._calls:
-            device = jax.device_put(jax.tree.leaves(self._model)[0]).device
-            query, example = _Query(self._algo, method, self._packing), (observation, *rest)
-            self._calls[key] = CompiledCall(query, self._weights, example, Placement(device))
+            query, example = _Query(method, self._packing), (observation, *rest)
+            where = placement_of(self._model)
+            self._calls[key] = CompiledCall(query, self._algo, self._weights, example, where)
         return self._calls[key]
 
     def __getstate__(self) -> dict[str, Any]:

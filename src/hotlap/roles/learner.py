@@ -24,15 +24,14 @@ class _Update(NamedTuple):
     `part` is (True,) for the algorithm's independent part, (False,) for the rest, or both.
     """
 
-    algo: Algorithm
     method: str
     across: Across
     packing: Packing
     rate_names: tuple[str, ...]
     part: tuple[bool, ...]
 
-    def __call__(self, packs: Packs, rates: Any, batch: Any, noise: Any) -> Any:
-        algo, method, across, packing, rate_names, part = self
+    def __call__(self, algo: Algorithm, packs: Packs, rates: Any, batch: Any, noise: Any) -> Any:
+        method, across, packing, rate_names, part = self
         old, named = packing.unpack(packs), dict(zip(rate_names, rates, strict=True))
         new, count, metrics, output = getattr(algo, method)(old, batch, noise, named, across)
         leaves = zip(packing.spots, jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
@@ -71,8 +70,8 @@ class Learner(PackedState):
         placement = placement._replace(threads=placement.threads // len(parts))
         noise = algo.update_noise(np.random.default_rng(0), model, buffer.size)
         example = np.zeros(len(names), np.float32), buffer.example(), noise
-        updates = (_Update(algo, method, across, self._packing, names, part) for part in parts)
-        self._calls = [CompiledCall(update, self.packs, example, placement) for update in updates]
+        updates = (_Update(method, across, self._packing, names, part) for part in parts)
+        self._calls = [CompiledCall(each, algo, self.packs, example, placement) for each in updates]
         self._pool = ThreadPoolExecutor(1, "hotlap-learner")
 
     def load(self, packs: Packs) -> None:

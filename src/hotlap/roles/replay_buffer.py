@@ -25,12 +25,8 @@ class ReplayBuffer(Buffer):
     def __init__(self, data: Replay, spec: Spec, envs: int) -> None:
         shape = _shape(data, spec, envs)
         self._data, self._layout, self.memory = data, shape.layout, ReplayMemory(shape, data.gamma)
-        self.envs, self.size, self.owed, self.lock = (
-            envs,
-            data.steps_together(envs),
-            0,
-            threading.RLock(),
-        )
+        self.envs, self.size, self.owed = envs, data.steps_together(envs), 0
+        self.lock, self._empty_at = threading.RLock(), 0
         self._count()
 
     def example(self) -> Sampled:
@@ -41,7 +37,7 @@ class ReplayBuffer(Buffer):
     def add(self, taken: Iterable[Taken]) -> list[Episode]:
         data, episodes = self._data, []
         with self.lock:
-            before = max(self.steps, data.learning_starts)
+            before = max(self.steps, self._empty_at + data.learning_starts)
             for step, action, _, _, _ in taken:
                 self.memory.add(step, action)
                 self.steps += step.valid.tobytes().count(1)
@@ -68,11 +64,14 @@ class ReplayBuffer(Buffer):
             self._count()
 
     def save(self) -> dict[str, Any]:
-        return super().save() | {"owed": self.owed, "replay": self.memory.save()}
+        counts = {"owed": self.owed, "empty_at": self._empty_at}
+        return super().save() | counts | {"replay": self.memory.save()}
 
     def restore(self, saved: dict[str, Any], restarted: np.ndarray) -> None:
-        self.steps, self.owed = saved["steps"], saved["owed"]
-        self.memory.restore(saved["replay"])
+        self.steps, self.owed, self._empty_at = saved["steps"], saved["owed"], saved["empty_at"]
+        if not self.memory.restore(saved["replay"]):
+            # The policy as it stands fills the replay again, before anything more is learned.
+            self.owed, self._empty_at = 0, self.steps
         self.memory.cut(restarted)
         self._count()
 

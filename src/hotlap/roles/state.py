@@ -1,6 +1,5 @@
 """An algorithm's state as a few flat arrays, which are cheap to pass, to copy and to share."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm, State
 from hotlap.compute import arrays
 from hotlap.compute.arrays import Packing
+from hotlap.compute.devices import Placement
+from hotlap.compute.programs import CompiledCall
 
 Packs = Sequence[Any]
 """The model's come first, and those of `local` last."""
@@ -38,7 +39,7 @@ class PackedState:
     """With no `envs` it has no `local`, and is the state that several workers share."""
 
     def __init__(self, algo: Algorithm, model: Any, device: Any, envs: int = 0) -> None:
-        state = jax.device_get(_init(algo, jax.device_put(model, device), envs or 1))
+        state = CompiledCall(_Init(envs or 1), algo, [], [model], Placement(device))(model)
         state = state if envs else state._replace(local=None)
         self._device, self._packing = device, packing_of(algo, state)
         self.packs = self._packing.pack(state)
@@ -73,6 +74,8 @@ class PackedState:
         return self._packing.unpack(list(map(np.array, self.packs)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _init(algo: Algorithm, model: Any, envs: int) -> State:
-    return algo.init(model, envs)
+class _Init(NamedTuple):
+    envs: int
+
+    def __call__(self, algo: Algorithm, _: Packs, model: Any) -> Any:
+        return {}, algo.init(model, self.envs)

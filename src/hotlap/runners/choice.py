@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Set
 from typing import Any
 
-from hotlap.algos.algorithm import Algorithm
+from hotlap.algos.algorithm import Algorithm, Replay
 from hotlap.compute import devices
 from hotlap.compute.devices import Placement
 from hotlap.core import extras, machine
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs
+from hotlap.envs.processes import LEARNING_WORKER_BYTES, require_room_for
 from hotlap.monitor.runner import Runner
 from hotlap.runners.asl.runner import ActorSharerLearner
 from hotlap.runners.hogwild import HogwildRunner
@@ -65,21 +66,39 @@ def _count_workers(run: RunSettings, equal_shares: bool, envs_given: bool) -> Ru
     return dataclasses.replace(run, envs=needed, workers=workers)
 
 
-def place_for(run: RunSettings, algo: Algorithm, model: Any) -> Placement:
+def place_for(run: RunSettings, algo: Algorithm, model: Any, given: Set[str]) -> Placement:
     if run.is_distributed:
         return devices.choose("cpu", 1 if run.threads == "auto" else run.threads, model)
-    return devices.choose(run.device, run.threads, model, 2 if algo.independent_part else 1)
+    place = devices.choose(run.device, run.threads, model, 2 if algo.independent_part else 1)
+    if place.device.platform != "cpu" and "threads" in given and run.threads not in ("auto", 1):
+        raise UsageError(
+            f"threads is for the CPU, not a {place.device.platform}. Set threads=auto."
+        )
+    return place
 
 
 def make_runner(
-    job: Job, model: Any, placement: Placement, envs: Envs | None, address: str | None
+    job: Job, model: Any, placement: Placement, envs: Envs, address: str | None
 ) -> Runner:
-    """There are no `envs` where each worker builds its own."""
+    """`envs` are not used where each worker builds its own."""
+    try:
+        return _make_runner(job, model, placement, envs, address)
+    except machine.TooLarge as error:
+        settings = job.algo.as_dict()
+        names = ["batch_size"] + ["n_steps"] * (not isinstance(job.algo.data(), Replay))
+        sizes = {name: settings[name] for name in names if name in settings}
+        raise machine.with_remedy(error, sizes or {"envs": job.run.envs}, "and") from None
+
+
+def _make_runner(
+    job: Job, model: Any, placement: Placement, envs: Envs, address: str | None
+) -> Runner:
     name = job.run.runner
-    if envs is not None:
+    if not job.run.is_distributed:
         return (SyncRunner if name == "sync" else ActorSharerLearner)(job, model, envs, placement)
     job = dataclasses.replace(job, source=job.source.portable(other_machine=name == "ray"))
     if name == "hogwild":
+        require_room_for(job.workers, LEARNING_WORKER_BYTES)
         return HogwildRunner(job, model, placement)
     from hotlap.runners.ray import masters  # Ray is an extra.
 

@@ -11,7 +11,7 @@ from hotlap.algos.algorithm import Algorithm, Replay
 from hotlap.compute.devices import Placement
 from hotlap.core import seeds
 from hotlap.core.schedules import Schedules, Span
-from hotlap.envs.base import Envs
+from hotlap.envs.base import Envs, Options
 from hotlap.envs.source import Source
 from hotlap.envs.spec import Spec
 from hotlap.nets.encoders import Network
@@ -21,6 +21,12 @@ from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer
 from hotlap.roles.rollout_buffer import EpisodeBuffer, RolloutBuffer
 from hotlap.runs.settings import RunSettings
+
+
+def options_for(algo: Algorithm, run: RunSettings, revision: int) -> Options:
+    """For the environments that are trained on."""
+    last_masks = isinstance(algo.data(), Replay)
+    return Options(run.mask, run.episode_metrics, revision=revision, last_masks=last_masks)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

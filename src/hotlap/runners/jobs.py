@@ -4,48 +4,71 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from hotlap.core import machine
 from hotlap.core.errors import Interrupted
 from hotlap.envs.processes import Remote
 from hotlap.monitor.events import Callback
 from hotlap.monitor.signals import StopRequest
+from hotlap.runners.shared_memory import SharedArrays
 
 Work = Callable[[Path, Sequence[Callback]], Any]
 """Trains or resumes in a folder, with these callbacks beside its own."""
 
-Host = Callable[[Work, Path, threading.Event], Any]
-"""Does the work somewhere, for the folder here. It saves and gives up once the event is set."""
+
+class Stop(NamedTuple):
+    """Once `soon` is set, a run saves and gives up. Once `now` is too, it is ended as it is."""
+
+    soon: threading.Event
+    now: threading.Event
+
+
+Host = Callable[[Work, Path, Stop], Any]
+"""Does the work somewhere, for the folder here."""
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 def side_by_side(
-    works: Mapping[Path, Work], jobs: int, host: Host, look: Callable[[], None]
+    works: Mapping[Path, Work],
+    jobs: int,
+    host: Host,
+    look: Callable[[], None],
+    before_each: Callable[[], None],
 ) -> tuple[dict[Path, Any], int | None]:
     """Each folder's result or exception, and the signal that stopped them, if one did."""
-    stop = threading.Event()
+    stop = Stop(threading.Event(), threading.Event())
 
     def start(work: Work, out: Path) -> Any:
-        return None if stop.is_set() else host(work, out, stop)
+        before_each()
+        return None if stop.soon.is_set() else host(work, out, stop)
 
     with StopRequest() as request, concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-        futures = {out: pool.submit(start, work, out) for out, work in works.items()}
         try:
+            futures = {out: pool.submit(start, work, out) for out, work in works.items()}
             while concurrent.futures.wait(futures.values(), _SECONDS_BETWEEN_LOOKS).not_done:
                 if request.signal:
-                    stop.set()
+                    stop.soon.set()
                 look()
         finally:
-            stop.set()
+            stop.soon.set()
+            stop.now.set()
     return {out: f.exception() or f.result() for out, f in futures.items()}, request.signal
 
 
 class _Job:
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    """It is asked to stop through shared memory: Windows has no signal that would let it save."""
+
+    def __init__(self, work: Work, budget: machine.Budget, flag: SharedArrays) -> None:
+        machine.keep_to(budget)
+        self._work, (self._flag,) = work, flag.attach()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, out: Path) -> Any:
         with contextlib.suppress(Interrupted):
@@ -54,14 +77,25 @@ class _Job:
     def close(self) -> None:
         pass
 
+    def _watch(self) -> None:
+        while not self._flag:
+            time.sleep(_SECONDS_BETWEEN_LOOKS / 2)
+        StopRequest.stop_all()
 
-def in_a_process(work: Work, out: Path, stop: threading.Event) -> Any:
-    remote = Remote(functools.partial(_Job, work), out.name, may_use_gpu=True)
-    with contextlib.closing(remote), concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+def in_a_process(budget: machine.Budget, work: Work, out: Path, stop: Stop) -> Any:
+    def converse() -> Any:
         remote.receive()
         remote.send("run", out)
-        answer = pool.submit(remote.receive)
+        return remote.receive()
+
+    with contextlib.closing(SharedArrays.like([np.zeros((), bool)])) as memory:
+        (flag,), job = memory.attach(), functools.partial(_Job, work, budget, memory)
+        remote = Remote(job, out.name, memory.descriptors, may_use_gpu=True)
+    with contextlib.closing(remote), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(converse)
         while concurrent.futures.wait([answer], _SECONDS_BETWEEN_LOOKS).not_done:
-            if stop.is_set():
-                remote.interrupt()
+            flag[...] = stop.soon.is_set()
+            if stop.now.is_set():
+                remote.kill()
         return answer.result()

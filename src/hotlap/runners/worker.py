@@ -10,13 +10,12 @@ from hotlap.algos.across import ALONE, Across
 from hotlap.compute import devices
 from hotlap.compute.devices import Placement
 from hotlap.core import seeds
-from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.monitor.runner import Progress, Runner
 from hotlap.roles.buffer import Contributions
 from hotlap.roles.learner import Learner
 from hotlap.roles.state import PackedState, Packs
-from hotlap.runners.job import Job
+from hotlap.runners.job import Job, options_for
 
 
 class Worker:
@@ -25,13 +24,15 @@ class Worker:
     def __init__(self, job: Job, index: int, life: int = 0, across: Across = ALONE) -> None:
         algo, run, rows = job.algo, job.run, job.rows(index)
         with contextlib.ExitStack() as stack:
-            options = Options(run.mask, run.episode_metrics)
+            options = options_for(algo, run, job.spec.revision)
             envs = stack.enter_context(open_envs(job.source, len(rows), options))
             earlier = job.first_step + life * run.envs
             purpose: seeds.Purpose = "restart" if earlier else "train"
             envs.reset(seeds.env_seeds(run.seed, purpose, len(rows), earlier + rows.start))
             job.spec.require(envs.spec, "the run", f"worker {index}")
-            self._model = algo.build(job.spec, seeds.generator(run.seed, "weights"), job.network)
+            with devices.usual_options():
+                rng = seeds.generator(run.seed, "weights")
+                self._model = algo.build(job.spec, rng, job.network)
             self._placement = devices.choose("cpu", run.threads, self._model)
             self._actor, self._buffer, self._learner = job.roles(
                 self._model, envs, self._placement, (index, life, job.first_step), across

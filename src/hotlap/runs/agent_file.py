@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from hotlap.compute.arrays import Arrays
 from hotlap.core.errors import RunError, UsageError
-from hotlap.runs import files, stored, upgrade
-from hotlap.runs.folder import PathLike
+from hotlap.core.paths import PathLike
+from hotlap.runs import files, stored, tensors, upgrade
 
 _KEY = "hotlap.Agent"
 
@@ -40,7 +40,8 @@ def read(path: PathLike) -> dict[str, Any]:
     file = _file(path)
     header = _header(file)
     files.require_format(header.get("format"), file)
-    state = stored.put_back(header["state"], safetensors.numpy.load_file(file))
+    tensors.check(file, None)
+    state = stored.put_back(header["state"], tensors.read(file))
     return upgrade.of_agent(state, header["format"])
 
 
@@ -53,7 +54,7 @@ def _header(file: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             return dict(json.loads((opened.metadata() or {})[_KEY]))
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{file} is not a whole saved agent ({error}). A run folder opens with hotlap.load."
         ) from None

@@ -1,6 +1,7 @@
 """One checkpoint. `model.safetensors` is enough to act; `state.json` leads to all the rest."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,9 @@ from hotlap.runs import files, stored, tensors, upgrade
 from hotlap.runs.segments import Index, Segment, Segments
 from hotlap.runs.tensors import Arrays, Damaged
 
-_HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
+FILES = _HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
+
+_TYPES = {"step": 0, "first": 0, "best": {"step": 0, "score": 0.0, "terms": ""}, "state": {}}
 
 
 class Checkpoint:
@@ -32,14 +35,16 @@ class Checkpoint:
             self._state, self._checksums = header["state"], dict(header.get("files", {}))
             rings = header.get("rings", {}).items()
             self.rings: Index = {name: [Segment(*row) for row in rows] for name, rows in rings}
+            stored.require_like(header, _TYPES)
+            stored.require_like([*itertools.chain(*self.rings.values())], [("", 0, 0, "")])
         except UsageError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, *stored.MISFITS) as error:
             raise Damaged(f"{path / _HEADER} cannot be read: {error!r}") from None
 
     def model(self) -> Arrays:
         if self._model is None:
-            self._model = self._arrays(_MODEL)
+            self._model = upgrade.of_arrays(self._arrays(_MODEL), self._format)
         return self._model
 
     def state(self) -> dict[str, Any]:
@@ -49,8 +54,8 @@ class Checkpoint:
         arrays |= dict.fromkeys(self._lost)
         try:
             return upgrade.of_run(stored.put_back(self._state, arrays), self._format)
-        except (KeyError, TypeError) as error:
-            raise Damaged(f"{self.path / _STATE} lacks {error}") from None
+        except stored.MISFITS as error:
+            raise Damaged(f"{self.path / _STATE} is not as it should be: {error!r}") from None
 
     def check_all(self) -> None:
         self.model()

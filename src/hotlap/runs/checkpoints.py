@@ -1,8 +1,10 @@
 """A run's checkpoints: a folder for each, named by its step, that appears whole or not at all."""
 
+import collections
 import contextlib
 import itertools
-import shutil
+import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,27 @@ from hotlap.core import terminal, values
 from hotlap.core.errors import UsageError
 from hotlap.runs import checkpoint, files
 from hotlap.runs.checkpoint import Checkpoint
-from hotlap.runs.segments import Index, Segments
+from hotlap.runs.segments import Index, Segments, names_in
 from hotlap.runs.tensors import Arrays, Damaged
+
+_NAME = re.compile(r"[0-9]{12}|[1-9][0-9]{12,}")
 
 
 class Checkpoints:
-    def __init__(self, run: Path) -> None:
-        self._run, self._folder, self._segments = run, run / "checkpoints", Segments(run / "replay")
+    """It leaves alone whatever it did not name. `guard` is called before the folder is touched."""
+
+    def __init__(self, run: Path, guard: Callable[[], None] = lambda: None) -> None:
+        self._run, self._folder, self._guard = run, run / "checkpoints", guard
+        self._segments = Segments(run / "replay", guard)
         self._rings: Index = {}
+        # With these, a save need not look at the checkpoints before it.
+        self._newest_steps: collections.deque[int] | None = None
+        self._chosen: set[int] = set()
+        self._last_users: dict[str, int] = {}
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        named = (path for path in self._folder.glob("*") if _NAME.fullmatch(path.name))
+        return sorted(int(path.name) for path in named if path.is_dir())
 
     def open(self, which: str | int | None = None) -> Checkpoint:
         """`best`, `last`, `first` or a step. With None: the best if there is one, else the last.
@@ -54,7 +66,10 @@ class Checkpoints:
             return self._newest(Checkpoint.check_all)
         except Damaged as error:
             found = self._newest(Checkpoint.check_without_replay)
-            terminal.say(f"{error} Step {found.step:,} goes on with an empty replay.")
+            terminal.say(
+                f"{error} Step {found.step:,} goes on with an empty replay, and learns again "
+                "after a new warm-up of learning_starts steps."
+            )
             return found
 
     def is_whole(self, step: int) -> bool:
@@ -71,45 +86,64 @@ class Checkpoints:
         best: Mapping[str, Any] | None,
         first: int | None = None,
     ) -> None:
-        partial = self._path(step).with_suffix(files.PARTIAL)
         marks = {"step": step, "best": best, "first": first}
         try:
             with files.writing(self._path(step)):
-                partial.mkdir(parents=True)
+                (partial := self._path(step).with_suffix(files.PARTIAL)).mkdir(parents=True)
                 rings = checkpoint.write(partial, marks, model, state, self._segments, self._rings)
+                _set_aside(self._path(step), "damaged")
                 partial.rename(self._path(step))
                 files.sync(self._folder)
         except Exception:
             self.sweep()
             raise
         self._rings = rings
+        self._last_users |= dict.fromkeys(names_in(rings), step)
+        if self._newest_steps is not None:
+            self._newest_steps.append(step)
 
     def prune(self, keep: int, *chosen: int | None) -> None:
         """Remove all but the newest `keep` and the `chosen`, which keep no replay."""
-        for step in self.steps()[:-keep]:
-            if step not in chosen:
-                self._path(step).rename(self._path(step).with_suffix(files.PARTIAL))
-        self.sweep(keep)
+        if self._newest_steps is None:
+            self.sweep()
+        assert self._newest_steps is not None
+        if older := [self._newest_steps.popleft() for _ in range(len(self._newest_steps) - keep)]:
+            self._chosen.update(older)
+            unused = [name for name, step in self._last_users.items() if step <= older[-1]]
+        with files.writing(self._folder):
+            for step in self._chosen.difference(chosen):
+                self._chosen.remove(step)
+                with contextlib.suppress(FileNotFoundError):
+                    _remove(self._path(step).rename(self._path(step).with_suffix(files.PARTIAL)))
+            for name in unused if older else ():
+                self._segments.remove(name)
+                del self._last_users[name]
 
-    def sweep(self, keep: int | None = None) -> None:
-        """Remove what an interrupted write or removal left, and replay that is no longer needed."""
-        for path in self._folder.glob(f"*{files.PARTIAL}"):
-            shutil.rmtree(path)
-        if self._segments.folder.is_dir() and (needed := self._rings_of_newest(keep)) is not None:
-            self._segments.keep_only(needed)
+    def sweep(self) -> None:
+        """Remove what an interrupted write or removal left."""
+        self._guard()
+        self._newest_steps, self._chosen = collections.deque(self.steps()), set()
+        self._last_users = dict.fromkeys(there := self._segments.names(), -1)
+        for step in self._newest_steps if there else ():
+            try:
+                needed = there.intersection(names_in(self._read(step).rings))
+            except UsageError:
+                needed = there
+            self._last_users |= dict.fromkeys(needed, step)
+        with files.writing(self._folder):
+            for path in self._folder.glob(f"*{files.PARTIAL}"):
+                if _NAME.fullmatch(path.stem):
+                    _remove(path)
+            for name in [name for name, step in self._last_users.items() if step < 0]:
+                self._segments.remove(name)
+                del self._last_users[name]
 
     def go_on_from(self, restored: Checkpoint) -> None:
         """Later writes build on it. Those that it passed over are kept under another name."""
-        self._rings = restored.rings
-        for path in (self._path(step) for step in self.steps() if step > restored.step):
-            names = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
-
-    def _rings_of_newest(self, count: int | None) -> list[Index] | None:
-        """None if one of them cannot be read."""
-        with contextlib.suppress(UsageError):
-            return [self._read(step).rings for step in self.steps()[::-1][:count]]
-        return None
+        self._rings, self._newest_steps = restored.rings, None
+        for step in self.steps():
+            if step > restored.step:
+                _set_aside(self._path(step), "damaged")
 
     def _newest(self, check: Callable[[Checkpoint], object]) -> Checkpoint:
         faults: list[str] = []
@@ -146,7 +180,29 @@ class Checkpoints:
         return found
 
     def _read(self, step: int) -> Checkpoint:
-        return Checkpoint(self._path(step), self._segments)
+        if (found := Checkpoint(self._path(step), self._segments)).step != step:
+            raise Damaged(f"{found.path} is a copy of the checkpoint of step {found.step}")
+        return found
 
     def _path(self, step: int) -> Path:
+        self._guard()
         return self._folder / f"{step:012d}"
+
+
+def _remove(path: Path) -> None:
+    """A folder in which the user has put something stays, under another name."""
+    if path.is_symlink():
+        path.unlink()
+    elif path.is_dir():
+        for name in checkpoint.FILES:
+            for own in (path / name, path / (name + files.PARTIAL)):
+                own.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.rmdir()
+    _set_aside(path, "kept")
+
+
+def _set_aside(path: Path, why: str) -> None:
+    if os.path.lexists(path):
+        names = (path.with_suffix(f".{why}-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not os.path.lexists(name)))

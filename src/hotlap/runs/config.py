@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import re
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from hotlap.core import tomlfile
 from hotlap.core.errors import UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs.spec import Spec
-from hotlap.runs import files
+from hotlap.runs import files, stored
 
 _ARGUMENT_TABLES = ("env_args", "eval_env_args")
 _NAMES = ("env", "algo", "network", "preset")
+_TYPES = {"platform": {}, "init_from": "", "changes": [{"step": 0, "setting": ""}]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,8 @@ def read_run(path: Path) -> tuple[Config, Record]:
     try:
         table = data["record"]
         files.require_format(table["format"], path)
+        stored.require_like(table, _TYPES)
+        stored.require_like(list(table["schedules"].values()), [(0, 0)])
         record = Record(
             spec=Spec.from_dict(table["spaces"]),
             spans={name: (first, last) for name, (first, last) in table["schedules"].items()},
@@ -75,7 +79,7 @@ def read_run(path: Path) -> tuple[Config, Record]:
         return _config(data, path), record
     except UsageError as error:
         raise error if str(path) in str(error) else UsageError(f"In {path}: {error}") from None
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except stored.MISFITS as error:
         raise UsageError(f"{path} is damaged, or is not a run's own file: {error!r}.") from None
 
 
@@ -98,7 +102,11 @@ def write_run(path: Path, config: Config, record: Record) -> None:
         "platform": dict(record.platform),
         "spaces": record.spec.to_dict(),
     }
-    contents = tomli_w.dumps(data).encode()
+    try:
+        contents = tomli_w.dumps(data).encode()
+    except UnicodeEncodeError as error:
+        text = error.object[max(error.start - 40, 0) : error.end + 10].split("\n")[-1]
+        raise UsageError(f"A run cannot record {text}, which is not UTF-8. Rename it.") from None
     tomlfile.parse(contents, path)  # What is beyond the limits could never be opened again.
     with files.writing(path), files.replacing(path) as partial:
         partial.write_bytes(contents)
@@ -122,9 +130,14 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     for name, value in rest.items():
         if isinstance(value, dict):
             raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
-    return Config(
-        **names, **tables, settings=rest, automatic=_automatic(data), inherited=_inherited(data)
-    )
+    automatic, inherited = _automatic(data), _inherited(data)
+    # A run records the threads that it had. They are for a CPU, and say nothing of a GPU.
+    match data:
+        case {"threads": _, "record": {"platform": {"device": "cpu"}}}:
+            inherited = {*inherited, "threads"}
+        case {"threads": 1, "record": {"platform": {"device": _}}}:
+            automatic["threads"] = "auto"
+    return Config(**names, **tables, settings=rest, automatic=automatic, inherited=inherited)
 
 
 def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,7 +180,9 @@ def _store(value: Any) -> Any:
 def _is_plain(value: Any) -> bool:
     if type(value) is list:
         return all(map(_is_plain, value))
-    return type(value) in (bool, int, float, str)
+    if type(value) is str:
+        return not re.search("[\ud800-\udfff]", value)  # These stand for bytes that are not UTF-8.
+    return type(value) in (bool, int, float, tomlfile.Dotted)
 
 
 def _restore(value: Any, path: Path) -> Any:

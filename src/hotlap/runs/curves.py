@@ -2,7 +2,6 @@
 
 import collections
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -51,7 +50,7 @@ class Record(NamedTuple):
     def curve(self, x: str, metric: str) -> np.ndarray:
         """As (2, points)."""
         pairs = ((row.get(x, ""), row.get(metric, "")) for row in self.rows)
-        points = [p for p in pairs if all(type(v) in (int, float) and math.isfinite(v) for v in p)]
+        points = [p for p in pairs if all(type(v) in (int, float) and abs(v) < 1e300 for v in p)]
         return np.array(points, float).reshape(-1, 2).T
 
 

@@ -23,7 +23,7 @@ def slug(name: str) -> str:
 
 
 def require_format(version: object, path: Path) -> None:
-    if version not in range(1, FORMAT + 1):
+    if type(version) is not int or version not in range(1, FORMAT + 1):
         raise UsageError(
             f"{path} has format {version!r}, and this Hotlap reads up to format {FORMAT}. "
             "If a newer Hotlap wrote it, upgrade."
@@ -31,6 +31,8 @@ def require_format(version: object, path: Path) -> None:
 
 
 def write_durably(path: Path, data: bytes) -> None:
+    """Never through a link that has its name."""
+    path.unlink(missing_ok=True)
     path.write_bytes(data)
     sync(path)
 
@@ -40,6 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
     partial = path.with_name(path.name + PARTIAL)
     try:
+        partial.unlink(missing_ok=True)  # It could be a link to another file.
         yield partial
         sync(partial)
         partial.replace(path)

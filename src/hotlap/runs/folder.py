@@ -9,22 +9,24 @@ from pathlib import Path
 
 import filelock
 
-from hotlap.core import terminal
+from hotlap.core import paths, quarantine, terminal
 from hotlap.core.errors import RunError, UsageError
+from hotlap.core.paths import PathLike
 from hotlap.runs import files, series
 from hotlap.runs.checkpoints import Checkpoints
 from hotlap.runs.series import Series
 
-PathLike = str | os.PathLike[str]
-
 _LOCK = ".lock"
+_SUBFOLDERS = ("checkpoints", "replay", "videos")
+_IN_A_COPY = "To go on in a copy, resume with --out."
 
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = paths.anchored(path)
         self.config = self.path / files.CONFIG
-        self.checkpoints = Checkpoints(self.path)
+        self.checkpoints = Checkpoints(self.path, self.require_in_place)
+        self._opened: os.stat_result | None = None
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunFolder":
@@ -51,6 +53,13 @@ class RunFolder:
                 break
         return folder
 
+    def put_in_quarantine(self) -> None:
+        """If it is a run or a series; and the series that it is a part of."""
+        if any(os.path.exists(self.path / name) for name in (files.CONFIG, series.FILE)):  # noqa: PTH110
+            quarantine.add(self.path)
+            if ((parent := self.path.resolve().parent) / series.FILE).exists():
+                quarantine.add(parent)
+
     def require_free(self) -> None:
         if self.config.exists() or ((several := Series.at(self.path)) and several.begun):
             raise UsageError(
@@ -74,22 +83,44 @@ class RunFolder:
             try:
                 yield folder
             finally:
-                if made and folder._is_empty():
+                if made and not folder._has_moved() and folder._is_empty():
                     shutil.rmtree(folder.path, ignore_errors=True)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            # Someone who only asks `is_busy` holds it for a moment.
-            held = filelock.FileLock(self.path / _LOCK).acquire(timeout=0.25)
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another process is training in {self.path}. Wait for it, or stop it."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write in {self.path}: {error.strerror}.") from None
-        with held:
+    def locked(self, to_read: bool = False) -> Iterator[None]:
+        """One that is only to be read may be read-only."""
+        lock = self.path / _LOCK
+        with contextlib.ExitStack() as stack:
+            try:
+                if lock.is_symlink() or (lock.is_file() and lock.stat().st_nlink > 1):
+                    lock.unlink()
+                # Someone who only asks `is_busy` holds it for a moment.
+                stack.enter_context(filelock.FileLock(lock).acquire(timeout=0.25))
+            except filelock.Timeout:
+                raise UsageError(
+                    f"Another process is training in {self.path}. Wait for it, or stop it."
+                ) from None
+            except OSError as error:
+                if not to_read:
+                    raise UsageError(
+                        f"Cannot write in {self.path}: {error.strerror}. {_IN_A_COPY}"
+                    ) from None
+            if not to_read:
+                self._opened = self.path.stat()
+                self.require_in_place()
             yield
+
+    def require_in_place(self) -> None:
+        """Before each write: its path still leads to the folder that was locked, and no further."""
+        if self._opened is None:
+            return
+        if self._has_moved():
+            raise RunError(
+                f"{self.path} has been moved or removed during the run, so the run stops. "
+                "Resume it where it is now."
+            )
+        for link in filter(Path.is_symlink, map(self.path.joinpath, _SUBFOLDERS)):
+            raise UsageError(f"{link} is a link, and a run writes only inside itself. {_IN_A_COPY}")
 
     def is_busy(self) -> bool:
         """Whether a process is training here."""
@@ -103,11 +134,16 @@ class RunFolder:
 
     def copy_to(self, other: "RunFolder") -> None:
         """All but the config, which makes a folder a run and so has to come last."""
-        skip = shutil.ignore_patterns(_LOCK, files.CONFIG, f"*{files.PARTIAL}")
         try:
-            shutil.copytree(self.path, other.path, ignore=skip, dirs_exist_ok=True)
+            _copy(self.path, other.path, (_LOCK, files.CONFIG))
         except OSError as error:
             raise RunError(f"Cannot copy the run to {other.path}: {error}") from None
+
+    def _has_moved(self) -> bool:
+        try:
+            return not (self._opened and os.path.samestat(self._opened, self.path.stat()))
+        except OSError:
+            return True
 
     def _is_empty(self) -> bool:
         """Apart from what a process leaves that is killed as it makes the run."""
@@ -124,3 +160,17 @@ class RunFolder:
                 ) from None
             return False
         return True
+
+
+def _copy(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None:
+    """The copy can be written, whatever the modes were. Only links to its parts are followed."""
+    target.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.name in skipped or path.suffix == files.PARTIAL:
+            continue
+        if path.is_symlink() and not (skipped and path.name in _SUBFOLDERS):
+            (target / path.name).symlink_to(path.resolve())
+        elif path.is_dir() and not target.resolve().is_relative_to(path.resolve()):
+            _copy(path, target / path.name)
+        elif path.is_file():
+            shutil.copyfile(path, target / path.name)

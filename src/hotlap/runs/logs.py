@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -26,36 +27,45 @@ def read(folder: Path) -> list[dict[str, Any]]:
             while line := file.readline(limits.TOML_BYTES):
                 with contextlib.suppress(ValueError, RecursionError):
                     rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
+    return [row for row in rows if isinstance(row, dict) and type(row.get("step")) is int]
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"
 
 
 class Log:
     """Goes on from a checkpoint: rows written after it, which will be made again, are dropped."""
 
-    def __init__(self, folder: Path, step: int, position: int) -> None:
-        self._path = folder / METRICS
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path, self._last, self._last_start = folder / METRICS, dict[str, Any](), 0
         with files.writing(self._path):
+            # A new file has no row that was cut short, and is no link to someone else's.
+            with files.replacing(self._path) as partial:
+                partial.write_bytes(b"".join(_line(r) for r in read(folder) if r["step"] <= step))
             self._rows = self._path.open("ab")
-            self._rows.truncate(min(position, self._rows.tell()))
-            self._rows.seek(0, os.SEEK_END)
             # SummaryWriter would add a thread and a multiprocessing queue for a hundred rows.
             name = f"events.out.tfevents.{time.time_ns()}.hotlap"
             self._events = RecordWriter(str(folder.resolve() / name))
             self._event(file_version="brain.Event:2")
             self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, row: Mapping[str, float]) -> None:
-        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """They join the last row, if that is of the same step."""
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         with files.writing(self._path):
-            self._rows.write(json.dumps({"step": step, **row}, allow_nan=False).encode() + b"\n")
+            if self._last.get("step") == step:
+                self._rows.truncate(self._last_start)
+            else:
+                self._last, self._last_start = {"step": step}, self._rows.seek(0, os.SEEK_END)
+            self._last |= {name: x if math.isfinite(x) else None for name, x in values.items()}
+            self._rows.write(_line(self._last))
             self._rows.flush()
             self._event(step=step, summary=Summary(value=scalars))
 
-    def position(self) -> int:
-        """Where the rows end, once they are on disk."""
+    def sync(self) -> None:
         with files.writing(self._path):
             os.fsync(self._rows.fileno())
-        return self._rows.tell()
 
     def close(self) -> None:
         # Every row was flushed as it came, so a failure here has been reported already.

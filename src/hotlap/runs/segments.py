@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _LARGEST = 64 * 2**20
 _SMALL = 256 * 2**10
 """A last segment below this size is written again with the new rows, so that files stay few."""
 
-_NAME = re.compile(r"\d+-\d+\.safetensors")
+_NAME = re.compile(r"\d{12,}-\d+\.safetensors")
 
 
 class Segment(NamedTuple):
@@ -33,9 +33,13 @@ Index = Mapping[str, Sequence[Segment]]
 """The segments of each ring, oldest first."""
 
 
+def names_in(index: Index) -> list[str]:
+    return [segment.file for segments in index.values() for segment in segments]
+
+
 class Segments:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, guard: Callable[[], None]) -> None:
+        self.folder, self._guard = folder, guard
 
     def write(self, step: int, rings: Mapping[str, Ring], before: Index) -> Index:
         """`before` is an earlier index of the same rings."""
@@ -45,6 +49,7 @@ class Segments:
             index[path] = segments = self._reusable(ring, before.get(path, ()))
             first = max(segments[-1].end if segments else 0, ring.oldest)
             for start, rows in ring.since(first, max(_LARGEST // ring.rows[0].nbytes, 1)):
+                self._guard()
                 self.folder.mkdir(exist_ok=True)
                 checksum = tensors.write(self.folder / (name := next(names)), {"rows": rows})
                 segments.append(Segment(name, start, len(rows), checksum))
@@ -62,11 +67,12 @@ class Segments:
         for segment in segments:
             yield segment.first, tensors.read(self.folder / segment.file)["rows"]
 
-    def keep_only(self, indices: Collection[Index]) -> None:
-        needed = {s.file for index in indices for segments in index.values() for s in segments}
-        for path in self.folder.glob("*"):
-            if path.name not in needed and path.is_file():
-                path.unlink()
+    def names(self) -> set[str]:
+        return {p.name for p in self.folder.glob("*") if _NAME.fullmatch(p.name) and not p.is_dir()}
+
+    def remove(self, name: str) -> None:
+        self._guard()
+        (self.folder / name).unlink(missing_ok=True)
 
     def _reusable(self, ring: Ring, segments: Sequence[Segment]) -> list[Segment]:
         def is_there(segment: Segment) -> bool:

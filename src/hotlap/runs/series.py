@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 import tomli_w
 
-from hotlap.core import tomlfile
+from hotlap.core import limits, tomlfile
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.runs import files
 
@@ -32,7 +33,11 @@ class Series:
         for key, kind in (("stages", str), ("seeds", int)):
             items = data.get(key)
             if isinstance(items, list) and {type(item) for item in items} == {kind}:
-                return cls(path, **{key: items})
+                limits.require(len(items), limits.WIDTH, f"The runs of {path}")
+                series = cls(path, **{key: items})
+                for link in filter(os.path.islink, series.folders):
+                    raise UsageError(f"{link} is a link. Name the run that it leads to.")
+                return series
         raise UsageError(f"{path / FILE} is damaged: it does not list the runs.")
 
     @property
@@ -44,7 +49,7 @@ class Series:
 
     @property
     def begun(self) -> list[Path]:
-        return [folder for folder in self.folders if (folder / files.CONFIG).is_file()]
+        return [folder for folder in self.folders if os.path.isfile(folder / files.CONFIG)]  # noqa: PTH113
 
     @contextlib.contextmanager
     def written(self) -> Iterator[None]:
@@ -56,7 +61,7 @@ class Series:
             yield
         finally:
             if not self.begun:
-                (self.path / FILE).unlink()
+                (self.path / FILE).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def as_one(self) -> Iterator[None]:

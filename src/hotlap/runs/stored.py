@@ -1,5 +1,7 @@
 """State made of dicts, lists, JSON's values, NumPy arrays and rings, as JSON and named arrays."""
 
+import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +10,9 @@ import numpy as np
 from hotlap.replay.ring import Ring
 
 _ARRAY = "$array"
+
+MISFITS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError
+"""What comes of using stored data that has another form than it should."""
 
 
 def take_out(node: Any, arrays: dict[str, Any], rings: dict[str, Ring] | None = None) -> Any:
@@ -40,3 +45,24 @@ def put_back(node: Any, arrays: Mapping[str, Any]) -> Any:
             return arrays[node[_ARRAY]]
         return {key: put_back(part, arrays) for key, part in node.items()}
     return [put_back(part, arrays) for part in node] if isinstance(node, list) else node
+
+
+def require_like(found: Any, example: Any) -> None:
+    """The entries that both have are of the same types. A list's example is its first item.
+
+    Either may hold None for anything. A whole number is a count, so never negative.
+    """
+    if found is None or example is None:
+        return
+    if isinstance(example, Mapping) and isinstance(found, Mapping):
+        for key in example.keys() & found.keys():
+            require_like(found[key], example[key])
+    elif isinstance(example, list | tuple) and isinstance(found, list | tuple):
+        examples = example if isinstance(example, tuple) else example[:1] * len(found)
+        for item, like in zip(found, examples, strict=False):
+            require_like(item, like)
+    elif isinstance(example, float):
+        if type(found) not in (int, float) or not math.isfinite(found):
+            raise TypeError(f"{found!r} in place of a number")
+    elif type(found) is not type(example) or (type(found) is int and not 0 <= found < 2**63):
+        raise TypeError(f"{reprlib.repr(found)} in place of a {type(example).__name__}")

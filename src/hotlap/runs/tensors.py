@@ -1,6 +1,8 @@
 """Files of arrays, each known by its SHA-256."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,8 @@ import safetensors
 import safetensors.numpy
 
 from hotlap.core import machine
-from hotlap.core.errors import UsageError
-from hotlap.runs import files
+from hotlap.core.errors import HotlapError, UsageError
+from hotlap.runs import files, stored
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,7 +41,7 @@ def read(path: Path) -> Arrays:
     """Of a file that has been checked."""
     try:
         return safetensors.numpy.load_file(path)
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
+    except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} cannot be read: {error}") from None
 
 
@@ -51,3 +53,14 @@ def _checksum(path: Path) -> str:
         raise UsageError(f"You have no permission to read {path}.") from None
     except OSError as error:
         raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def in_use(path: object) -> Iterator[None]:
+    """While what was read from `path` is put in its places. Checksums prove nothing of its form."""
+    try:
+        yield
+    except HotlapError:
+        raise
+    except stored.MISFITS as error:
+        raise Damaged(f"{path} is damaged: its contents do not fit ({error!r}).") from error

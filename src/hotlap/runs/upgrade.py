@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 State = dict[str, Any]
 
 
@@ -19,20 +21,31 @@ def of_run(state: State, version: int) -> State:
         learner = _learner(old, history["updates"], history["step"])
         runner = {"actor": old["collector"], "buffer": buffer, "learner": learner}
     else:
-        runner = {"learner": {"arrays": old["learner"]}}
+        runner = {"learner": {"arrays": of_arrays(old["learner"])}}
     return state | {"runner": runner}
 
 
 def of_agent(state: State, version: int) -> State:
-    return state if version >= 3 else state | _with_replay(state["core"])
+    if version >= 3:
+        return state
+    return state | _with_replay(state["core"]) | {"model": of_arrays(state["model"])}
+
+
+def of_arrays(arrays: State, version: int = 2) -> State:
+    """Running statistics were kept as variances, to which 1e-8 was added when they were used."""
+    arrays = dict(arrays)
+    for name in [name for name in arrays if version < 3 and name.endswith(".variance")]:
+        if (stem := name.removesuffix("variance")) + "samples" in arrays:
+            arrays[stem + "deviation"] = np.asarray(np.sqrt(arrays.pop(name) + np.float32(1e-8)))
+    return arrays
 
 
 def _with_replay(old: State) -> State:
     steps, updates, owed, learned_at = old["counts"]
-    buffer = {"steps": steps, "owed": owed, "replay": old["replay"]}
+    buffer = {"steps": steps, "owed": owed, "empty_at": 0, "replay": old["replay"]}
     return {"buffer": buffer, "learner": _learner(old, updates, learned_at)}
 
 
 def _learner(old: State, updates: int, learned_at: int) -> State:
     counts = {"updates": updates, "learned_at": learned_at}
-    return {"arrays": old["learner"], "random_state": old["random_state"], **counts}
+    return {"arrays": of_arrays(old["learner"]), "random_state": old["random_state"], **counts}

@@ -39,7 +39,7 @@ class NativeCode:
         self.state, self.arguments = inputs[:held], inputs[held:]
         places = [*(inputs[position] for position in updated), *self.outputs]
         lowering.assign(places, lowering.run(traced, inputs))
-        self._engine = _assemble(lowering.kernels)
+        self._engine, self.host_bytes = _assemble(lowering.kernels), memory.size
         address = self._engine.get_function_address("run")
         self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
@@ -84,7 +84,7 @@ def _assemble(kernels: Kernels) -> Any:
     entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
     parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
     parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
-    module = llvm.parse_assembly("\n".join(parts))
+    module = llvm.parse_assembly("\n".join(parts), llvm.create_context())
     module.verify()
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(triple).create_target_machine(*processor, jit=True)

@@ -4,13 +4,13 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image, ImageChops
 
+from hotlap.core import paths
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import Settings, setting
 from hotlap.envs.observations import MIN_IMAGE_SIDE
@@ -26,10 +26,10 @@ class Arguments(Settings):
 
     rom: str | None = setting(None, "The ROM's path.")
     actions: tuple[str, ...] = setting(
-        ("all",), "Sets of actions, and moves such as RIGHT+A.", fixed=True
+        ("all",), "Sets of actions, and moves such as RIGHT+A.", shapes_policy=True
     )
     macros: Any = setting(
-        None, "A TOML file of named moves, which become further actions.", fixed=True
+        None, "A TOML file of named moves, which become further actions.", shapes_policy=True
     )
     repeat: int = setting(
         4, "The frames that a move with no counts lasts.", minimum=1, maximum=60, fixed=True
@@ -48,7 +48,7 @@ class Arguments(Settings):
         super().__post_init__()
         object.__setattr__(self, "macros", moves.read_macros(self.macros) or None)
         if self.rom is not None:
-            object.__setattr__(self, "rom", str(Path(self.rom).expanduser().resolve()))
+            object.__setattr__(self, "rom", str(paths.anchored(self.rom).resolve()))
 
 
 class Game(gym.Env, abc.ABC):

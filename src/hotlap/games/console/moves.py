@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotlap.core import tomlfile
+from hotlap.core import paths, tomlfile
 from hotlap.core.errors import UsageError, choose
 
 NOTHING = "NOOP"
@@ -32,7 +32,7 @@ def read_macros(given: Any) -> dict[str, str]:
     """A table from names to moves, or the TOML file that holds one."""
     if given is None or given == "none":
         return {}
-    table = tomlfile.read(Path(given).expanduser()) if isinstance(given, str | Path) else given
+    table = tomlfile.read(paths.anchored(given)) if isinstance(given, str | Path) else given
     if not isinstance(table, Mapping) or not all(isinstance(v, str) for v in table.values()):
         raise UsageError(
             f"The macros {given} must be a TOML file with a line for each, such as: "

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from hotlap.roles.replay_buffer import ReplayBuffer
 from hotlap.runners.asl.sharer import Sharer
 from hotlap.runners.job import Job
 
-_SECONDS_TO_CLOSE = 30
+_SECONDS_TO_CLOSE = 5, 30
 
 
 class ActorSharerLearner(Runner):
@@ -25,7 +24,11 @@ class ActorSharerLearner(Runner):
     def __init__(self, job: Job, model: Any, envs: Envs, placement: Placement) -> None:
         run, data, self.step = job.run, job.algo.data(), job.first_step
         wanted = run.device if run.actor_device == "auto" else run.actor_device
-        device = devices.choose(wanted, 1, model, role="actor").device
+        # On one CPU, acting is a pass forward for each several passes of learning.
+        threads: Any = (
+            max(placement.threads // 4, 1) if placement.device.platform == "cpu" else "auto"
+        )
+        device = devices.choose(wanted, threads, model, role="actor").device
         self._actor, buffer, self._learner = job.roles(
             model, envs, placement, (self.step,), actor_device=device
         )
@@ -79,9 +82,9 @@ class ActorSharerLearner(Runner):
 
     def close(self) -> None:
         self._sharer.stop()
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        # The learner's call has to end before Python does. The actor may be stuck for good.
+        for thread, patience in zip(self._threads, _SECONDS_TO_CLOSE, strict=False):
+            thread.join(patience)
 
     def _act(self) -> None:
         sharer, actor, buffer, version = self._sharer, self._actor, self._buffer, None

@@ -1,7 +1,9 @@
 """Starting a private Ray, or joining a cluster with the user's own code."""
 
 import contextlib
+import ipaddress
 import logging
+import math
 import os
 import signal
 import site
@@ -14,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants
 
-from hotlap.core import terminal, usercode
+from hotlap.core import paths, quarantine, terminal, usercode, variables
 from hotlap.core.errors import UsageError
-from hotlap.envs.processes import Remote
+from hotlap.envs.processes import LEARNING_WORKER_BYTES, Remote, require_room_for
 from hotlap.runners.ray.janitor import MARK, Janitor
 
 _PRIVATE = {
@@ -26,7 +27,17 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+_ALWAYS = {
+    # A package travels whole, with data that git ignores. Under `uv run`, nothing else travels.
+    "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_CONSTANTS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "ENABLE_RAY_CLUSTER",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+}
 _OBJECT_STORE_BYTES = 500_000_000
+_JOBS_ON_A_GPU = 4
 
 
 @contextlib.contextmanager
@@ -44,18 +55,22 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _private(workers: int) -> Iterator[None]:
+    require_room_for(workers, LEARNING_WORKER_BYTES)
     with contextlib.ExitStack() as stack:
         janitor = stack.enter_context(contextlib.closing(Remote(Janitor, "Ray")))
         janitor.receive()
         janitor.send("folder")
         folder = janitor.receive()
-        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # noqa: PTH100
-        stack.enter_context(_environment({**_PRIVATE, "PYTHONPATH": paths}))
-        stack.enter_context(_loopback_only())
+        stack.enter_context(_told(_PRIVATE | quarantine.variables()))
         options = {"num_cpus": workers, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
-        with _environment({MARK: folder}):
+        with variables.changed({MARK: folder}):
             stack.enter_context(
                 _initialised(address="local", include_dashboard=False, _temp_dir=folder, **options)
+            )
+        if not ipaddress.ip_address(host := ray.nodes()[0]["NodeManagerAddress"]).is_loopback:
+            raise UsageError(
+                f"This release of Ray would listen on {host}. To keep it on loopback, set "
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before Python starts."
             )
         yield
 
@@ -77,8 +92,10 @@ def _joined(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _initialised(**options: Any) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
+    # Ray's workers import from the directory that it was started in.
+    start = paths.starting_in(Path(sys.prefix) if quarantine.holds(Path.cwd()) else Path.cwd())
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), start, _timers_held(), _told(_ALWAYS):
             # JAX warns of every fork, but Ray's only start other programs.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
             ray.init(logging_level=logging.ERROR, **options)
@@ -91,25 +108,37 @@ def _initialised(**options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loopback_only() -> Iterator[None]:
-    """What the variable does for Ray's own processes, for this one: Ray has read it already."""
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+def _timers_held() -> Iterator[None]:
+    """A fork starts again at each signal, so under a profiler's timer Ray's would never end."""
+    if os.name != "posix":
+        yield
+        return
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, [signal.SIGPROF, signal.SIGVTALRM, signal.SIGALRM]
+    )
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
+def _told(settings: Mapping[str, str]) -> Iterator[None]:
+    """Ray reads a few variables only when it is imported, into constants that are not public."""
+    constants = sys.modules.get("ray._private.ray_constants")
+    names = [_CONSTANTS[name] for name in settings if name in _CONSTANTS]
+    before = {name: getattr(constants, name) for name in names if hasattr(constants, name)}
+    with variables.changed(settings), contextlib.ExitStack() as stack:
         for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            stack.callback(setattr, constants, name, value)
+            setattr(constants, name, False)
+        yield
+
+
+def gpu_share(jobs: int) -> float:
+    """What each of this many asks for, so that they all fit on the cluster's GPUs."""
+    gpus = ray.cluster_resources().get("GPU", 0)
+    return math.floor(100 / min(math.ceil(jobs / gpus), _JOBS_ON_A_GPU)) / 100 if gpus else 0
 
 
 def largest_node() -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import pickle
 import queue
 import shutil
@@ -13,10 +14,11 @@ from typing import Any
 
 import ray
 
+from hotlap.core import machine
 from hotlap.core.errors import RunError
 from hotlap.envs.processes import attempt, recipe_for
 from hotlap.monitor.events import Event
-from hotlap.runners.jobs import Work
+from hotlap.runners.jobs import Stop, Work
 from hotlap.runs import files
 from hotlap.runs.folder import RunFolder
 
@@ -28,7 +30,11 @@ _SECONDS_TO_CLOSE = 5
 
 
 def _listing(folder: Path) -> Listing:
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    paths = (
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not path.is_symlink() and path.name != ".lock"
+    )
     return {
         path.relative_to(folder).as_posix(): (path.stat().st_size, path.stat().st_mtime_ns)
         for path in paths
@@ -38,7 +44,11 @@ def _listing(folder: Path) -> Listing:
 class _Node:
     """Training runs on a thread, which waits after each checkpoint until it has been copied."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpus: int, has_gpu: bool) -> None:
+        machine.keep_to(machine.Budget(cpus, 2**63))
+        os.environ |= (
+            {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if has_gpu else {"JAX_PLATFORMS": "cpu"}
+        )
         self._scratch = tempfile.TemporaryDirectory(prefix="hotlap")
         self._out = Path(self._scratch.name)
         self._news: queue.Queue[tuple[Listing, Any]] = queue.Queue()
@@ -85,22 +95,25 @@ class _Node:
             self._news.join()
 
 
-def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
+def on_a_node(cpus: int, gpus: float, work: Work, out: Path, stop: Stop) -> Any:
     kind: Any = ray.remote(_Node)
-    node = kind.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote()
-    begun, recipe = RunFolder(out).config.exists(), recipe_for(work, out.name)
+    placed = kind.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")
+    node, folder = placed.remote(cpus, gpus > 0), RunFolder(out)
+    begun, recipe = folder.config.exists(), recipe_for(work, out.name)
     try:
         ready = node.news.remote(False)  # It is answered once the cluster has room.
         while not ray.wait([ready], timeout=_PATIENCE)[0]:
-            if stop.is_set():
+            if stop.soon.is_set():
                 return None
-        with RunFolder(out).locked() if begun else RunFolder.new(out, out.name):
+        with folder.locked() if begun else RunFolder.new(out, out.name) as new:
             for name in _listing(out):
                 ray.get(node.put.remote(name, (out / name).read_bytes()))
             copied, outcome = ray.get(node.start.remote(recipe)), None
             while outcome is None:
-                if news := ray.get(node.news.remote(stop.is_set())):
-                    _copy_back(node, out, copied, news[0])
+                if stop.now.is_set():
+                    return None
+                if news := ray.get(node.news.remote(stop.soon.is_set())):
+                    _copy_back(node, new or folder, copied, news[0])
                     copied, outcome = news
     except ray.exceptions.RayError as error:
         raise RunError(f"The node of {out.name} was lost: {error}\nResume to go on.") from None
@@ -113,19 +126,27 @@ def on_a_node(cpus: int, work: Work, out: Path, stop: threading.Event) -> Any:
     raise value
 
 
-def _copy_back(node: Any, out: Path, copied: Listing, now: Listing) -> None:
+def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None:
     """A checkpoint appears whole, after all that it needs. Removals come last."""
-    renames = {}
+    out, renames = run.path, {}
     with files.writing(out):
         changed = (name for name in now if now[name] != copied.get(name))
         for name in sorted(changed, key=lambda name: name != files.CONFIG):
-            path = out / name
+            path, contents = out / name, ray.get(node.get.remote(name))
+            run.require_in_place()
+            if ".tfevents." in name and name in copied:
+                # TensorBoard keeps the file open, and would never see another of its name.
+                with path.open("ab") as file:
+                    file.write(contents[file.tell() :])
+                continue
             if name.startswith("checkpoints/"):
                 renames[path.parent] = path.parent.with_name(path.parent.name + files.PARTIAL)
                 path = renames[path.parent] / path.name
+            if path.parent.is_symlink():
+                path.parent.unlink()
             path.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(path) as partial:
-                partial.write_bytes(ray.get(node.get.remote(name)))
+                partial.write_bytes(contents)
         for folder, partial in renames.items():
             # One of this name was damaged, and the node has set it aside under another.
             shutil.rmtree(folder, ignore_errors=True)

@@ -33,6 +33,7 @@ class _Master(Parent):
 
     def advance(self, is_due: IsDue) -> Progress:
         progress, first = Progress(), self._steps
+        self._pool.move_in()
         while True:
             self.step = self._steps
             self._update(progress)

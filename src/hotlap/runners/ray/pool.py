@@ -8,8 +8,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import ray
 from ray import exceptions
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hotlap.core import terminal
 from hotlap.core.errors import RunError
@@ -32,7 +35,9 @@ _MOST_DEATHS = 3
 _PATIENCE = 0.5
 """Seconds to wait for an answer, before the caller gets a chance to see a signal."""
 
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_CLOSE = _SECONDS_TO_RESERVE = 5
+_WORTH_SHARING = 100_000
+"""Bytes. Ray copies a smaller argument into each call anyway."""
 
 
 class WorkerPool:
@@ -44,14 +49,24 @@ class WorkerPool:
         self._lives: collections.Counter[int] = collections.Counter()
         self._deaths: collections.Counter[int] = collections.Counter()
         self._class: Any = ray.remote(Actor)
+        self._group: Any = None
 
     def start(self) -> None:
-        """Workers beyond the free CPUs reserve none, and share those of the others."""
-        free = ray.available_resources().get("CPU", 0)
-        for index in range(self._job.workers):
-            self._hire(index, cpus=int(index + 1 <= free))
-        while self._starting:
-            self.receive()
+        """A CPU for each worker is asked for all at once, so two runs never hold half each.
+
+        Until the cluster has them, the workers reserve none, and an autoscaler sees the request.
+        """
+        self._group = placement_group([{"CPU": 1}] * self._job.workers, strategy="SPREAD")
+        self._granted = self._group.ready()
+        self._hire_all(reserved=bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0]))
+
+    def move_in(self) -> None:
+        """Between updates: onto the CPUs that were asked for, if they have been granted since."""
+        if not self._reserved and ray.wait([self._granted], timeout=0)[0]:
+            terminal.say("The cluster now has a CPU for each worker. They move, with new episodes.")
+            self._dismiss()
+            self._lives.update(range(self._job.workers))
+            self._hire_all(reserved=True)
 
     @property
     def idle(self) -> list[int]:
@@ -79,29 +94,45 @@ class WorkerPool:
                 answers[index], self._deaths[index] = value, 0
         return answers
 
-    def ask(self, team: Iterable[int], method: str, *arguments: Any) -> dict[int, Any]:
-        """The answers of all those that live to give one, in order."""
+    def ask(self, team: Iterable[int], method: str, arrays: Any, *more: Any) -> dict[int, Any]:
+        """The answers of all those that live to give one, in order. `arrays` travel once."""
+        if sum(array.nbytes for array in jax.tree.leaves(arrays)) > _WORTH_SHARING:
+            arrays = ray.put(arrays)
         waiting = set(team)
         answers: dict[int, Any] = {}
         for index in waiting:
-            self.send(index, method, *arguments)
+            self.send(index, method, arrays, *more)
         while waiting:
             answers |= self.receive()
             waiting -= answers.keys() | self._starting
         return dict(sorted(answers.items()))
 
     def close(self) -> None:
+        self._dismiss()
+        if self._group:
+            remove_placement_group(self._group)
+
+    def _dismiss(self) -> None:
         ready = [actor for index, actor in self._actors.items() if index not in self._starting]
         closing = [actor.call.remote("close") for actor in ready]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
         while self._actors:
             ray.kill(self._actors.popitem()[1])
+        self._calls.clear()
 
-    def _hire(self, index: int, cpus: int) -> None:
+    def _hire_all(self, reserved: bool) -> None:
+        self._reserved = reserved
+        for index in range(self._job.workers):
+            self._hire(index, reserved)
+        while self._starting:
+            self.receive()
+
+    def _hire(self, index: int, reserved: bool) -> None:
         worker = functools.partial(self._kind, self._job, index, self._lives[index])
         recipe = recipe_for(worker, self._job.source.label)
-        actor = self._class.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote()
+        where = PlacementGroupSchedulingStrategy(self._group, index) if reserved else "SPREAD"
+        actor = self._class.options(num_cpus=int(reserved), scheduling_strategy=where).remote()
         self._actors[index], self._calls[actor.build.remote(recipe)] = actor, index
         self._starting.add(index)
 
@@ -113,4 +144,4 @@ class WorkerPool:
         terminal.say(f"Worker {index} died. Another takes its place, with new episodes.")
         ray.kill(self._actors[index])
         # Its node may be gone too, and then a request for a CPU could wait for ever.
-        self._hire(index, cpus=0)
+        self._hire(index, reserved=False)

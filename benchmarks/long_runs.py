@@ -1,10 +1,12 @@
-"""Whether memory stays flat over ten times the usual steps, and what checkpoints cost.
+"""Whether memory stays flat over a long run and over a sweep, and what checkpoints cost.
 
 python benchmarks/long_runs.py memory
+python benchmarks/long_runs.py sweep
 python benchmarks/long_runs.py checkpoints
 """
 
 import argparse
+import gc
 import json
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import harness
 import psutil
 
 import hotlap
+from hotlap.compute import programs
 from hotlap.monitor.monitor import Monitor
 
 USUAL = 100_000
@@ -26,12 +29,16 @@ MEMORY = {
     "A3C on hogwild": {"algo": "a3c", "envs": 16},
     "A3C on ray": {"algo": "a3c", "envs": 64, "runner": "ray"},
 }
+SWEEP = {
+    "PPO": {"steps": 1024},
+    "TD3, 256x256, in XLA": {"algo": "td3", "env": "Pendulum-v1", "steps": 40, "learning_starts": 32},
+}
 CHECKPOINTS = {"PPO": {}, "DQN": {"algo": "dqn"}, "A3C": {"algo": "a3c"}}
 
 
-def train(**options):
+def train(env="CartPole-v1", **options):
     with tempfile.TemporaryDirectory() as out:
-        return hotlap.train("CartPole-v1", preset="none", out=out, quiet=True, **options)
+        return hotlap.train(env, preset="none", out=out, quiet=True, **options)
 
 
 def memory(options):
@@ -45,6 +52,19 @@ def memory(options):
 
     train(steps=10 * USUAL, eval_every=USUAL // 2, eval_episodes=2, callback=weigh, **options)
     return f"MB after each {USUAL:,} steps: {', '.join(f'{size:.0f}' for size in sizes)}"
+
+
+def sweep(options):
+    """200 trials in this process, each with another learning rate and discount."""
+    compiled, compile_anew, marks = [], programs._compile, []
+    programs._compile = lambda *arguments: compiled.append(1) or compile_anew(*arguments)
+    for trial in range(1, 201):
+        train(learning_rate=1e-3 + trial * 1e-6, gamma=1 - trial / 2000, eval_episodes=1, **options)
+        if trial in (1, 10, 50, 100, 200):
+            gc.collect()
+            maps, size = psutil.Process().memory_maps(grouped=False), psutil.Process().memory_info()
+            marks.append(f"{trial}: {size.rss / 1e6:.0f} MB, {len(maps)} maps, {len(compiled)} programs")
+    return "after trial " + "; ".join(marks)
 
 
 def checkpoints(options):
@@ -62,6 +82,7 @@ def checkpoints(options):
 
 def main():
     suites = {"memory": (memory, MEMORY), "checkpoints": (checkpoints, CHECKPOINTS)}
+    suites["sweep"] = sweep, SWEEP
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--only", help="run this case, in this process")

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hotlap import games as _games  # noqa: F401  (registers the built-in environments)
+from hotlap.core import seeds as _seeds
 from hotlap.core.errors import HotlapError, Interrupted, RunError, UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -56,7 +57,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hotlap.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
+    state = _seeds.save_global_generators()  # Some libraries draw from them as they are imported.
     globals()[name] = getattr(importlib.import_module(f"hotlap.{_HOMES[name]}"), name)
+    _seeds.restore_global_generators(state)
     return globals()[name]
 
 

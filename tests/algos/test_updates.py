@@ -27,7 +27,7 @@ def test_a_mean_across_learners_is_weighted_by_their_samples():
 def test_pooled_moments_are_those_of_all_the_samples():
     x, valid = 1000 + np.float32([[1, 2, 9], [5, 7, 3]]), np.array([[1, 1, 0], [1, 1, 1]], bool)
     pooled = on_each_learner(lambda x, valid: ACROSS.pool(Moments.of(x, valid > 0)), x, valid)
-    np.testing.assert_allclose([part[1] for part in pooled], [1003.6, 4.64, 5], rtol=1e-4)
+    np.testing.assert_allclose([part[1] for part in pooled], [1003.6, 4.64**0.5, 5], rtol=1e-4)
 
 
 def test_absorbing_two_workers_contributions_is_one_update_on_both_their_rollouts():

@@ -1,32 +1,108 @@
 import os
+import sys
+import types
 
 import jax
 import numpy as np
 import pytest
 
+import hotlap
 from hotlap.compute import devices, xla
+from hotlap.runners import choice
 
-from helpers import rows, run_script, same_weights, train, train_from_replay, weights
+from helpers import config_of, rows, run_script, same_weights, train, train_from_replay, weights
 from toy_envs import Counter, Film
 
-# A batch of over 252 is what makes XLA's product leave the thread's stack.
-SIGNALLED = """
-import signal, hotlap
+# A batch of over 252 in XLA is what makes a product leave the thread's stack.
+PROFILED = """
+import concurrent.futures, signal, hotlap
 
-signal.signal(signal.SIGALRM, lambda *_: None)
-options = dict(preset="none", steps=400, learning_starts=100, eval_episodes=0, threads=1)
-for out, seconds in (("calm", 0), ("signalled", 0.0005)):
-    def ring(event):
-        signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
-    hotlap.train("CartPole-v1", "dqn", out=out, batch_size=512, callback=ring, **options)
-signal.setitimer(signal.ITIMER_REAL, 0)
+def train(out, **options):
+    small = dict(preset="none", steps=280, learning_starts=100, eval_episodes=0, quiet=True)
+    options |= dict(batch_size=512, hidden=[160, 160])
+    hotlap.train("CartPole-v1", "dqn", out=out, **small, **options)
+
+signal.signal(signal.SIGPROF, lambda *_: None)
+train("calm", threads=2)
+signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+train("main", threads=2)
+train("asl", runner="asl", threads=1)
+concurrent.futures.ThreadPoolExecutor().submit(train, "thread", threads=2).result()
+signal.setitimer(signal.ITIMER_PROF, 0)
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 """
 
 
-def test_signals_during_updates_change_nothing(tmp_path):
-    done = run_script(SIGNALLED, tmp_path)
+def test_a_profilers_signals_change_nothing_in_any_thread(tmp_path):
+    done = run_script(PROFILED, tmp_path)
     assert done.returncode == 0, done.stderr
-    assert same_weights(weights(tmp_path / "calm"), weights(tmp_path / "signalled"))
+    for out in ("main", "thread"):
+        assert same_weights(weights(tmp_path / "calm"), weights(tmp_path / out))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A CPU client of its own, that says it is a GPU wherever Hotlap asks."""
+    real = devices._cpu(1, "stand-in")
+    disguise = types.SimpleNamespace(platform="gpu", device_kind="H100")
+
+    def place_for(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(devices, "find", lambda *_: disguise)
+            return choose_place(*arguments)._replace(device=real)
+
+    choose_place = choice.place_for
+    return lambda: monkeypatch.setattr(choice, "place_for", place_for)
+
+
+def test_a_run_moves_between_cpu_and_gpu_with_the_threads_that_suit_each(gpu, out, monkeypatch):
+    train(Counter, out, threads=2)
+    with pytest.raises(hotlap.UsageError, match="threads is for the CPU"):
+        gpu(), hotlap.resume(out, steps=96, threads=2, quiet=True)
+    hotlap.resume(out, steps=96, quiet=True)
+    assert config_of(out)["threads"] == 1
+    monkeypatch.undo()
+    monkeypatch.setattr(devices, "cores", lambda: 2)
+    text = (out / "config.toml").read_text().replace('device = "cpu"', 'device = "H100"')
+    (out / "config.toml").write_text(text)
+    hotlap.resume(out, steps=128, quiet=True)
+    assert config_of(out)["threads"] == 2
+
+
+def test_a_plugin_that_fails_is_shown_with_its_remedy(out, monkeypatch):
+    def fail(_):
+        raise RuntimeError("Unable to initialize backend 'cuda': the driver is too old")
+
+    monkeypatch.setattr(jax, "devices", fail)
+    with pytest.raises(hotlap.UsageError, match=r"(?s)driver is too old.*JAX_PLATFORMS=cpu"):
+        train(Counter, out)
+
+
+def test_evaluation_is_on_the_cpu_and_starts_jax_without_claiming_a_gpu(guess_run, monkeypatch):
+    asked, real = [], jax.devices
+
+    def note(name):
+        asked.append((name, os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")))
+        return real(name)
+
+    monkeypatch.setattr(jax, "devices", note)
+    hotlap.evaluate(guess_run, episodes=1)
+    assert asked[0] == ("cpu", "false")
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+    with pytest.raises(hotlap.UsageError, match="no gpu device"):
+        hotlap.evaluate(guess_run, device="gpu")
+
+
+def test_without_jaxlibs_private_client_the_default_one_serves(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxlib.xla_client", None)
+    assert devices._cpu.__wrapped__(3, "learner") == jax.devices("cpu")[0]
+
+
+def test_the_actor_of_asl_gets_its_share_of_many_threads(out, monkeypatch):
+    made, real = [], devices._cpu
+    monkeypatch.setattr(devices, "_cpu", lambda *wanted: made.append(wanted) or real(1, wanted[1]))
+    train_from_replay(Counter, out, "dqn", runner="asl", envs=2, threads=16)
+    assert made == [(16, "learner"), (4, "actor")]
 
 
 @pytest.mark.parametrize(("algo", "env"), [("ppo", Counter), ("dqn", Film)])

@@ -68,6 +68,28 @@ def test_a_game_goes_through_rounds_and_stages_until_a_match_is_lost(make):
     assert arcade.closed, "a game under way can only be left by starting MAME again"
 
 
+def test_a_blow_that_lands_as_the_round_ends_counts(make, monkeypatch):
+    env = make(repeat=3)
+    env.reset(seed=0)
+    arcade = env._arcade.emu
+    frames = iter([([160, 40], [0, 0]), ([160, -1], [1, 0])])
+
+    def step(actions):
+        arcade.health, arcade.wins = next(frames)
+        return Arcade.step(arcade, []) | {"fighting": 0}
+
+    monkeypatch.setattr(arcade, "step", step)
+    assert env.step(0)[1] == 160
+
+
+def test_a_start_that_fails_closes_the_emulator(make, monkeypatch):
+    failed = []
+    monkeypatch.setattr(Arcade, "step", lambda self, _: failed.append(self) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        make().reset(seed=0)
+    assert failed[0].closed
+
+
 def test_the_presets_macros_and_the_difficulty_reach_the_emulator(make):
     def rights_in_the_menus(difficulty):
         env = make(difficulty=difficulty, **presets.named("street-fighter-3").env_args("ppo"))

@@ -39,12 +39,12 @@ def test_episodes_served_together_get_the_actions_they_would_alone(hidden):
         assert len(state) == 11
 
 
-def test_a_changing_batch_size_is_compiled_only_at_powers_of_two():
+def test_a_changing_batch_size_is_compiled_only_at_powers_of_two(monkeypatch):
     policy = untrained(AnySpaces, hidden=[3])
-    before = programs._compile.cache_info().misses
+    monkeypatch.setattr(programs, "_recent", [])
     for size in [*range(1, 65), *range(64, 0, -1)]:
         assert len(policy.act_batch(np.zeros((size, 2)), policy.initial_state(size))[0]) == size
-    assert programs._compile.cache_info().misses - before == 7
+    assert len(programs._recent) == 7
     assert policy.act_batch([], policy.initial_state(0))[0].shape == (0,)
 
 
@@ -58,7 +58,7 @@ def test_threads_that_share_a_policy_each_get_their_own_answers():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_a_policy_goes_on_with_its_memory(clone):
-    policy = untrained(lambda: AnySpaces(actions=Box(-9, 9, (1,))), recurrent="gru")
+    policy = untrained(lambda: AnySpaces(actions=Box(-np.inf, np.inf, (1,))), recurrent="gru")
     first = policy.act([1, 0])
     assert clone(policy).act([1, 0]) == policy.act([1, 0]) != first
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import numpy as np
@@ -187,7 +188,7 @@ def on_own_ray(body, folder, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     done = run_script(ON_OWN_RAY.format(tests=str(TOYS.parent), body=body), folder)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done.stdout, done.stderr
 
 
 def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
@@ -197,7 +198,7 @@ def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
         testing.check(algo, probe, runner="ray", workers=2)
         print("passed")
     """
-    assert on_own_ray(body, tmp_path, monkeypatch).count("passed") == 2
+    assert on_own_ray(body, tmp_path, monkeypatch)[0].count("passed") == 2
 
 
 def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
@@ -212,7 +213,7 @@ def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
     except hotlap.RunError as error:
         print(error)
     """
-    assert "ZeroDivisionError: the user's own bug" in on_own_ray(body, tmp_path, monkeypatch)
+    assert "ZeroDivisionError: the user's own bug" in on_own_ray(body, tmp_path, monkeypatch)[0]
     shared, alone = weights(tmp_path / "ray"), weights(tmp_path / "sync")
     for name, array in alone.items():
         np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
@@ -223,3 +224,68 @@ def test_the_missing_extra_is_named(monkeypatch, out):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(hotlap.UsageError, match=r'pip install "\.\[ray\]"'):
         hotlap.train("CartPole-v1", "a3c", runner="ray", out=out)
+
+
+def test_on_a_full_cluster_a_run_begins_asks_for_cpus_and_moves_onto_them(tmp_path, monkeypatch):
+    body = """
+    from ray.util import placement_group, placement_group_table, remove_placement_group
+    from hotlap.runners.ray import pool
+
+    pool._SECONDS_TO_RESERVE, pool._WORTH_SHARING, puts, states = 0.2, 0, [], []
+    ray.get((other := placement_group([{"CPU": ray.cluster_resources()["CPU"]}])).ready())
+    ray.put = lambda value, put=ray.put: puts.append(type(value)) or put(value)
+
+    def look(event):
+        if event.kind == "log":
+            states.append(sorted(group["state"] for group in placement_group_table().values()))
+            remove_placement_group(other)
+            if states[-1] == ["CREATED", "REMOVED"] == states[-2] == states[-3]:
+                event.stop()
+
+    options = dict(envs=1, n_steps=8, n_epochs=1, steps=8000, log_every=8, eval_episodes=0)
+    hotlap.train(toy_envs.Counter, runner="ray", workers=1, callback=look, **options)
+    print(states[0], states[-1], list in puts)
+    """
+    printed, said = on_own_ray(body, tmp_path, monkeypatch)
+    assert "['CREATED', 'PENDING'] ['CREATED', 'REMOVED'] True" in printed
+    assert "now has a CPU for each worker" in said
+
+
+def test_ray_is_told_to_ship_whole_packages_and_nothing_else(monkeypatch):
+    from ray._private import ray_constants
+
+    from hotlap.runners.ray import connection
+
+    def init(**_):
+        told.append(os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"])
+        told.append(ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)
+
+    told = []
+    monkeypatch.setattr(connection.ray, "init", init)
+    with connection.connected("nowhere", 1):
+        assert (told, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV) == (["1", False], True)
+    monkeypatch.delitem(sys.modules, ray_constants.__name__)
+    with connection.connected("nowhere", 1):
+        assert told[2] == "1"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "jobs", "share"), [(0, 3, 0), (2, 2, 1), (1, 3, 0.33), (1, 9, 0.25)]
+)
+def test_seeds_on_a_cluster_ask_for_a_share_of_its_gpus(gpus, jobs, share, monkeypatch):
+    from hotlap.runners.ray import connection
+
+    monkeypatch.setattr(connection.ray, "cluster_resources", lambda: {"GPU": gpus})
+    assert connection.gpu_share(jobs) == share
+
+
+def test_an_event_file_that_is_copied_back_grows_for_whoever_has_it_open(tmp_path, monkeypatch):
+    from hotlap.runners.ray import hosting
+
+    name = "events.out.tfevents.1.hotlap"
+    (tmp_path / name).write_bytes(b"first ")
+    node = types.SimpleNamespace(get=types.SimpleNamespace(remote=lambda _: b"first second"))
+    monkeypatch.setattr(hosting.ray, "get", lambda value: value)
+    with (tmp_path / name).open("rb") as reader:
+        hosting._copy_back(node, RunFolder(tmp_path), {name: (6, 1)}, {name: (12, 2)})
+        assert reader.read() == b"first second"

@@ -185,5 +185,5 @@ def test_a_checkpoint_beyond_the_limits_is_refused(whole, out):
 
 
 def test_an_update_larger_than_the_memory_is_refused(out):
-    with pytest.raises(UsageError, match="Lower batch_size or gradient_steps"):
+    with pytest.raises(UsageError, match=r"Lower batch_size to .*, or gradient_steps to"):
         train_from_replay(Counter, out, "dqn", batch_size=2**20, gradient_steps=2**20)

@@ -71,8 +71,8 @@ def _as_given(result: Any, given: Mapping[str, Any]) -> Any:
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
     if is_absolute or str(asked).startswith("~") or Path.cwd() != paths.home():
         return result
-    if isinstance(result, Path) and result.is_relative_to(paths.home()):
-        return result.relative_to(paths.home())
+    if isinstance(result, Path):
+        return paths.shown(result)
     if hasattr(result, "runs"):
         runs = tuple(_as_given(run, given) for run in result.runs)
         return dataclasses.replace(result, out=_as_given(result.out, given), runs=runs)

@@ -102,7 +102,7 @@ class Plan:
             preset=self.preset,
             settings=self.settings,
             automatic=self.automatic,
-            inherited=self.inherited,
+            inherited=self.inherited - {"threads"},
             env_args=self.source.args,
             eval_env_args=self.eval_env_args,
         )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hotlap.api import environments, plot
 from hotlap.api.plan import Plan
 from hotlap.compute.arrays import fill
-from hotlap.core import machine, terminal
+from hotlap.core import machine, paths, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs.base import Envs
@@ -160,7 +160,7 @@ class Session:
         lines = [
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
             f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}",
-            f"  run folder    {folder.path}",
+            f"  run folder    {paths.shown(folder.path)}",
             f"  observations  {spec.observations}",
             f"  actions       {spec.actions}",
         ]

@@ -29,6 +29,11 @@ def anchored(path: PathLike) -> Path:
     return home() / os.path.expanduser(path)  # noqa: PTH111  (Path's raises for an unknown user.)
 
 
+def shown(path: Path) -> Path:
+    """As the user would type it here."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 @contextlib.contextmanager
 def starting_in(folder: Path) -> Iterator[None]:
     """Whoever changes directory meanwhile has its way."""

@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from hotlap.core import limits, numerals
+from hotlap.core import limits, numerals, paths
 from hotlap.core.errors import UsageError
 
 # The parser takes time by the square of a dotted key's length, so it must not see a long one.
@@ -30,7 +30,7 @@ def read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             return parse(file.read(limits.TOML_BYTES + 1), path)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise UsageError(f"Cannot read {paths.shown(path)}: {error.strerror}. Check the path.") from None
 
 
 def parse(contents: bytes, path: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ Rate = Annotated[float | str, "a number or a schedule"]
 
 _QUOTES = " '\"\u201c\u201d\u2018\u2019"
 _PADDED = re.compile(r"\d[,\s]0\d")
-_ONE_OR_TWO = re.compile(r"[1-9],\d{3}")
+_ONE_OR_TWO = re.compile(r"[1-9][,\s]\d{3}")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 

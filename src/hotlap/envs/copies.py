@@ -12,7 +12,9 @@ from hotlap.core.errors import UsageError
 
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-_SAMPLE = 256
+_LUMP = 2**25
+"""Memory is taken in lumps, of which one may be far more than a few copies need."""
+
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -60,9 +62,8 @@ def counted(total: int) -> Iterator[int]:
     process, shown_at = psutil.Process(), time.monotonic()
     before = process.memory_info().rss
     for done in range(1, total):
-        if done in (8, _SAMPLE):
-            # Memory is taken in lumps, of which one may be far more than these few needed.
-            each = max(process.memory_info().rss - before - 2**28 // done, 0) / done
+        if done > 4 and done.bit_count() == 1:
+            each = max(process.memory_info().rss - before - _LUMP, 0) / done
             machine.require_memory(each * (total - done), "The environments", {"envs": total})
         if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
             shown_at = time.monotonic()

@@ -27,4 +27,4 @@ def build(model_of: Callable[[np.random.Generator], Any], seed: int, copies: int
         machine.require_memory(4 * copies * weights, f"Networks of {weights:,} weights")
     except machine.TooLarge as error:
         raise machine.with_remedy(error, {"their weights (see hidden)": weights}) from None
-    return model_of(seeds.generator(seed, "weights"))
+    return jax.device_get(model_of(seeds.generator(seed, "weights")))

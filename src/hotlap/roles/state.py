@@ -44,7 +44,8 @@ class PackedState:
         self._device, self._packing = device, packing_of(algo, state)
         self.packs = self._packing.pack(state)
         self.fields = [group.field for group in self._packing.groups]
-        self._model_packs = sum(field in ("model", "trained") for field in self.fields)
+        self._model_packing = packing_of(algo, State(model, None))
+        self._model_packs = len(self._model_packing.groups)
 
     @property
     def weights(self) -> list[Any]:
@@ -53,7 +54,8 @@ class PackedState:
 
     @property
     def model(self) -> Any:
-        return jax.device_put(self._copy().model, self._device)
+        own = self._model_packing.unpack(list(map(np.array, self.weights)))
+        return jax.device_put(own.model, self._device)
 
     def load(self, packs: Packs) -> None:
         """Take new values for the first packs, apart from those given as None."""

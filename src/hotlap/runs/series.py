@@ -57,11 +57,13 @@ class Series:
         runs = {"stages": self.stages} if self.stages else {"seeds": self.seeds}
         with files.writing(self.path / FILE), files.replacing(self.path / FILE) as partial:
             partial.write_bytes(tomli_w.dumps({"format": files.FORMAT, **runs}).encode())
+        own = (self.path / FILE).stat()
         try:
             yield
         finally:
-            if not self.begun:
-                (self.path / FILE).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                if not self.begun and os.path.samestat(own, (self.path / FILE).stat()):
+                    (self.path / FILE).unlink()
 
     @contextlib.contextmanager
     def as_one(self) -> Iterator[None]:

@@ -1,0 +1,101 @@
+"""Trials in one process share their code, and each still gets its own numbers."""
+
+import collections
+import dataclasses
+import gc
+import weakref
+
+import equinox as eqx
+import pytest
+
+import hotlap
+from hotlap.compute import programs
+
+from helpers import same_weights, train, train_from_replay, weights
+from toy_envs import Guess
+
+
+class Features(eqx.Module):
+    layer: eqx.nn.Linear
+
+    def __init__(self, shape, *, key):
+        self.layer = eqx.nn.Linear(shape[0], 3, key=key)
+
+    def __call__(self, x):
+        return BOOST * self.layer(x)
+
+
+BOOST = 1.0
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    made, real = [], programs._compile
+    monkeypatch.setattr(programs, "_compile", lambda *a: made.append(a[0].function) or real(*a))
+    return made
+
+
+def forget(monkeypatch):
+    monkeypatch.setattr(programs, "_recent", collections.deque())
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "first", "then"),
+    [
+        (
+            "ppo",
+            Guess,
+            {"network": Features},
+            {"gae_lambda": 0.5, "vf_coef": 1, "max_grad_norm": 2},
+        ),
+        ("dqn", Guess, {}, {"tau": 0.3, "target_update_interval": 8, "learning_starts": 20}),
+        ("td3", "Pendulum-v1", {}, {"target_policy_noise": 0.3, "adam_epsilon": 1e-3}),
+        ("sac", "Pendulum-v1", {"ent_coef": 0.2}, {"ent_coef": 0.5, "tau": 0.1}),
+    ],
+)
+def test_other_numbers_compile_nothing_and_take_effect(
+    algo, env, first, then, compiled, tmp_path, monkeypatch
+):
+    start, first = train if algo == "ppo" else train_from_replay, first | {"eval_episodes": 0}
+    start(env, tmp_path / "first", algo, **first)
+    compiled.clear()
+    then = first | then | {"learning_rate": "linear(0.01, 0.002)", "gamma": 0.7, "seed": 3}
+    reused = weights(start(env, tmp_path / "then", algo, **then))
+    assert compiled == []
+    forget(monkeypatch)
+    assert same_weights(reused, weights(start(env, tmp_path / "fresh", algo, **then)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Branches(hotlap.PPO):
+    weight: float = 1.0
+
+    def policy_loss(self, log_prob, batch, rates):
+        return -log_prob * (batch.advantage if self.weight > 0 else 0), {}
+
+
+def test_a_variant_that_branches_on_a_number_is_compiled_for_each(tmp_path):
+    heads = [
+        weights(train(Guess, tmp_path / str(weight), Branches, weight=weight, threads=1))
+        for weight in (1, 0)
+    ]
+    assert [head["networks.actor.head.linear.mean.bias"].any() for head in heads] == [True, False]
+
+
+def test_a_network_whose_code_has_changed_is_compiled_again(tmp_path, monkeypatch):
+    first = train_from_replay(Guess, tmp_path / "a", "dqn", network=Features)
+    before = hotlap.load(first, network=Features).value([1])
+    monkeypatch.setitem(globals(), "BOOST", 50.0)
+    assert hotlap.load(first, network=Features).value([1]) != before
+
+
+def test_code_that_is_no_longer_used_is_freed(tmp_path, monkeypatch, without_native_code):
+    monkeypatch.setattr(programs, "_recent", recent := collections.deque(maxlen=3))
+    train_from_replay(Guess, tmp_path / "a", "dqn", hidden=[2], eval_episodes=0)
+    client, old = recent[0].signature.placement.device.client, [weakref.ref(c.code) for c in recent]
+    gc.collect()
+    executables = len(client.live_executables())
+    train_from_replay(Guess, tmp_path / "b", "dqn", hidden=[3], eval_episodes=0)
+    gc.collect()
+    assert [code() for code in old] == [None] * 3
+    assert len(client.live_executables()) == executables

@@ -33,7 +33,24 @@ PIECES = [
     *["1e999", "nan", "inf", "true", "none", "auto", "9" * 30, "9" * 5000, "[" * 300, "-" * 3000],
     *["linear(", "exponential(", "steps=", "fraction=", "1e-320", ":sum", "DOWN", "NOOP", "set()"],
 ]
-ODD = [0, 1, 3, -1, 2**31, 2**62, 1.5, 1e300, math.inf, math.nan, True, "", "x", "a:b", "../x", "\0"]
+ODD = [
+    0,
+    1,
+    3,
+    -1,
+    2**31,
+    2**62,
+    1.5,
+    1e300,
+    math.inf,
+    math.nan,
+    True,
+    "",
+    "x",
+    "a:b",
+    "../x",
+    "\0",
+]
 ODD += [[], [0], ["x"], [[1, 2]], [1, 2, 3], {}, {"a": 1}, {"$array": "x"}, {"python": "{[]}"}]
 STORED = Path(__file__).parents[1] / "tests/compatibility/formats"
 
@@ -94,7 +111,9 @@ def damage(rng, file):
     else:
         start = rng.randrange(min(len(contents), 3000))
         piece = rng.choice(PIECES).encode(errors="surrogateescape")
-        file.write_bytes(contents[:start] + rng.choice([b"", piece + contents[start + len(piece) :]]))
+        file.write_bytes(
+            contents[:start] + rng.choice([b"", piece + contents[start + len(piece) :]])
+        )
 
 
 def folders(rng, scratch):

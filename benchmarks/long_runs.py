@@ -31,7 +31,12 @@ MEMORY = {
 }
 SWEEP = {
     "PPO": {"steps": 1024},
-    "TD3, 256x256, in XLA": {"algo": "td3", "env": "Pendulum-v1", "steps": 40, "learning_starts": 32},
+    "TD3, 256x256, in XLA": {
+        "algo": "td3",
+        "env": "Pendulum-v1",
+        "steps": 40,
+        "learning_starts": 32,
+    },
 }
 CHECKPOINTS = {"PPO": {}, "DQN": {"algo": "dqn"}, "A3C": {"algo": "a3c"}}
 
@@ -63,7 +68,9 @@ def sweep(options):
         if trial in (1, 10, 50, 100, 200):
             gc.collect()
             maps, size = psutil.Process().memory_maps(grouped=False), psutil.Process().memory_info()
-            marks.append(f"{trial}: {size.rss / 1e6:.0f} MB, {len(maps)} maps, {len(compiled)} programs")
+            marks.append(
+                f"{trial}: {size.rss / 1e6:.0f} MB, {len(maps)} maps, {len(compiled)} programs"
+            )
     return "after trial " + "; ".join(marks)
 
 

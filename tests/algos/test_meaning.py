@@ -166,7 +166,11 @@ def test_what_a_callback_adds_to_the_metrics_is_logged(tmp_path):
     ]  # fmt: skip
     for number, entry in enumerate([{"note": "text"}, {"updates": -1}]):
         with pytest.raises(UsageError, match=r"event\.metrics"):
-            train(Counter, tmp_path / str(number), callback=lambda e, x=entry: e.step and e.metrics.update(x))
+            train(
+                Counter,
+                tmp_path / str(number),
+                callback=lambda e, x=entry: e.step and e.metrics.update(x),
+            )
 
 
 def test_the_callers_options_of_jax_are_for_the_callers_code_alone(tmp_path, without_native_code):

@@ -130,9 +130,7 @@ def test_what_cannot_work_is_refused_with_what_would(algo, actions, options, say
     assert not out.exists()
 
 
-def test_a_replay_beyond_the_free_memory_is_refused_with_a_size_that_fits(
-    monkeypatch, out
-):
+def test_a_replay_beyond_the_free_memory_is_refused_with_a_size_that_fits(monkeypatch, out):
     monkeypatch.setattr(machine, "usable_memory", lambda: 400_000_000)
     with pytest.raises(UsageError, match=r"needs 2\.00 GB") as refusal:
         train_from_replay(Counter, out, "dqn", buffer_size="100M")

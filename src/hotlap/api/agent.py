@@ -23,7 +23,7 @@ from hotlap.nets import sizing
 from hotlap.roles.actor import Actor, Taken
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer, fit_to_memory
-from hotlap.runs import agent_file, tensors
+from hotlap.runs import agent_file, stored, tensors
 from hotlap.runs.config import Config
 from hotlap.runs.settings import RunSettings
 
@@ -175,6 +175,9 @@ class Agent:
             saved["seed"],
             saved["steps"],
             device,
+        )
+        stored.require_like(
+            saved, {"buffer": agent._buffer.save(), "learner": agent._learner.save()}
         )
         agent._buffer.restore(saved["buffer"], np.zeros(1, bool))
         agent._learner.restore(saved["learner"])

@@ -66,8 +66,10 @@ def parse(rate: float | str) -> Schedule:
     schedule = Schedule(match[1], start, end, fraction, steps)
     if not 0 < schedule.fraction <= 1:
         raise ValueError("a schedule whose fraction is above 0 and at most 1")
-    if schedule.curve == "exponential" and min(schedule.start, schedule.end) <= 0:
+    if schedule.curve == "exponential" and min(start, end) < 1e-45:
         raise ValueError("an exponential schedule between two positive numbers")
+    if max(abs(start), abs(end)) > 3e38:
+        raise ValueError("a schedule of numbers that float32 can hold")
     return schedule
 
 

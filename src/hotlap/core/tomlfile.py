@@ -30,7 +30,9 @@ def read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             return parse(file.read(limits.TOML_BYTES + 1), path)
     except OSError as error:
-        raise UsageError(f"Cannot read {paths.shown(path)}: {error.strerror}. Check the path.") from None
+        raise UsageError(
+            f"Cannot read {paths.shown(path)}: {error.strerror}. Check the path."
+        ) from None
 
 
 def parse(contents: bytes, path: Path) -> dict[str, Any]:

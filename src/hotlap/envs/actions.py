@@ -70,6 +70,13 @@ class Actions(abc.ABC):
         """The entries of an action whose choices are one-hot."""
         return sum(self.choices) or self.size
 
+    def is_sound(self) -> bool:
+        """Whether those that were read from a file could have come from a space."""
+        pairs, kinds = zip(self.low, self.high, strict=True), int if self.discrete else int | float
+        ordered = all(isinstance(a, kinds) and isinstance(b, kinds) and a <= b for a, b in pairs)
+        typed = isinstance(self.shape, tuple) and np.dtype(self.dtype).name == self.dtype
+        return ordered and typed and math.prod(self.shape) == self.size
+
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, self.size), self.inner_dtype)
 

@@ -62,6 +62,7 @@ class _Legal(gym.Wrapper):
 def faults(env: gym.Env, spec: Spec) -> Iterator[tuple[str, str]]:
     """What Gymnasium objects to, each with a remedy."""
     checked, told = _Legal(env, spec) if spec.mask else env, set()
+    checked.reset(seed=0)  # As the trainer does first.
     for check, remedy in _CHECKS.items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -64,6 +64,12 @@ class Field:
         """The parts of it that later observations may repeat, which replay keeps only once."""
         return 0
 
+    def is_sound(self) -> bool:
+        """Whether one that was read from a file could have come from a space."""
+        is_path = isinstance(self.path, tuple) and all(type(key) in (str, int) for key in self.path)
+        dtypes = ("int32",) if self.counts else ("float32", "uint8", "int8", "bool")
+        return is_path and isinstance(self.shape, tuple) and self.dtype in dtypes
+
     def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
         """One observation as bytes to be looked at."""
         return []
@@ -136,6 +142,11 @@ class Categories(Field):
     def counts(self) -> tuple[int, ...]:
         return self.choices
 
+    def is_sound(self) -> bool:
+        whole = all(type(start) is int and abs(start) < 2**63 for start in self.start)
+        sizes = {len(self.choices), len(self.start), math.prod(self.shape)}
+        return super().is_sound() and whole and len(sizes) == 1
+
     def convert_in_graph(self, value: Any) -> Any:
         return super().convert_in_graph(value) - np.array(self.start, np.int32)
 
@@ -167,6 +178,11 @@ class Image(Field):
     @property
     def frames(self) -> int:
         return self.shape[0] if self.stacked else 1
+
+    def is_sound(self) -> bool:
+        sizes, (low, high) = dict(zip(self.layout, self.shape, strict=True)), self.limits
+        known = self.layout in ("HW", "HWC", "CHW", "FHWC", "FCHW") and -256 <= low < high < 2**16
+        return super().is_sound() and known and min(sizes["H"], sizes["W"]) >= MIN_IMAGE_SIDE
 
     def channels_last(self, stored: Any) -> Any:
         """As (..., height, width, channels of all frames), in any array library."""

@@ -111,7 +111,9 @@ class Source:
         except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
             raise UsageError(f"{self.label} needs a package that is missing: {error}") from None
         except MemoryError:
-            raise UsageError(f"The memory ran out while {self.label} was built. Lower envs.") from None
+            raise UsageError(
+                f"The memory ran out while {self.label} was built. Lower envs."
+            ) from None
         except FAILURES as error:
             kind = CannotBuildAnother if identity in _built_here else CannotBuild
             given = f" with {dict(self.args)}" if self.args else ""

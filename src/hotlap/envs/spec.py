@@ -64,12 +64,18 @@ class Spec:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Spec":
-        return cls(
+        spec = cls(
             Observations(tuple(_rebuilt(field, "kind", _FIELDS) for field in data["observations"])),
             _rebuilt(data["actions"], "discrete", {True: Discrete, False: Continuous}),
             MaskSource(**data["mask"]) if "mask" in data else None,
             data.get("revision", 1),
         )
+        parts: list[Any] = [*spec.observations.fields, spec.actions]
+        if len(parts) == 1 or not all(part.is_sound() for part in parts):
+            raise ValueError("spaces that no environment has")
+        if spec.mask and not (spec.actions.choices and isinstance(spec.mask.key, str)):
+            raise ValueError("a mask that no environment has")
+        return spec
 
 
 def _given(record: Any, *tags: str) -> dict[str, Any]:

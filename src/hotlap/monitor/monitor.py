@@ -31,13 +31,7 @@ from hotlap.runs.settings import RunSettings
 
 _SECONDS_BETWEEN_REPORTS = 0.2
 
-_TYPES = {
-    "history": dataclasses.asdict(History(recent_returns=[0.0], reported_metrics=[""])),
-    "runner": {
-        "buffer": {"steps": 0, "owed": 0, "empty_at": 0},
-        "learner": {"updates": 0, "learned_at": 0},
-    },
-}
+_HISTORY = dataclasses.asdict(History(recent_returns=[0.0], reported_metrics=[""]))
 
 
 class Monitor:
@@ -67,8 +61,10 @@ class Monitor:
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state()
         with tensors.in_use(checkpoint.path):
-            stored.require_like(saved, _TYPES)
-            self.history = History(**saved["history"])
+            stored.require_like(saved, {"history": _HISTORY, "runner": self._runner.save()})
+            self.history = history = History(**saved["history"])
+            stored.require_like([*history.latest.values()], [0.0])
+            stored.require_like([[total / n, n] for total, n in history.sums.values()], [(0.0, 0)])
             restarted = self._runner.restore(saved["runner"])
         self._selection.best, self._selection.first = checkpoint.best, checkpoint.first
         self._saved_at = checkpoint.step

@@ -9,7 +9,7 @@ import numpy as np
 from hotlap.compute.devices import usual_options
 from hotlap.core import machine, seeds
 
-TRAINING_COPIES = 16
+TRAINING_COPIES = 20
 """Of the weights, at the most: with moments, targets, gradients, the actor's and a checkpoint's."""
 
 ACTING_COPIES = 6

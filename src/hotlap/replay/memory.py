@@ -96,6 +96,8 @@ class ReplayMemory:
         self.storage.restore(saved["storage"])
         self._windows.restore(saved["windows"])
         self._highest, self._ranked, self._dropped = saved["ranking"]
+        if max(self._ranked, self._dropped, self.storage.oldest) > self.storage.added:
+            raise ValueError("more transitions are counted than were added")
         if self._tree is not None:
             self._tree.set(np.arange(len(saved["priorities"])), saved["priorities"])
         return True

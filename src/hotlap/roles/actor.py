@@ -148,5 +148,6 @@ class Collector(Actor):
         self.rng.bit_generator.state = saved["random_state"]
         fresh = seeds.env_seeds(self._seed, "restart", self._size, skip=step)
         exact = np.array(self.envs.restore(saved["envs"], fresh))
-        self.carry = None if saved["carry"] is None else saved["carry"] * exact[:, None]
+        if self.carry is not None:
+            self.carry = saved["carry"].reshape(self.carry.shape) * exact[:, None]
         return ~exact

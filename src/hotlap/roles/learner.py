@@ -73,6 +73,8 @@ class Learner(PackedState):
         updates = (_Update(method, across, self._packing, names, part) for part in parts)
         self._calls = [CompiledCall(each, algo, self.packs, example, placement) for each in updates]
         self._pool = ThreadPoolExecutor(1, "hotlap-learner")
+        if len(parts) == 1:
+            self.packs = self._calls[0].state[: len(self.packs)]  # There is no need for two copies.
 
     def load(self, packs: Packs) -> None:
         super().load(packs)

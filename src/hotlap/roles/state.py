@@ -65,7 +65,9 @@ class PackedState:
 
     def save(self) -> dict[str, Any]:
         """All but the model."""
-        return {"arrays": arrays.name_arrays(self._copy()._replace(model=None))}
+        rest = map(np.array, self.packs[self._model_packs :])
+        state = self._packing.unpack([*map(np.asarray, self.weights), *rest])
+        return {"arrays": arrays.name_arrays(state._replace(model=None))}
 
     def restore(self, saved: dict[str, Any]) -> None:
         state = self._copy()

@@ -16,8 +16,6 @@ from hotlap.runs.tensors import Arrays, Damaged
 
 FILES = _HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
 
-_TYPES = {"step": 0, "first": 0, "best": {"step": 0, "score": 0.0, "terms": ""}, "state": {}}
-
 
 class Checkpoint:
     """Each part is checked and read when it is first asked for, and may raise `Damaged` then."""
@@ -30,12 +28,13 @@ class Checkpoint:
             header = _read_header(path / _HEADER)
             self._format: int = header["format"]
             self.step: int = header["step"]
-            self.best: dict[str, Any] | None = header["best"]
-            self.first: int | None = header.get("first")
+            self.best: dict[str, Any] | None = header["best"] or None
+            self.first: int | None = header.get("first") or None
             self._state, self._checksums = header["state"], dict(header.get("files", {}))
             rings = header.get("rings", {}).items()
             self.rings: Index = {name: [Segment(*row) for row in rows] for name, rows in rings}
-            stored.require_like(header, _TYPES)
+            best = [self.best[key] for key in ("step", "score", "terms")] if self.best else None
+            stored.require_like([self.step, self.first or 0, best], (0, 0, (0, 0.0, "")))
             stored.require_like([*itertools.chain(*self.rings.values())], [("", 0, 0, "")])
         except UsageError:
             raise

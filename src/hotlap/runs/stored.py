@@ -48,21 +48,22 @@ def put_back(node: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def require_like(found: Any, example: Any) -> None:
-    """The entries that both have are of the same types. A list's example is its first item.
+    """The entries that both have are of the same types. A longer list's example is its first item.
 
-    Either may hold None for anything. A whole number is a count, so never negative.
+    None stands for anything but a number. A whole number is a count, so never negative.
     """
-    if found is None or example is None:
+    if example is None or isinstance(example, Ring):
         return
-    if isinstance(example, Mapping) and isinstance(found, Mapping):
+    if isinstance(example, float):
+        if type(found) not in (int, float) or not math.isfinite(found):
+            raise TypeError(f"{reprlib.repr(found)} in place of a number")
+    elif isinstance(example, Mapping) and isinstance(found, Mapping):
         for key in example.keys() & found.keys():
             require_like(found[key], example[key])
     elif isinstance(example, list | tuple) and isinstance(found, list | tuple):
-        examples = example if isinstance(example, tuple) else example[:1] * len(found)
+        examples = example if len(example) == len(found) else example[:1] * len(found)
         for item, like in zip(found, examples, strict=False):
             require_like(item, like)
-    elif isinstance(example, float):
-        if type(found) not in (int, float) or not math.isfinite(found):
-            raise TypeError(f"{found!r} in place of a number")
-    elif type(found) is not type(example) or (type(found) is int and not 0 <= found < 2**63):
-        raise TypeError(f"{reprlib.repr(found)} in place of a {type(example).__name__}")
+    elif found is not None or type(example) is int:
+        if type(found) is not type(example) or (type(found) is int and found < 0):
+            raise TypeError(f"{reprlib.repr(found)} in place of a {type(example).__name__}")

@@ -22,7 +22,7 @@ from hotlap.nets.encoders import Network
 from hotlap.nets.layers import factorised_noise
 from hotlap.nets.values import Perceptron
 
-_OVERWHELMING = np.float32(1e30)
+_OVERWHELMING, _NOTHING = np.float32([1e30, 0])
 
 
 def best_legal(q: Float[Array, "batch action"], legal: Bool[Array, "batch action"] | None) -> Array:
@@ -130,7 +130,7 @@ class DQN(OffPolicy):
         """A bonus for each action, which is 0 or else drowns its value; then the layers' noise."""
         draws = rng.random((*batch, 1 + self._choices(model)), np.float32)
         at_random = draws[..., :1] < self.epsilons(rates, batch[-1])
-        bonus = at_random * (draws[..., 1:] * _OVERWHELMING)
+        bonus = np.where(at_random, draws[..., 1:] * _OVERWHELMING, _NOTHING)
         if not self.noisy:
             return bonus
         return np.concatenate([bonus, factorised_noise(rng, *batch, model.noise_size)], -1)

@@ -144,14 +144,19 @@ class Discrete(Actions):
         return np.stack([part.argmax(1) for part in parts], axis=1).astype(np.int32)
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        native = actions + np.array(self.low) if any(self.low) else actions
-        return native.astype(self.dtype).reshape(len(actions), *self.shape)
+        if self._is_plain:
+            return actions[:, 0].astype(np.int64)
+        return (actions + np.array(self.low)).astype(self.dtype).reshape(len(actions), *self.shape)
 
     def decode_in_graph(self, action: Any) -> Any:
         return (action + np.array(self.low, np.int32)).reshape(self.shape)
 
     def encode(self, action: Any) -> np.ndarray:
         return (self.check(action).reshape(1, -1) - np.array(self.low)).astype(np.int32)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        return (self.shape, self.low, self.dtype) == ((), (0,), "int64")
 
     def _allows(self, flat: np.ndarray) -> np.ndarray:
         return (flat >= self.low) & (flat <= self.high) & (flat % 1 == 0)

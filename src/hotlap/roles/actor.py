@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from hotlap.algos.algorithm import Algorithm, State
-from hotlap.compute.arrays import Packing
+from hotlap.compute.arrays import Packing, join_axes
 from hotlap.compute.devices import placement_of
 from hotlap.compute.programs import CompiledCall
 from hotlap.core import seeds
@@ -106,7 +106,8 @@ class Collector(Actor):
         chosen = action, held, notes, self.carry
         chosen = jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), chosen)
         steps = Step.blank(envs.spec, length, envs.size)
-        leaves, structure = jax.tree.flatten(Taken(steps, *chosen))
+        self._whole, self._joined = Taken(steps, *chosen), dict[int, Taken]()
+        leaves, structure = jax.tree.flatten(self._whole)
         self._rows = [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
         shared = {name: getattr(steps, name) for name in Rollout._fields if name in Step._fields}
         action, held, notes, _ = chosen
@@ -137,6 +138,19 @@ class Collector(Actor):
                 carry[...], self.carry = self.carry, results[1]
                 self.observe(step)
             yield row
+
+    def collect_joined(
+        self, length: int, rates: Mapping[str, float], at_random: bool
+    ) -> list[Taken]:
+        """The same steps end to end, as one step of that many more environments."""
+        episodes, count = [], 0
+        for row in self.collect(length, rates, at_random):
+            episodes += row.step.episodes
+            count += 1
+        if count not in self._joined:
+            self._joined[count] = join_axes(jax.tree.map(lambda x: x[:count], self._whole))
+        (joined := self._joined[count]).step.episodes[:] = episodes
+        return [joined]
 
     def save(self) -> dict[str, Any]:
         state = {"random_state": self.rng.bit_generator.state, "carry": self.carry}

@@ -27,10 +27,13 @@ class Batches(abc.ABC):
 
 
 class Buffer(Batches):
-    """`turn` is how many steps of each environment to collect next: at random, if `warming_up`."""
+    """`turn` is how many steps of each environment to collect next: at random, if `warming_up`.
+
+    One that `takes_joined` steps need not know which follows which, and so adds a turn at once.
+    """
 
     turn: int
-    warming_up = is_due = False
+    warming_up = is_due = takes_joined = False
 
     @abc.abstractmethod
     def add(self, taken: Iterable[Taken]) -> list[Episode]:

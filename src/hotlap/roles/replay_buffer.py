@@ -28,6 +28,7 @@ class ReplayBuffer(Buffer):
         self.envs, self.size, self.owed = envs, data.steps_together(envs), 0
         self.lock, self._empty_at = threading.RLock(), 0
         self._count()
+        self.takes_joined = self.turn > 1 and data.n_steps == 1 and not shape.layout.images
 
     def example(self) -> Sampled:
         shape = self.size, self._data.batch_size

@@ -22,10 +22,11 @@ class SyncRunner(Runner):
         actor, buffer, learner = self._actor, self._buffer, self._learner
         steps, updates = buffer.steps, learner.updates
         progress = Progress(warming_up=buffer.warming_up)
+        collect = actor.collect_joined if buffer.takes_joined else actor.collect
         while True:
             self.step = buffer.steps
             rates = self._schedules.at(self.step)
-            progress.episodes += buffer.add(actor.collect(buffer.turn, rates, buffer.warming_up))
+            progress.episodes += buffer.add(collect(buffer.turn, rates, buffer.warming_up))
             while buffer.is_due:
                 progress.metrics.append(learner.learn(rates))
                 actor.use(learner.weights)

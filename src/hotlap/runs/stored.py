@@ -64,6 +64,7 @@ def require_like(found: Any, example: Any) -> None:
         examples = example if len(example) == len(found) else example[:1] * len(found)
         for item, like in zip(found, examples, strict=False):
             require_like(item, like)
-    elif found is not None or type(example) is int:
-        if type(found) is not type(example) or (type(found) is int and found < 0):
-            raise TypeError(f"{reprlib.repr(found)} in place of a {type(example).__name__}")
+    elif found is None and type(example) is not int:
+        return
+    elif type(found) is not type(example) or (type(found) is int and found < 0):
+        raise TypeError(f"{reprlib.repr(found)} in place of a {type(example).__name__}")

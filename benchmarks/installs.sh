@@ -39,5 +39,6 @@ for python in "$@"; do
   done
   # Several GB that are of no use without a GPU, so it is only resolved.
   uv pip install --quiet --dry-run --python venv "${wheel}[cuda,$(IFS=,; echo "${!checks[*]}")]"
+  uv pip install --quiet --dry-run --python venv "${wheel}[cuda12,onnx]"
   echo "$python: all the extras resolve together with cuda"
 done

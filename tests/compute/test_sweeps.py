@@ -6,12 +6,17 @@ import gc
 import weakref
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import hotlap
 from hotlap.compute import programs
+from hotlap.envs.observations import Observations
+from hotlap.nets.encoders import UserEncoder
 
-from helpers import same_weights, train, train_from_replay, weights
+from helpers import rows, same_weights, train, train_from_replay, weights
 from toy_envs import Guess
 
 
@@ -71,7 +76,9 @@ class Branches(hotlap.PPO):
     weight: float = 1.0
 
     def policy_loss(self, log_prob, batch, rates):
-        return -log_prob * (batch.advantage if self.weight > 0 else 0), {}
+        return -log_prob * (
+            batch.advantage if isinstance(self.weight, float) and self.weight else 0
+        ), {}
 
 
 def test_a_variant_that_branches_on_a_number_is_compiled_for_each(tmp_path):
@@ -87,6 +94,35 @@ def test_a_network_whose_code_has_changed_is_compiled_again(tmp_path, monkeypatc
     before = hotlap.load(first, network=Features).value([1])
     monkeypatch.setitem(globals(), "BOOST", 50.0)
     assert hotlap.load(first, network=Features).value([1]) != before
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallsBack(hotlap.PPO):
+    def policy_loss(self, log_prob, batch, rates):
+        seen = jax.pure_callback(lambda: np.float32(self.gamma), jnp.float32(0))
+        return -log_prob * batch.advantage, {"seen": seen}
+
+
+def test_a_callback_reads_the_settings_of_its_own_run(tmp_path):
+    for gamma in (0.25, 0.5):
+        run = train(Guess, tmp_path / str(gamma), CallsBack, gamma=gamma, threads=1, hidden=[])
+        assert rows(run)[-1]["train/seen"] == gamma
+
+
+def test_networks_that_differ_only_in_their_gradients_or_inner_constants_are_told_apart():
+    def encoder(slope=1.0, constant=1.0):
+        same = jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, g: (slope * g,))
+
+        def network(shape, key):
+            inner = eqx.nn.Lambda(jax.jit(lambda x: same(x) + np.full(3, constant)))
+            return eqx.nn.Sequential([eqx.nn.Linear(1, 3, key=key), inner])
+
+        layout = Observations.of(Guess().observation_space)
+        return UserEncoder(np.random.default_rng(0), layout.fields, network).run
+
+    assert encoder() == encoder()
+    assert encoder() not in (encoder(slope=0.0), encoder(constant=2.0))
 
 
 def test_code_that_is_no_longer_used_is_freed(tmp_path, monkeypatch, without_native_code):

@@ -13,6 +13,8 @@ import hotlap
 from hotlap import PPO, UsageError, cli
 from hotlap.core import schedules, values
 from hotlap.envs.episodes import parse_metrics
+from hotlap.envs.resolving import resolve
+from hotlap.games.console.moves import read_macros
 
 from helpers import config_of
 from toy_envs import Counter
@@ -167,3 +169,16 @@ def test_dotted_keys_change_one_entry_of_a_table(out, monkeypatch):
 def test_a_table_is_not_read_as_a_list_of_its_keys():
     with pytest.raises(UsageError, match="hidden must be"):
         PPO(hidden={64: 32})
+
+
+def test_an_argument_in_quotes_is_read_as_the_kind_that_its_parameter_has():
+    def make(size=3, hard=True, name="", scale: float | str = 1.0, rate: float = 1): ...
+
+    typed = {"size": "3k", "hard": "false", "name": "30", "scale": "2", "rate": "0,5"}
+    assert resolve(make).with_args(typed).args == typed | {"size": 3000, "hard": False, "rate": 0.5}
+
+
+def test_an_empty_macro_is_refused():
+    Path("macros.toml").write_text('jump = ""')
+    with pytest.raises(UsageError, match="jump is empty"):
+        read_macros("macros.toml")

@@ -98,3 +98,9 @@ def test_each_image_is_standardised_by_itself_and_nothing_else_is():
 
 def flattened(parts):
     return jnp.concatenate([part.ravel() for part in parts])
+
+
+def test_a_constant_is_not_blown_up_by_its_last_digit_nor_zero_rewards_by_their_scale():
+    moments, valid = Moments.of(np.full(8, 0.3, np.float32), np.ones(8, bool)), np.ones(8, bool)
+    assert abs(moments.standardise(np.nextafter(np.float32(0.3), np.float32(1)))) < 0.2
+    assert Moments.of(np.zeros(8, np.float32), valid).root_mean_square == 1

@@ -22,7 +22,7 @@ from hotlap.nets.encoders import Network
 from hotlap.nets.layers import factorised_noise
 from hotlap.nets.values import Perceptron
 
-_OVERWHELMING, _NOTHING = np.float32([1e30, 0])
+_OVERWHELMING, _NOTHING = np.float32(1e30), np.float32(0)
 
 
 def best_legal(q: Float[Array, "batch action"], legal: Bool[Array, "batch action"] | None) -> Array:

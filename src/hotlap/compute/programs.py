@@ -12,12 +12,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from hotlap.compute import devices, xla
-from hotlap.compute import settings as traced_settings
+from hotlap.compute import devices, traces, xla
 from hotlap.compute.devices import Placement
 from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.program import NativeCode
-from hotlap.compute.settings import Slot
+from hotlap.compute.settings import Reads, numbers
 from hotlap.core import machine
 from hotlap.core.settings import Settings
 
@@ -35,24 +34,12 @@ class _Signature(NamedTuple):
 
 
 class _Compiled(NamedTuple):
-    """It serves any settings that have `read` as theirs; or, if that is None, only its own."""
-
     signature: _Signature
-    settings: Settings
-    read: dict[str, Any] | None
-    slots: list[Slot]
+    reads: Reads
     code: Any
     needed: list[int]
     updated: list[int]
     result: Any
-
-    def serves(self, signature: _Signature, settings: Settings) -> bool:
-        if type(settings) is not type(self.settings) or signature != self.signature:
-            return False
-        if self.read is None:
-            return settings == self.settings
-        outline = traced_settings.outline(settings)
-        return all(outline[name] == value for name, value in self.read.items())
 
 
 _recent: collections.deque[_Compiled] = collections.deque(maxlen=64)
@@ -77,14 +64,14 @@ class CompiledCall:
         leaves, structure = jax.tree.flatten((list(state), *example))
         shapes = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
         signature = _Signature(function, placement, len(state), shapes, structure)
-        compiled = next((c for c in list(_recent) if c.serves(signature, settings)), None)
-        if compiled is None:
+        alike = (c for c in list(_recent) if c.signature == signature and c.reads.agree(settings))
+        if (compiled := next(alike, None)) is None:
             _recent.append(compiled := _compile(signature, settings))
         self._needed, self.updated, self._result = compiled[-3:]
         if compiled.code.host_bytes > _WORTH_A_CHECK:
             machine.require_memory(compiled.code.host_bytes, "One call of the networks")
-        numbers = traced_settings.numbers(settings)
-        vector = np.array([numbers.get(slot, 0) for slot in compiled.slots], np.float32)
+        own = numbers(settings)
+        vector = np.array([own.get(slot, 0) for slot in compiled.reads.slots], np.float32)
         self._program, self._lock = compiled.code([*state, vector]), threading.Lock()
         self.state: list[Any] = self._program.state
         """The next call may write over these arrays."""
@@ -103,14 +90,18 @@ class CompiledCall:
 
 
 def _compile(signature: _Signature, settings: Settings) -> _Compiled:
-    _, placement, held, shapes, _ = signature
-    slots, names, found = list(traced_settings.numbers(settings)), set[str](), None
-    # A user's algorithm may branch on a number, or hand it to NumPy. Then all are constants.
-    with contextlib.suppress(TypeError, ValueError):
-        found = _trace(signature, settings, slots, names)
-    traced, (changed, result) = found or _trace(signature, settings, slots, None)
-    outline = traced_settings.outline(settings)
-    read = {name: outline[name] for name in names} if found and not traced.effects else None
+    (function, placement, held, shapes, structure), reads = signature, Reads(settings)
+
+    def call(*leaves: Any) -> Any:
+        """The settings' numbers come after the state."""
+        arguments = structure.unflatten([*leaves[:held], *leaves[held + 1 :]])
+        return function(reads.stand_in(jnp.unstack(leaves[held])), *arguments)
+
+    vector = jax.ShapeDtypeStruct((len(reads.slots),), np.float32)
+    trace = jax.make_jaxpr(call, return_shape=True)
+    traced, (changed, result) = trace(*shapes[:held], vector, *shapes[held:])
+    if traces.calls_back(traced):
+        reads.include_all()
     jaxpr, updated = dce_jaxpr(traced.jaxpr, True, instantiate=True)[0], sorted(changed)
     if any((x.shape, x.dtype) != (shapes[i].shape, shapes[i].dtype) for i, x in changed.items()):
         raise TypeError("An update must keep the shape and the type of each array of its state.")
@@ -120,28 +111,8 @@ def _compile(signature: _Signature, settings: Settings) -> _Compiled:
     code: Any = None
     # Beside a GPU too, a small network acts in less time than a call to the device takes.
     if placement.device.platform == "cpu" or not changed:
-        with contextlib.suppress(Unsupported):
+        with contextlib.suppress(Unsupported, RecursionError):
             code = NativeCode(traced, held + 1, updated)
     code = code or xla.XlaCode(traced, held + 1, updated, placement)
     outputs = jax.tree.structure(result)
-    return _Compiled(signature, settings, read, slots, code, needed, updated, outputs)
-
-
-def _trace(
-    signature: _Signature, settings: Settings, slots: list[Slot], read: set[str] | None
-) -> Any:
-    """The settings' numbers come after the state. With None for `read`, they are not used."""
-    function, _, held, shapes, structure = signature
-
-    def call(*leaves: Any) -> Any:
-        arguments = structure.unflatten([*leaves[:held], *leaves[held + 1 :]])
-        if read is None:
-            return function(settings, *arguments)
-        values = traced_settings.replaced(settings, slots, jnp.unstack(leaves[held]).__getitem__)
-        try:
-            return function(traced_settings.stand_in(settings, values, read), *arguments)
-        finally:
-            values.update(settings.as_dict())  # For a callback, which runs later.
-
-    vector = jax.ShapeDtypeStruct((len(slots),), np.float32)
-    return jax.make_jaxpr(call, return_shape=True)(*shapes[:held], vector, *shapes[held:])
+    return _Compiled(signature, reads, code, needed, updated, outputs)

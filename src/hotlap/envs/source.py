@@ -1,5 +1,6 @@
 """What builds an environment, in any process."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.vector import VectorEnv
 
-from hotlap.core import paths, usercode
+from hotlap.core import paths, usercode, values
 from hotlap.core.errors import FAILURES, UsageError, described, suggest
 from hotlap.core.settings import Settings, declared
 from hotlap.envs import registry
@@ -78,7 +79,7 @@ class Source:
         """Declared arguments are checked and filled in, so that a run records all of them."""
         source = dataclasses.replace(self, args=args)
         if self.arguments is None:
-            return source
+            return dataclasses.replace(self, args={k: self._typed(k, v) for k, v in args.items()})
         source.check_args()
         settled = self.arguments(**args).as_dict()
         return dataclasses.replace(self, args={k: _plain(v) for k, v in settled.items()})
@@ -186,13 +187,30 @@ class Source:
             return list(declared(self.arguments))
         if isinstance(maker, Task):
             return maker.parameters()
-        try:
-            is_id = isinstance(maker, registration.EnvSpec)
-            parameters = inspect.signature(registry.creator(maker) if is_id else maker).parameters
-        except (TypeError, ValueError, gym.error.DependencyNotInstalled):
+        if (parameters := self._signature()) is None:
             return None
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         return None if takes_any else list(parameters)
+
+    def _signature(self) -> Mapping[str, inspect.Parameter] | None:
+        maker = self._loaded()
+        try:
+            is_id = isinstance(maker, registration.EnvSpec)
+            return inspect.signature(registry.creator(maker) if is_id else maker).parameters
+        except (TypeError, ValueError, ImportError, gym.error.DependencyNotInstalled):
+            return None
+
+    def _typed(self, name: str, value: Any) -> Any:
+        """Text such as "3000" or "false" is read as the kind of value that its parameter has."""
+        if not isinstance(value, str) or not (parameter := (self._signature() or {}).get(name)):
+            return value
+        is_annotated = parameter.annotation is not parameter.empty
+        kind = parameter.annotation if is_annotated else type(parameter.default)
+        for known in (bool, int, float):
+            if kind in (known, known.__name__):
+                with contextlib.suppress(ValueError):
+                    return values.convert(value, known)
+        return value
 
     def _loaded(self) -> Any:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from hotlap.compute import traces
 from hotlap.core.errors import FAILURES, UsageError, described
 from hotlap.envs.observations import Categories, Field, Image, Observations
 from hotlap.nets.images import Architecture, ImageEncoder
@@ -103,16 +104,16 @@ class UserEncoder(eqx.Module):
             self.arrays, rest = eqx.partition(module, eqx.is_array)
             run = functools.partial(_run_module, fields, rest)
             example = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-            traced = jax.make_jaxpr(run)(self.arrays, example)
+            features = jax.eval_shape(run, self.arrays, example)
+            both_ways = eqx.filter_value_and_grad(lambda *given: run(*given).astype(float).sum())
+            traced = jax.make_jaxpr(lambda *a: (run(*a), both_ways(*a)))(self.arrays, example)
         except FAILURES as error:
             raise UsageError(
                 "The network must be built as network(shape, key=key), and map one observation "
                 f"of shape {_nest(fields, shapes)} to an array of features. "
                 f"It raised {described(error)}"
             ) from error
-        constants = tuple(np.asarray(constant).tobytes() for constant in traced.consts)
-        self.run = _Forward(run, (type(module), str(traced), constants))
-        self.size = math.prod(traced.out_avals[0].shape)
+        self.run, self.size = _Forward(run, traces.fingerprint(traced)), features.size
 
     def __call__(self, leaves: Sequence[Array], noise: Any) -> Float[Array, "batch size"]:
         return jax.vmap(self.run.function, in_axes=(None, 0))(self.arrays, leaves)

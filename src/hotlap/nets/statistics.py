@@ -18,6 +18,9 @@ _CLIP = 10.0
 _TINY = 1e-36
 """It only keeps a divisor from zero. Anything larger would make results depend on units."""
 
+_ROUNDING = 1e-6
+"""The least deviation, as a share of the mean. A constant's last digit is no signal."""
+
 
 class Moments(NamedTuple):
     """The mean and standard deviation of all the samples so far.
@@ -42,7 +45,8 @@ class Moments(NamedTuple):
         offset = (weight * (x - origin)).sum(0)
         centred = jnp.sqrt(weight) * (x - origin - offset)
         unit = jnp.abs(centred).max(0) + _TINY
-        return cls(origin + offset, unit * jnp.sqrt(((centred / unit) ** 2).sum(0)), count)
+        mean, deviation = origin + offset, unit * jnp.sqrt(((centred / unit) ** 2).sum(0))
+        return cls(mean, jnp.maximum(deviation, _ROUNDING * jnp.abs(mean)), count)
 
     def merge(self, other: "Moments") -> "Moments":
         """Those of both sets of samples (Chan, Golub and LeVeque, 1979)."""
@@ -70,7 +74,9 @@ class Moments(NamedTuple):
 
     @property
     def root_mean_square(self) -> Array:
-        return _norm(self.deviation, self.mean) + _TINY
+        """Or 1, while every sample has been 0."""
+        size = _norm(self.deviation, self.mean)
+        return jnp.where(size > 0, size, 1)
 
 
 def _norm(*terms: Array) -> Array:

@@ -38,6 +38,8 @@ def read_macros(given: Any) -> dict[str, str]:
             f"The macros {given} must be a TOML file with a line for each, such as: "
             'fireball = "DOWN:3 DOWN+RIGHT:3 RIGHT+X:2"'
         )
+    if table is not given and (empty := [name for name, text in table.items() if not text.strip()]):
+        raise UsageError(f"In {given}, {empty[0]} is empty. To press nothing, write {NOTHING}.")
     return {str(name): text for name, text in table.items()}
 
 

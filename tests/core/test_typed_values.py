@@ -96,6 +96,8 @@ def test_a_schedule_from_any_country(start, end, steps, country):
         ("1,024", tuple[int, ...], REFUSED),
         ("1,536", tuple[int, ...], REFUSED),
         ("[64,1,024]", tuple[int, ...], REFUSED),
+        ("1,536,1,536", tuple[int, ...], REFUSED),
+        ("0,5 0,9", tuple[float, ...], REFUSED),
         ("64,,64", tuple[int, ...], REFUSED),
         ("-1,100", tuple[float, ...], (-1, 100)),
         ("linear(1, 0,1)", hotlap.Rate, REFUSED),
@@ -113,7 +115,11 @@ def test_a_setting(text, kind, meant):
     [
         *((text, REFUSED) for text in ("1,500", "0,5", "100.000", "[1,000]", "1_1", '{"a": }')),
         *((text, text) for text in ("1-1", "007", "1#2", "none", "{name}.csv", "...", "a,b")),
+        *((text, REFUSED) for text in ("5.000", "1.500.000", "1.500,25")),
         ("1,000", 1000),
+        ("0,0", (0, 0)),
+        ("1.500", 1.5),
+        ("[1.000, 0.500]", [1, 0.5]),
         ("3,4", (3, 4)),
         ("[1.5, 2.25]", [1.5, 2.25]),
         ("[true,false]", [True, False]),
@@ -176,6 +182,14 @@ def test_an_argument_in_quotes_is_read_as_the_kind_that_its_parameter_has():
 
     typed = {"size": "3k", "hard": "false", "name": "30", "scale": "2", "rate": "0,5"}
     assert resolve(make).with_args(typed).args == typed | {"size": 3000, "hard": False, "rate": 0.5}
+
+
+def test_a_comma_is_a_decimal_point_only_where_a_real_number_is_wanted():
+    def make(g=10.0, size=(1, 1), limit=None): ...
+
+    typed = {"g": "9,81", "size": "9,81", "limit": "nan"}
+    found = resolve(make).with_args({k: values.literal(v) for k, v in typed.items()}).args
+    assert repr(found) == "{'g': 9.81, 'size': (9, 81), 'limit': nan}"
 
 
 def test_an_empty_macro_is_refused():

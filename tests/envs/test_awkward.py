@@ -80,6 +80,14 @@ def test_one_object_from_a_factory_is_evaluated_only_when_training_has_ended(mak
         train_from_replay(lambda: env, tmp_path / "c", "dqn", eval_every=16)
 
 
+def test_a_vector_environments_info_may_hold_anything(out):
+    class Informative(gym.vector.VectorWrapper):
+        def reset(self, **options):
+            return self.env.reset(**options)[0], {"level": 3, 7: None}
+
+    assert train(lambda: Informative(vector(Counter)), out).eval_mean == 6
+
+
 def test_one_object_as_every_member_of_a_vector_environment_is_refused():
     with pytest.raises(UsageError, match="same environment each time"):
         opened(lambda env=Guess(): vector(lambda: env))  # noqa: B008
@@ -121,6 +129,12 @@ def test_a_file_that_calls_exit_is_refused():
         hotlap.train("script.py:Env")
 
 
+class KeepsItsMask(Guess):
+    def __init__(self):
+        super().__init__()
+        self.act_mask = np.ones(2, bool)
+
+
 class Helper(Masked):
     valid_action_mask = Masked.legal
 
@@ -134,6 +148,8 @@ class Helper(Masked):
             "['mask'] looks",
         ),
         (lambda: Masked("legal_moves"), "mask=legal_moves"),
+        (lambda: Masked("allowed_actions"), "mask=allowed_actions"),
+        (KeepsItsMask, "mask=act_mask"),
         (lambda: Helper("other"), "mask=valid_action_mask"),
         (lambda: wrappers.NormalizeObservation(Guess()), "norm_obs"),
         (lambda: wrappers.vector.NormalizeReward(vector(Guess, "NextStep")), "norm_reward"),

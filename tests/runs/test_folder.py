@@ -11,8 +11,8 @@ from hotlap import RunError, UsageError
 from hotlap.runs import config, files
 from hotlap.runs.checkpoints import Checkpoints
 
-from helpers import contents, opened, rows
-from toy_envs import Masked
+from helpers import contents, opened, rows, train
+from toy_envs import Guess, Masked
 
 
 @pytest.fixture
@@ -109,3 +109,11 @@ def test_a_bad_settings_file_is_explained(data, says, tmp_path):
     (tmp_path / "settings.toml").write_bytes(data)
     with pytest.raises(UsageError, match=says):
         config.read(tmp_path / "settings.toml")
+
+
+def test_absolute_paths_work_from_a_directory_that_was_deleted(out, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert train(Guess, out).eval_mean is not None
+    assert len(hotlap.evaluate(out, episodes=1).returns) == 1

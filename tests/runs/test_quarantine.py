@@ -122,3 +122,34 @@ def test_a_file_that_the_user_names_runs_and_afterwards_nothing_is_held(
 
     assert mark.exists()
     assert (sys.meta_path, os.environ) == (finders, variables)
+
+
+@pytest.mark.parametrize("how", ["linked", "no checkpoints", "under the prefix"])
+def test_not_through_its_config_file(how, guess_run, plant, mark, out, monkeypatch):
+    copy(guess_run, out, f"{out}/planted.py:Env")
+    plant(out / "planted.py")
+    config = out / "config.toml"
+    if how == "linked":
+        (config := Path("mine.toml")).symlink_to(out / "config.toml")
+    elif how == "no checkpoints":
+        shutil.rmtree(out / "checkpoints")
+    else:
+        monkeypatch.setattr(sys, "prefix", str(out.parent))
+    with pytest.raises(UsageError, match="inside the run folder"):
+        hotlap.train(config=config)
+    assert not mark.exists()
+
+
+def test_a_run_that_was_the_working_directory_is_not_left_on_the_search_path(
+    guess_run, out, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(guess_run, out))
+    hotlap.evaluate(".", episodes=1)
+    assert str(out) not in sys.path
+
+
+def test_a_named_file_is_trusted_in_the_jobs_of_seeds_too(plant, out):
+    train(Guess, out, seeds=2, jobs=1, eval_episodes=0)
+    plant(out / "planted.py")
+    run = hotlap.resume(out, env=f"{out}/planted.py:Env", steps=96, jobs=2, quiet=True)
+    assert run.steps == 2 * 96

@@ -48,8 +48,8 @@ def _put_runs_in_quarantine(given: Mapping[str, Any]) -> None:
             if isinstance(path, str | os.PathLike):
                 RunFolder(path).put_in_quarantine()
     if given.get("config"):
-        beside = RunFolder(paths.anchored(given["config"]).parent)
-        if beside.checkpoints.steps():
+        beside = RunFolder(paths.anchored(given["config"]).resolve().parent)
+        if beside.has_trained():
             beside.put_in_quarantine()
 
 
@@ -69,7 +69,7 @@ def _as_given(result: Any, given: Mapping[str, Any]) -> Any:
     """A path that was asked for as a relative one comes back so, if it still means the same."""
     asked = given.get("out") or given.get("run")
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
-    if is_absolute or str(asked).startswith("~") or Path.cwd() != paths.home():
+    if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.home():
         return result
     if isinstance(result, Path):
         return paths.shown(result)

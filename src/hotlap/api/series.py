@@ -16,6 +16,7 @@ from hotlap.api.start import Origin, begin
 from hotlap.core import extras, limits, machine, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.settings import Declared
+from hotlap.envs.copies import CannotBuild
 from hotlap.roles.replay_buffer import replay_bytes
 from hotlap.runners import jobs as running
 from hotlap.runs import config as configs
@@ -128,6 +129,8 @@ class _SeedScheduler:
             error = next(iter(failed.values()))
             names = ", ".join(out.name for out in failed)
             error.add_note(f"{len(failed)} of {len(works)} seeds failed: {names}.")
+            if isinstance(error, CannotBuild):
+                error.add_note("If only one copy of it can run at a time, add --jobs 1.")
             raise error
         folder.require_in_place()
         plot.leave_curve(series.path)

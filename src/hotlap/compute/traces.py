@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -21,7 +22,7 @@ def fingerprint(traced: Any) -> Hashable:
 
 
 def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
 def _parts(traced: Any) -> Iterator[Any]:

@@ -11,12 +11,14 @@ from typing import Any
 from hotlap.core import limits
 
 _WORDS = {"true": True, "false": False, "null": None, "inf": math.inf, "infinity": math.inf}
+_WORDS["nan"] = math.nan
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u2212\u00a0", "\"\"''- ")
 _STRINGS = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,_])\d{3}(\1\d{3})*")
-_UNCLEAR = re.compile(r"[-+]?(0,\d+(e-?\d+)?|[1-9]\d{0,2}(,\d{3})+(\.\d+)?)")
+_UNCLEAR = re.compile(r"[-+]?(0,(?!0$)\d+(e-?\d+)?|[1-9]\d{0,2}(,\d{3})+(\.\d+)?)")
+_DOTTED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3}(,\d+)?){1,2}")
 _UNCLEAR_ITEM = re.compile(
-    r"(?<![\w.])(\d+,0\d|[1-9]\d{0,2}\.000(?![\de])|\d+(_\d{3})*_(\d\d?|\d{4,})(?![\d_]))"
+    r"(?<![\w.])(\d+,0\d|[1-9]\d{1,2}\.000(?![\de])|\d+(_\d{3})*_(\d\d?|\d{4,})(?![\d_]))"
 )
 _BRACKETS = {"[]", "{}", "()"}
 
@@ -29,6 +31,10 @@ class Patch(dict[str, Any]):
         for key, value in self.items():
             merged[key] = value.over(merged.get(key)) if isinstance(value, Patch) else value
         return merged
+
+
+class Pair(tuple[int, int]):
+    """Typed as `9,81`: two numbers, unless a real number is wanted."""
 
 
 def literal(text: str) -> Any:
@@ -48,11 +54,12 @@ def literal(text: str) -> Any:
             value = text
     bare = _STRINGS.sub("''", typed)
     is_numeric = not isinstance(value, str) or re.fullmatch(r"[-+\d,.]+", bare)
-    if _UNCLEAR.fullmatch(bare) or (is_numeric and _UNCLEAR_ITEM.search(bare)):
+    is_dotted = _DOTTED.fullmatch(bare) and (bare.endswith(".000") or not isinstance(value, float))
+    if is_dotted or _UNCLEAR.fullmatch(bare) or (is_numeric and _UNCLEAR_ITEM.search(bare)):
         raise ValueError(
             "written with one meaning: a number as 1000 or 0.5, several as (1, 0), text in quotes"
         )
-    return value
+    return Pair(value) if re.fullmatch(r"[-+]?\d+,\d+", bare) and type(value) is tuple else value
 
 
 def _parsed(text: str, bracketed: bool) -> Any:

@@ -11,9 +11,17 @@ PathLike = str | os.PathLike[str]
 _home: contextvars.ContextVar[Path | None] = contextvars.ContextVar("home", default=None)
 
 
+def cwd() -> Path:
+    """One that has been deleted does no harm until a relative path is used."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return Path()
+
+
 @contextlib.contextmanager
 def from_here() -> Iterator[None]:
-    token = _home.set(Path.cwd())
+    token = _home.set(cwd())
     try:
         yield
     finally:
@@ -22,7 +30,7 @@ def from_here() -> Iterator[None]:
 
 def home() -> Path:
     """The working directory at the start of the call that is under way."""
-    return _home.get() or Path.cwd()
+    return _home.get() or cwd()
 
 
 def anchored(path: PathLike) -> Path:
@@ -31,17 +39,17 @@ def anchored(path: PathLike) -> Path:
 
 def shown(path: Path) -> Path:
     """As the user would type it here."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return path.relative_to(here) if path.is_relative_to(here := cwd()) else path
 
 
 @contextlib.contextmanager
 def starting_in(folder: Path) -> Iterator[None]:
     """Whoever changes directory meanwhile has its way."""
-    before = Path.cwd()
-    if moves := before != folder and folder.is_dir():
+    before = cwd()
+    if moves := before != folder and folder.is_absolute() and folder.is_dir():
         os.chdir(folder)
     try:
         yield
     finally:
-        if moves and Path.cwd() == folder:
+        if moves and cwd() == folder:
             os.chdir(before)

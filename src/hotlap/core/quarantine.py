@@ -6,6 +6,7 @@ not as a module that some library tries, and not by a worker. Only naming a file
 
 import contextlib
 import importlib.machinery
+import itertools
 import json
 import os
 import sys
@@ -15,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "HOTLAP_QUARANTINE"
-"""It passes the folders on to a new process."""
+"""It passes the folders, and the files that the user has named, on to a new process."""
 
-_folders = list(map(Path, json.loads(os.environ.get(VARIABLE, "[]"))))
-_named: list[Path] = []
+_folders, _named = ([*map(Path, x)] for x in json.loads(os.environ.get(VARIABLE, "[[], []]")))
 _calls, _lock = int(bool(_folders)), threading.Lock()
 
 
@@ -59,9 +59,11 @@ def allow(file: Path) -> None:
 
 def holds(path: str | Path) -> bool:
     """By where it really is, however it is spelt. Python's own installation is never held."""
-    if not _folders or (real := Path(path).resolve()).is_relative_to(Path(sys.prefix).resolve()):
+    if not _folders:
         return False
-    there = [place for place in (real, *real.parents) if os.path.exists(place)]  # noqa: PTH110
+    real, prefix = Path(os.path.realpath(path)), Path(sys.prefix).resolve()
+    places = itertools.takewhile(lambda place: place != prefix, (real, *real.parents))
+    there = [place for place in places if os.path.exists(place)]  # noqa: PTH110
     return any(p.samefile(folder) for folder in _folders if folder.exists() for p in there)
 
 
@@ -70,7 +72,7 @@ def variables() -> dict[str, str]:
     paths = (os.path.abspath(path) for path in sys.path)  # noqa: PTH100
     return {
         "PYTHONPATH": os.pathsep.join(path for path in paths if not holds(path)),
-        VARIABLE: json.dumps(list(map(str, _folders))),
+        VARIABLE: json.dumps([_folders, _named], default=str),
     }
 
 

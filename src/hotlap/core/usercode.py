@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
@@ -47,12 +48,15 @@ def import_place(place: str) -> ModuleType:
         return importlib.import_module(place)
     except UsageError:
         raise
-    except quarantine.Quarantined as error:
-        raise UsageError(
-            f"{error.name} is inside the run folder, and nothing there is run unless you name its "
-            "file yourself."
-        ) from None
     except ModuleNotFoundError as error:
+        is_here = importlib.machinery.PathFinder.find_spec(error.name or "", [str(paths.home())])
+        if isinstance(error, quarantine.Quarantined) or (
+            is_here and quarantine.holds(paths.home())
+        ):
+            raise UsageError(
+                f"{error.name} is inside the run folder, and nothing there is run unless you name "
+                "its file yourself."
+            ) from None
         raise UsageError(
             f"Cannot import {place}: there is no module {error.name!r}. "
             "Install it, or run from the folder that holds it."
@@ -81,7 +85,7 @@ def is_importable(module: str) -> bool:
 
 
 def _search_also(folder: Path) -> None:
-    if str(folder) not in sys.path:
+    if folder.is_absolute() and str(folder) not in sys.path and not quarantine.holds(folder):
         sys.path.append(str(folder))
 
 

@@ -21,7 +21,7 @@ Rate = Annotated[float | str, "a number or a schedule"]
 
 _QUOTES = " '\"\u201c\u201d\u2018\u2019"
 _PADDED = re.compile(r"\d[,\s]0\d")
-_ONE_OR_TWO = re.compile(r"[1-9][,\s]\d{3}")
+_THOUSANDS = re.compile(r"[1-9][,\s]\d{3}([,\s]+[1-9][,\s]\d{3})*")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -77,7 +77,8 @@ def _items(value: Any, kind: Any) -> tuple[Any, ...]:
 
 def _split(text: str, kind: Any) -> list[str]:
     of_numbers = kind in (int, float)
-    if (of_numbers and _PADDED.search(text)) or (kind is int and _ONE_OR_TWO.fullmatch(text)):
+    unclear = _PADDED.search(text) or (re.search(r"\d,\d", text) and re.search(r"\d;?\s+\d", text))
+    if (of_numbers and unclear) or (kind is int and _THOUSANDS.fullmatch(text)):
         raise ValueError("a list with one meaning, such as [1024] or [1, 512]")
     between = r"\s*,\s*|(?<=\d)\s+(?=[-+\d])" if of_numbers else ","
     parts = [part.strip(_QUOTES) for part in re.split(between, text.strip("[]()").strip())]

@@ -8,7 +8,8 @@ from hotlap.envs.observations import MIN_IMAGE_SIDE, Numbers
 from hotlap.envs.spec import Spec
 
 _MASK = re.compile(
-    r"(action|legal|valid|avail)\w*mask|mask\w*action|(?<![a-z])(legal|valid|avail[a-z]*)_?(act|move)",
+    r"(action|(?<![a-z])act|legal|valid|avail)\w*mask|mask\w*action"
+    r"|(?<![a-z])((il)?legal|(in)?valid|avail[a-z]*|allowed|possible)_?(act|move)",
     re.IGNORECASE,
 )
 _STATISTICS = {"obs_rms": ("observations", "norm_obs"), "return_rms": ("rewards", "norm_reward")}
@@ -38,6 +39,8 @@ def _unused_masks(layers: Sequence[Any], spec: Spec, info: Mapping[str, Any]) ->
     places |= {f.name: f.path[0] for f in spec.observations.fields if any(map(is_mask, f.path))}
     methods = (name for layer in layers for name in dir(type(layer)) if name[0] != "_")
     places |= {f"{name}()": name for name in methods if _MASK.search(name)}
+    attributes = (name for layer in layers for name in getattr(layer, "__dict__", ()))
+    places |= {f"self.{name}": name for name in attributes if _MASK.match(name)}
     for place, key in places.items():
         remedy = "Masks are for discrete actions."
         if spec.actions.discrete:

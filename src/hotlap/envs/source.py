@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from hotlap.core import paths, usercode, values
 from hotlap.core.errors import FAILURES, UsageError, described, suggest
+from hotlap.core.literals import Pair
 from hotlap.core.settings import Settings, declared
 from hotlap.envs import registry
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother
@@ -202,14 +203,16 @@ class Source:
 
     def _typed(self, name: str, value: Any) -> Any:
         """Text such as "3000" or "false" is read as the kind of value that its parameter has."""
-        if not isinstance(value, str) or not (parameter := (self._signature() or {}).get(name)):
+        typed = ",".join(map(str, value)) if isinstance(value, Pair) else value
+        value = tuple(value) if isinstance(value, Pair) else value
+        if not isinstance(typed, str) or not (parameter := (self._signature() or {}).get(name)):
             return value
         is_annotated = parameter.annotation is not parameter.empty
         kind = parameter.annotation if is_annotated else type(parameter.default)
         for known in (bool, int, float):
             if kind in (known, known.__name__):
                 with contextlib.suppress(ValueError):
-                    return values.convert(value, known)
+                    return values.convert(typed, known)
         return value
 
     def _loaded(self) -> Any:

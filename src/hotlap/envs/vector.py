@@ -29,14 +29,17 @@ class InfoRow(Mapping[str, Any]):
         self._info, self._row = info, row
 
     def __getitem__(self, key: str) -> Any:
-        given = self._info.get(f"_{key}")
-        if given is not None and not given[self._row]:
+        if key not in self:
             raise KeyError(key)
         value = self._info[key]
         return InfoRow(value, self._row) if isinstance(value, Mapping) else value[self._row]
 
+    def __contains__(self, key: object) -> bool:
+        given = self._info.get(f"_{key}")
+        return key in self._info and (given is None or bool(given[self._row]))
+
     def __iter__(self) -> Iterator[str]:
-        return (key for key in self._info if not key.startswith("_") and key in self)
+        return (key for key in self._info if not str(key).startswith("_") and key in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -53,6 +53,10 @@ class RunFolder:
                 break
         return folder
 
+    def has_trained(self) -> bool:
+        """Unlike a user's project, which may also hold a config.toml."""
+        return bool(self.checkpoints.steps()) or any(self.path.glob("metrics.*"))
+
     def put_in_quarantine(self) -> None:
         """If it is a run or a series; and the series that it is a part of."""
         if any(os.path.exists(self.path / name) for name in (files.CONFIG, series.FILE)):  # noqa: PTH110

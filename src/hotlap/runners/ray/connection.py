@@ -93,7 +93,7 @@ def _joined(address: str) -> Iterator[None]:
 def _initialised(**options: Any) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     # Ray's workers import from the directory that it was started in.
-    start = paths.starting_in(Path(sys.prefix) if quarantine.holds(Path.cwd()) else Path.cwd())
+    start = paths.starting_in(Path(sys.prefix) if quarantine.holds(paths.cwd()) else paths.cwd())
     try:
         with warnings.catch_warnings(), start, _timers_held(), _told(_ALWAYS):
             # JAX warns of every fork, but Ray's only start other programs.

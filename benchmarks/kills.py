@@ -29,6 +29,7 @@ CASES = {
     "ppo": ("CartPole-v1", {"envs": 2, "n_steps": 16, "n_epochs": 2, "recurrent": "gru"}),
     "a3c": ("Pendulum-v1", {"envs": 2, "runner": "sync"}),
     "dqn": ("Taxi-v4", _REPLAY | {"n_steps": 3, "replay": "per", "target_update_interval": 50}),
+    "pqn": ("Taxi-v4", {"envs": 2, "n_steps": 16, "n_epochs": 2}),
     "td3": ("Pendulum-v1", _REPLAY | {"replay": "lap"}),
     "sac": ("Pendulum-v1", _REPLAY),
 }

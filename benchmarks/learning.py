@@ -75,6 +75,9 @@ def features():
     flags += " --set=learning_rate=linear(1e-3,5e-5)"
     for memory in ("lstm", "none"):
         yield ours("tasks:CartPoleNoVelocity-v1", f"{flags} --set=recurrent={memory}")
+    flags = "--algo=pqn --steps=300k --set=hidden=64"
+    for memory in (" --set=recurrent=gru --set=previous_action=true", ""):
+        yield ours("tasks:CartPoleNoVelocity-v1", flags + memory)
     for replay in ("per", "lap"):
         yield ours("Pendulum-v1", f"--algo=td3 --set=replay={replay}")
     yield ours("HalfCheetah-v5", "--algo=td3 --set=replay=per")

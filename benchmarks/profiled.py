@@ -18,11 +18,12 @@ from hotlap.api.code import ALGORITHMS
 
 ROLLOUTS = {"steps": 2048, "envs": 4, "n_steps": 128}
 REPLAY = {"steps": 200, "learning_starts": 100, "batch_size": 512}
-OWN = {"ppo": ROLLOUTS | {"batch_size": 512, "n_epochs": 4}, "a3c": ROLLOUTS}
+EPOCHS = ROLLOUTS | {"batch_size": 512, "n_epochs": 4}
+OWN = {"ppo": EPOCHS, "pqn": EPOCHS, "a3c": ROLLOUTS}
 
 
 def weights_after(algo, runner, width):
-    env = "CartPole-v1" if algo == "dqn" else "Pendulum-v1"
+    env = "CartPole-v1" if algo in ("dqn", "pqn") else "Pendulum-v1"
     options = OWN.get(algo, REPLAY) | {"runner": runner, "hidden": [width] * 2, "preset": "none"}
     options |= {"workers": 1} if runner in ("hogwild", "ray") else {}
     with tempfile.TemporaryDirectory() as out:

@@ -53,14 +53,14 @@ def opened(env, size=1, workers=0, args=None, backend="auto", limit=None, **opti
     return envs
 
 
-def rollouts(algo, model, envs):
+def rollouts(algo, model, envs, rates=None):
     """One after another, as a learner would get them."""
     data = algo.data()
     actor = Collector(algo, model, envs, data.length, 0)
     buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(actor.rollout)
     while True:
         while not buffer.is_due:
-            buffer.add(actor.collect(buffer.turn, {}, False))
+            buffer.add(actor.collect(buffer.turn, rates or {}, False))
         yield copy.deepcopy(buffer.take(None, {}))
 
 

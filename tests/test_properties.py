@@ -9,7 +9,7 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hotlap.algos import actor_critic
+from hotlap.algos import on_policy
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
 from hotlap.core.errors import UsageError
@@ -159,7 +159,7 @@ def test_advantages_are_the_discounted_sums_of_errors_within_an_episode(seed, ga
             if terminated[t, env] or truncated[t, env]:
                 break
     ends = {"terminated": terminated, "truncated": truncated}
-    found = jax.jit(actor_critic.generalised_advantage)(
+    found = jax.jit(on_policy.generalised_advantage)(
         reward, value=value, next_value=after, gamma=gamma, gae_lambda=gae_lambda, **ends
     )
     np.testing.assert_allclose(found, expected, atol=1e-4)

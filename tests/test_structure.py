@@ -20,5 +20,5 @@ def test_only_envs_and_nets_ask_what_kind_a_space_is():
 
 
 def test_runners_and_roles_know_no_algorithm():
-    classes = "PPO|A3C|DQN|TD3|SAC|ActorCritic|TwinCritics|OnPolicy|OffPolicy"
+    classes = "PPO|A3C|DQN|PQN|TD3|SAC|ActorCritic|Epochs|LambdaReturns|TwinCritics|O(n|ff)Policy"
     assert files_with(rf"import .*\b({classes})\b") == {"__init__.py", "algos", "api"}

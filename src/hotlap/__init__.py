@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hotlap.algos.off_policy import OffPolicy
     from hotlap.algos.on_policy import OnPolicy
     from hotlap.algos.ppo import PPO
+    from hotlap.algos.pqn import PQN
     from hotlap.algos.sac import SAC
     from hotlap.algos.td3 import TD3
     from hotlap.api.agent import Agent
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "PPO", "SAC", "TD3")},
+    **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "PPO", "PQN", "SAC", "TD3")},
     **{name: f"api.{name}" for name in ("check", "evaluate", "export", "load", "play", "plot")},
     **{"resume": "api.resume", "train": "api.train", "Agent": "api.agent", "Run": "api.session"},
     **{"OffPolicy": "algos.off_policy", "OnPolicy": "algos.on_policy", "Event": "monitor.events"},
@@ -46,9 +47,9 @@ _HOMES = {
 }
 
 __all__ = [
-    "A3C", "DQN", "PPO", "SAC", "TD3", "Agent", "Event", "HotlapError", "Interrupted", "OffPolicy",
-    "OnPolicy", "Policy", "Rate", "Run", "RunError", "Scores", "UsageError", "check", "evaluate",
-    "export", "load", "play", "plot", "resume", "setting", "train",
+    "A3C", "DQN", "PPO", "PQN", "SAC", "TD3", "Agent", "Event", "HotlapError", "Interrupted",
+    "OffPolicy", "OnPolicy", "Policy", "Rate", "Run", "RunError", "Scores", "UsageError", "check",
+    "evaluate", "export", "load", "play", "plot", "resume", "setting", "train",
 ]  # fmt: skip
 
 

@@ -147,6 +147,11 @@ def test_a3c_solves_it_with_every_setting_at_once(out):
     assert solve_doors(out, "a3c", recurrent="gru", steps=30_000, **ALL).eval_mean == 1
 
 
+def test_pqn_solves_it_with_a_memory_and_not_without(out):
+    assert solve_doors(out / "a", "pqn", recurrent="lstm", recurrent_size=16).eval_mean == 1
+    assert solve_doors(out / "b", "pqn").eval_mean < 0.65
+
+
 def episode_of(seed):
     env, steps = Doors(), []
     seen, info = env.reset(seed=seed)

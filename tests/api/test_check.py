@@ -55,7 +55,7 @@ def unseeded():
 @pytest.mark.parametrize(
     ("env", "facts"),
     [
-        ("CartPole-v1", {"algorithms": "ppo, a3c, dqn", "rewards": "1 to 1, mean 1"}),
+        ("CartPole-v1", {"algorithms": "ppo, a3c, dqn, pqn", "rewards": "1 to 1, mean 1"}),
         (
             "Pendulum-v1",
             {"algorithms": "ppo, a3c, td3, sac", "lengths": "200.0 to 200.0, mean 200.0"},

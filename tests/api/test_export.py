@@ -10,7 +10,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import hotlap
-from hotlap import A3C, DQN, PPO, SAC, TD3, Policy, UsageError, cli
+from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, Policy, UsageError, cli
 from hotlap.nets.statistics import Moments
 
 from helpers import opened
@@ -104,10 +104,12 @@ def compare(policy, path, make, episodes=4):
         (PPO(), lambda: AnySpaces(actions=MultiBinary((2, 2))), Features),
         (DQN(dueling=True, noisy=True), lambda: Masked("obs:mask", "float32"), None),
         (DQN(), lambda: AnySpaces(Box(0, 255, (36, 36), np.uint8), Discrete(9, start=2)), None),
+        (PQN(recurrent="gru", previous_action=True), Doors, None),
+        (PQN(cnn="small"), lambda: AnySpaces(NESTED, Discrete(40)), None),
         (TD3(hidden=[8]), lambda: AnySpaces(actions=UNEVEN), None),
         (SAC(hidden=[8]), lambda: gym.make("Pendulum-v1", max_episode_steps=30), None),
     ],
-    ids=["memory", "nested", "stack", "own network", "mask key", "grey", "td3", "sac"],
+    ids=["memory", "nested", "stack", "own", "mask key", "grey", "pqn", "pqn pixels", "td3", "sac"],
 )
 def test_onnxruntime_plays_whole_episodes_as_the_policy_does(algo, env, network):
     policy = lively(algo, env, network)

@@ -152,12 +152,13 @@ def test_a_large_or_unusual_trace_is_left_to_xla(function):
         ),
         ("ppo", "Pendulum-v1", {"target_kl": 1e-4, "batch_size": 10}),
         ("dqn", "CartPole-v1", {"replay": "per", "dueling": True, "gradient_steps": 2}),
+        ("pqn", Masked, {"hidden": [20, 5]}),
         ("td3", "Pendulum-v1", {"hidden": [20, 20]}),
         ("sac", "Pendulum-v1", {"activation_fn": "silu"}),
     ],
 )
 def test_training_ends_where_it_would_in_xla(algo, env, options, tmp_path, request):
-    start = train if algo == "ppo" else train_from_replay
+    start = train if algo in ("ppo", "pqn") else train_from_replay
     native = weights(start(env, tmp_path / "native", algo, eval_episodes=0, **options))
     request.getfixturevalue("without_native_code")
     for name, array in weights(

@@ -54,6 +54,7 @@ def forget(monkeypatch):
             {"gae_lambda": 0.5, "vf_coef": 1, "max_grad_norm": 2},
         ),
         ("dqn", Guess, {}, {"tau": 0.3, "target_update_interval": 8, "learning_starts": 20}),
+        ("pqn", Guess, {}, {"q_lambda": 0.3, "epsilon": 0.2}),
         ("td3", "Pendulum-v1", {}, {"target_policy_noise": 0.3, "adam_epsilon": 1e-3}),
         ("sac", "Pendulum-v1", {"ent_coef": 0.2}, {"ent_coef": 0.5, "tau": 0.1}),
     ],
@@ -61,7 +62,8 @@ def forget(monkeypatch):
 def test_other_numbers_compile_nothing_and_take_effect(
     algo, env, first, then, compiled, tmp_path, monkeypatch
 ):
-    start, first = train if algo == "ppo" else train_from_replay, first | {"eval_episodes": 0}
+    start = train if algo in ("ppo", "pqn") else train_from_replay
+    first = first | {"eval_episodes": 0}
     start(env, tmp_path / "first", algo, **first)
     compiled.clear()
     then = first | then | {"learning_rate": "linear(0.01, 0.002)", "gamma": 0.7, "seed": 3}

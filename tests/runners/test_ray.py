@@ -201,23 +201,25 @@ def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
     assert on_own_ray(body, tmp_path, monkeypatch)[0].count("passed") == 2
 
 
-def test_data_parallel_ppo_takes_the_steps_that_sync_would_and_errors_come_back(
+def test_data_parallel_learning_takes_the_steps_that_sync_would_and_errors_come_back(
     tmp_path, monkeypatch
 ):
     body = """
     options = dict(envs=4, n_steps=8, n_epochs=3, steps=96, eval_episodes=0, recurrent="gru")
-    hotlap.train(toy_envs.Forced, runner="ray", workers=2, out="ray", **options)
-    hotlap.train(toy_envs.Forced, out="sync", **options)
+    for algo in "ppo", "pqn":
+        hotlap.train(toy_envs.Forced, algo, runner="ray", workers=2, out=f"{algo}/ray", **options)
+        hotlap.train(toy_envs.Forced, algo, out=f"{algo}/sync", **options)
     try:
         hotlap.train(lambda: toy_envs.Faulty("raise"), runner="ray", workers=1, **options)
     except hotlap.RunError as error:
         print(error)
     """
     assert "ZeroDivisionError: the user's own bug" in on_own_ray(body, tmp_path, monkeypatch)[0]
-    shared, alone = weights(tmp_path / "ray"), weights(tmp_path / "sync")
-    for name, array in alone.items():
-        np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
-    assert rows(tmp_path / "ray")[-1]["updates"] == 9
+    for runs in tmp_path / "ppo", tmp_path / "pqn":
+        shared, alone = weights(runs / "ray"), weights(runs / "sync")
+        for name, array in alone.items():
+            np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
+        assert rows(runs / "ray")[-1]["updates"] == 9
 
 
 def test_the_missing_extra_is_named(monkeypatch, out):

@@ -20,7 +20,7 @@ def start(env, out, algo, **options):
     if algo == "a3c":
         options = {"runner": "sync", "steps": 64, "envs": 2, "n_steps": 16} | options
         return hotlap.train(env, algo, out=out, preset="none", quiet=True, **options)
-    return (train if algo == "ppo" else train_from_replay)(env, out, algo, **options)
+    return (train if algo in ("ppo", "pqn") else train_from_replay)(env, out, algo, **options)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_nothing_is_traced_or_compiled_once_training_has_begun(algo, env, option
         ("ppo", "Pendulum-v1", {"recurrent": "lstm"}),
         ("a3c", Masked, {"recurrent": "gru", "previous_action": True, "noisy": True}),
         ("dqn", "Taxi-v4", {"replay": "per", "dueling": True, "noisy": True}),
+        ("pqn", "Taxi-v4", {"recurrent": "gru"}),
         ("td3", "Pendulum-v1", {}),
         ("sac", "Pendulum-v1", {"activation_fn": "elu"}),
     ],

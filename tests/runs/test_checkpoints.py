@@ -83,7 +83,7 @@ def test_with_no_whole_checkpoint_the_run_is_refused_and_left_alone(whole, out):
 def test_a_damaged_best_gives_way_to_the_last_unless_it_is_asked_for(tmp_path, capsys):
     checkpoints = Checkpoints(tmp_path)
     for step in (1, 2):
-        checkpoints.write(step, MODEL, {}, {"step": 1})
+        checkpoints.write(step, MODEL, {}, {"step": 1, "score": 0.0, "terms": ""})
     flip_a_bit(next(tmp_path.glob("*/*1/model.safetensors")))
     assert checkpoints.open().step == 2
     assert "using the last" in capsys.readouterr().err

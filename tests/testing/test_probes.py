@@ -3,7 +3,7 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from hotlap import A3C, DQN, PPO, SAC, TD3, testing
+from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, testing
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -30,6 +30,11 @@ def test_a3c_passes(probe, runner, continuous):
 def test_a_time_limit_does_not_stop_the_bootstrap_of_whole_episodes():
     algo = A3C(whole_episodes=True, longest_episode=8, tau=0.2, learning_rate="linear(1e-2, 1e-4)")
     testing.check(algo, testing.TimeLimit, runner="sync")
+
+
+@pytest.mark.parametrize("probe", testing.PROBES)
+def test_pqn_passes(probe):
+    testing.check(PQN(n_steps=8), probe)
 
 
 QUICK = {"hidden": [32, 32], "batch_size": 32, "learning_starts": 200, "tau": 0.1}

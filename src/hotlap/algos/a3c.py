@@ -15,9 +15,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from hotlap.algos.across import Across
-from hotlap.algos.actor_critic import ActorCritic, Samples
+from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.algorithm import Metrics, Rates, State, Updated
-from hotlap.algos.on_policy import minibatch
+from hotlap.algos.on_policy import Samples, minibatch
 from hotlap.algos.optimiser import follow
 from hotlap.core import limits
 from hotlap.core.errors import UsageError

@@ -52,10 +52,14 @@ class Updated(NamedTuple):
 
 
 class Rollouts(NamedTuple):
-    """An update learns once from `length` steps of each environment, or from whole episodes."""
+    """An update learns once from `length` steps of each environment, or from whole episodes.
+
+    With `next_masks`, a rollout says which actions were legal after each step.
+    """
 
     length: int
     whole_episodes: bool
+    next_masks: bool = False
 
 
 class Replay(NamedTuple):
@@ -74,6 +78,10 @@ class Replay(NamedTuple):
     gradient_steps: int
     priorities: Callable[[np.ndarray], np.ndarray] | None
     weighted: bool
+
+    @property
+    def next_masks(self) -> bool:
+        return True
 
     def steps_together(self, envs: int) -> int:
         """The gradient steps of one update: those that a step of every environment earns."""

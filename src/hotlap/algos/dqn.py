@@ -5,8 +5,6 @@ from collections.abc import Mapping, Set
 from typing import Any, Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -19,18 +17,9 @@ from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
 from hotlap.nets import values
 from hotlap.nets.encoders import Network
+from hotlap.nets.greedy import Greedy, random_bonus, value_of
 from hotlap.nets.layers import factorised_noise
 from hotlap.nets.values import Perceptron
-
-_OVERWHELMING, _NOTHING = np.float32(1e30), np.float32(0)
-
-
-def best_legal(q: Float[Array, "batch action"], legal: Bool[Array, "batch action"] | None) -> Array:
-    return jnp.argmax(q if legal is None else jnp.where(legal, q, -jnp.inf), axis=-1)
-
-
-def value_of(q: Float[Array, "batch action"], action: Array) -> Float[Array, "batch"]:
-    return jnp.where(action[:, None] == jnp.arange(q.shape[-1]), q, 0).sum(-1)
 
 
 def double_q_target(
@@ -45,7 +34,7 @@ def double_q_target(
 
     In plain Q-learning, the target network also picks (van Hasselt et al., 2016).
     """
-    return reward + discount * value_of(target_q, best_legal(choosing_q, legal))
+    return reward + discount * value_of(target_q, Greedy(choosing_q, legal).mode())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,10 +116,8 @@ class DQN(OffPolicy):
     def noise(
         self, rng: np.random.Generator, model: Perceptron, rates: Mapping[str, float], *batch: int
     ) -> np.ndarray:
-        """A bonus for each action, which is 0 or else drowns its value; then the layers' noise."""
-        draws = rng.random((*batch, 1 + self._choices(model)), np.float32)
-        at_random = draws[..., :1] < self.epsilons(rates, batch[-1])
-        bonus = np.where(at_random, draws[..., 1:] * _OVERWHELMING, _NOTHING)
+        """A bonus for each action, and then the layers' noise."""
+        bonus = random_bonus(rng, self.epsilons(rates, batch[-1]), self._choices(model), *batch)
         if not self.noisy:
             return bonus
         return np.concatenate([bonus, factorised_noise(rng, *batch, model.noise_size)], -1)
@@ -143,20 +130,18 @@ class DQN(OffPolicy):
         else:
             choices = self._choices(model)
             q = self._q(model, observation, noise[:, choices:]) + noise[:, :choices]
-        return best_legal(q, mask)[:, None].astype(jnp.int32), carry
+        return Greedy(q, mask).mode(), carry
 
     def q_values(self, model: Perceptron, observation: Any, action: Any) -> Array:
         q = self._q(model, observation)
-        return q if action is None else value_of(q, action[:, 0])
+        return q if action is None else value_of(q, action)
 
     def value(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
-        q = self._q(model, observation)
-        return value_of(q, best_legal(q, mask))
+        return Greedy(self._q(model, observation), mask).best_value()
 
     def probabilities(self, model: Perceptron, observation: Any, mask: Any, carry: Any) -> Array:
         """Those of the greedy policy."""
-        q = self._q(model, observation)
-        return jax.nn.one_hot(best_legal(q, mask), q.shape[-1])
+        return Greedy(self._q(model, observation), mask).probabilities()
 
     def elapsed(self, before: int, now: int) -> dict[str, float]:
         """Target updates that fall due within one update are applied together, before it."""
@@ -183,7 +168,7 @@ class DQN(OffPolicy):
         )
 
         def loss(model: Perceptron) -> tuple[Array, Array]:
-            q = value_of(self._q(model, steps.observation, noise[0]), steps.action[:, 0])
+            q = value_of(self._q(model, steps.observation, noise[0]), steps.action)
             return self.td_loss(target - q, batch.weight, huber=True), q
 
         (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(state.model)

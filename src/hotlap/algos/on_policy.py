@@ -1,17 +1,34 @@
-"""The gradient loop of the algorithms that learn from rollouts."""
+"""The gradient loop of the algorithms that learn from rollouts, and their targets."""
 
 import abc
 import dataclasses
-from typing import Any
+from collections.abc import Set
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from hotlap.algos.across import Across
 from hotlap.algos.algorithm import Algorithm, Metrics, Rates, Rollouts, State, Updated
+from hotlap.algos.sequences import into_sequences
+from hotlap.compute.arrays import join_axes
+from hotlap.core import limits
+from hotlap.core.settings import setting
 from hotlap.envs.base import Rollout
+from hotlap.envs.spec import Spec
+from hotlap.nets import statistics
+from hotlap.nets.actor_critic import Networks, Torso, idle_settings, usual_shape
+from hotlap.nets.actor_critic_model import Model, Predictions, Statistics
+from hotlap.nets.cells import CELLS
+from hotlap.nets.encoders import Encoder, Network
+from hotlap.nets.images import Architecture
+from hotlap.nets.layers import Activation, Layers
+from hotlap.nets.statistics import Moments, Normaliser
+
+Series = Float[Array, "time env"]
+Flags = Bool[Array, "time env"]
 
 
 def minibatch(samples: Any, indices: Array) -> Any:
@@ -34,8 +51,8 @@ class OnPolicy(Algorithm):
     def update(
         self, state: State, batch: Rollout, noise: Array, rates: Rates, across: Across
     ) -> Updated:
-        state, statistics = self.measure(state, batch)
-        state = self.begin(state, statistics := across.pool(statistics))
+        state, seen = self.measure(state, batch)
+        state = self.begin(state, seen := across.pool(seen))
         samples, rollout_metrics = self.prepare(state, batch)
 
         @jax.jit  # So that one trace serves both the metrics' names and the loop.
@@ -68,7 +85,7 @@ class OnPolicy(Algorithm):
         (state, stopped), (ran, rows) = jax.lax.scan(unless_stopped, (state, np.False_), noise)
         metrics = {name: row.sum() / ran.sum() for name, row in rows.items()}
         metrics |= across.mean(rollout_metrics, batch.valid.sum())
-        return Updated(self.finish(state, statistics), ran.sum() - stopped, metrics)
+        return Updated(self.finish(state, seen), ran.sum() - stopped, metrics)
 
     @property
     @abc.abstractmethod
@@ -101,3 +118,216 @@ class OnPolicy(Algorithm):
 
     def finish(self, state: State, statistics: Any) -> State:
         return state
+
+
+def generalised_advantage(
+    reward: Series,
+    *,
+    value: Series,
+    next_value: Series,
+    terminated: Flags,
+    truncated: Flags,
+    gamma: float,
+    gae_lambda: float,
+) -> Series:
+    """GAE (Schulman et al., 2016). Termination stops the bootstrap; any ending cuts the trace."""
+    delta = reward + jnp.where(terminated, 0, gamma * next_value) - value
+    decay = jnp.where(terminated | truncated, 0, gamma * gae_lambda).astype(delta.dtype)
+
+    def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = now[0] + now[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def discounted_sums(
+    before: Float[Array, "env"], reward: Series, *, ended: Flags, gamma: float
+) -> tuple[Float[Array, "env"], Series]:
+    """Each episode's rewards so far, the older discounted: the sums to carry on, and all sums.
+
+    They are as large as returns are, and known without waiting for the episode's end.
+    """
+
+    def step(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = gamma * total + now[0]
+        return jnp.where(now[1], 0, total), total
+
+    return jax.lax.scan(step, before, (reward, ended))
+
+
+class Samples(NamedTuple):
+    """Observations are normalised, and so are values' units. `carry` is that before the step."""
+
+    observation: Any
+    mask: Any
+    action: Array
+    held_noise: Any
+    log_prob: Array
+    advantage: Array
+    value_target: Array
+    valid: Array
+    goes_on: Any
+    carry: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LambdaReturns(OnPolicy):
+    """A model with running statistics, and perhaps a memory, whose values learn lambda-returns."""
+
+    trained = "model.networks"
+    _layer_norm: ClassVar[bool] = False
+
+    n_steps: int = setting(
+        128, "Steps of each environment in a rollout.", minimum=1, maximum=limits.COUNT
+    )
+    gamma: float = setting(0.99, "The discount.", minimum=0, maximum=1)
+    norm_obs: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
+    norm_images: bool = setting(
+        False, "Standardise each image by its own pixels.", shapes_policy=True
+    )
+    norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
+    hidden: Literal["auto"] | tuple[int, ...] = setting(
+        "auto",
+        "Widths of the hidden layers: [64,64], or none after images.",
+        minimum=1,
+        maximum=limits.WIDTH,
+        fixed=True,
+    )
+    cnn: Architecture = setting("nature", "The convolutions that read images.", shapes_policy=True)
+    activation_fn: Activation = setting(
+        "tanh", "The hidden layers' activation.", shapes_policy=True
+    )
+    recurrent: Literal["none", "lstm", "gru"] = setting(
+        "none", "The memory, between the encoder and the hidden layers.", fixed=True
+    )
+    recurrent_size: int = setting(
+        64, "The memory's width.", minimum=1, maximum=limits.WIDTH, fixed=True
+    )
+    previous_action: bool = setting(False, "Make the previous action an input.", shapes_policy=True)
+
+    @property
+    @abc.abstractmethod
+    def _trace_decay(self) -> float:
+        """Lambda: 0 for one-step targets, and 1 for the rewards of the rest of the rollout."""
+
+    @abc.abstractmethod
+    def _networks(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Networks:
+        """New ones, on a torso or two."""
+
+    @property
+    def rollout_length(self) -> int:
+        return self.n_steps
+
+    @property
+    def has_memory(self) -> bool:
+        return self.recurrent != "none" or self.previous_action
+
+    @property
+    def sample_length(self) -> int:
+        """The consecutive steps in a sample: those that a gradient goes back through."""
+        return self.rollout_length if self.has_memory else 1
+
+    def sample_count(self, envs: int) -> int:
+        return envs * -(-self.rollout_length // self.sample_length)
+
+    def carry_size(self, model: Model) -> int:
+        return model.networks.carry_size
+
+    def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        for name, why in idle_settings(spec):
+            self.refuse_unused(given, name, why)
+        if self.recurrent == "none":
+            self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
+        hidden = usual_shape(spec)[0] if self.hidden == "auto" else self.hidden
+        if not hidden:
+            self.refuse_unused(given, "activation_fn", "without hidden layers")
+        return dataclasses.replace(self, hidden=hidden)
+
+    def _torso(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Torso:
+        assert isinstance(self.hidden, tuple), "fit() comes first"
+        normed = self._layer_norm
+        encoder = Encoder(
+            rng, spec.observations, network, self.cnn, self.norm_images, layer_norm=normed
+        )
+        cell, size = None, encoder.size + self.previous_action * spec.actions.width
+        if self.recurrent != "none":
+            cell = CELLS[self.recurrent](rng, size, self.recurrent_size)
+            size = cell.size
+        return Torso(encoder, cell, Layers(rng, size, self.hidden, self.activation_fn, normed))
+
+    def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
+        return Model(
+            self._networks(spec, rng, network),
+            Normaliser.of(spec.observations, self.norm_obs),
+            Moments.of_nothing() if self.norm_reward else None,
+        )
+
+    def act(
+        self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any]:
+        noise, held = noise if isinstance(noise, tuple) else (noise, None)
+        outputs = model(observation, mask, carry, held)
+        action = outputs.policy.mode() if noise is None else outputs.policy.sample(noise)
+        return action, model.networks.next_carry(outputs, action)
+
+    def act_and_note(
+        self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
+    ) -> tuple[Array, Any, Any]:
+        action, after = self.act(model, observation, mask, carry, noise)
+        held = noise[1] if isinstance(noise, tuple) else None
+        return action, after, model.note(observation, mask, carry, held, action)
+
+    def value(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
+        return model(observation, mask, carry).value * model.reward_scale
+
+    def probabilities(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
+        policy = model(observation, mask, carry).policy
+        return policy.probabilities(model.networks.actor.head.actions.choices)
+
+    def measure(self, state: State, rollout: Rollout) -> tuple[State, Statistics]:
+        ended, valid = rollout.terminated | rollout.truncated, rollout.valid.ravel()
+        carried, sums = discounted_sums(state.local, rollout.reward, ended=ended, gamma=self.gamma)
+        return state._replace(local=carried), Statistics(
+            state.model.normaliser.measure(join_axes(rollout.observation), valid),
+            Moments.of(sums.ravel(), valid) if self.norm_reward else None,
+        )
+
+    def begin(self, state: State, seen: Statistics) -> State:
+        return state._replace(model=state.model.before_update(seen))
+
+    def value_targets(self, state: State, rollout: Rollout, predicted: Predictions) -> Array:
+        """The lambda-return of each step."""
+        return predicted.value + generalised_advantage(
+            rollout.reward / state.model.reward_scale,
+            value=predicted.value,
+            next_value=predicted.next_value,
+            terminated=rollout.terminated,
+            truncated=rollout.truncated,
+            gamma=self.gamma,
+            gae_lambda=self._trace_decay,
+        )
+
+    def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
+        predicted = state.model.predict(rollout)
+        target = self.value_targets(state, rollout, predicted)
+        steps = Samples(
+            observation=state.model.normaliser(rollout.observation),
+            mask=rollout.mask,
+            action=rollout.action,
+            held_noise=rollout.held_noise,
+            log_prob=predicted.log_prob,
+            advantage=target - predicted.value,
+            value_target=target,
+            valid=rollout.valid,
+            goes_on=rollout.goes_on if self.has_memory else None,
+            carry=predicted.carry,
+        )
+        samples = into_sequences(steps, self.sample_length) if self.has_memory else join_axes(steps)
+        explained = statistics.explained_variance(
+            predicted.value, target=target, valid=rollout.valid
+        )
+        return samples, {"explained_variance": explained}
+
+    def finish(self, state: State, seen: Statistics) -> State:
+        return state._replace(model=state.model.after_update(seen))

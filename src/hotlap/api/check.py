@@ -168,13 +168,13 @@ def _warnings(seen: Survey, envs: Envs) -> Iterator[Finding]:
         )
     if (largest := max(map(abs, seen.rewards), default=0)) > _LARGE:
         yield _warning(
-            f"Rewards reach {number(largest)} in size. PPO and A3C scale them; the others do not.",
+            f"Rewards reach {number(largest)} in size. PPO, A3C and PQN scale them.",
             "For DQN, TD3 or SAC, divide them so that they are near 1.",
         )
     if seen.largest_number > _LARGE:
         yield _warning(
-            f"Observations reach {number(seen.largest_number)} in size. PPO and A3C normalise "
-            "them; the others do not.",
+            f"Observations reach {number(seen.largest_number)} in size. PPO, A3C and PQN "
+            "normalise them.",
             "For DQN, TD3 or SAC, scale them so that they are near 1.",
         )
     if not seen.observation_changes:

@@ -4,6 +4,7 @@ from hotlap.algos.a3c import A3C
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.dqn import DQN
 from hotlap.algos.ppo import PPO
+from hotlap.algos.pqn import PQN
 from hotlap.algos.sac import SAC
 from hotlap.algos.td3 import TD3
 from hotlap.core import usercode
@@ -15,7 +16,7 @@ from hotlap.runs.config import Config
 AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
 
-ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, TD3, SAC)}
+ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, PQN, TD3, SAC)}
 
 
 def algorithm_class(given: AlgoLike | None, recorded: str | None = None) -> type[Algorithm]:

@@ -19,7 +19,7 @@ def command(
         ),
     ] = None,
     algo: Annotated[
-        Text, text("--algo", "NAME", "ppo, a3c, dqn, td3, sac or FILE.py:Class.")
+        Text, text("--algo", "NAME", "ppo, a3c, dqn, pqn, td3, sac or FILE.py:Class.")
     ] = None,
     runner: Annotated[Text, text("--runner", "NAME", "sync, asl, hogwild or ray.")] = None,
     steps: Annotated[Text, text("--steps", "N", "Steps over all environments: 100k, 1e6.")] = None,

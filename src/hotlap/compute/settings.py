@@ -57,7 +57,9 @@ class Reads:
 
         class StandIn(type(settings)):  # type: ignore[misc]
             def __getattribute__(self, name: str) -> Any:
-                if name in traced:
+                if self is not stand_in:
+                    reads.include_all()  # A copy, as by `dataclasses.replace`, has its own values.
+                elif name in traced:
                     reader = sys._getframe(1).f_globals.get("__name__", "")
                     if reader.startswith("hotlap.algos."):
                         reads._as_arguments.add(name)

@@ -56,6 +56,7 @@ class Rollout(NamedTuple):
     held_noise: Any
     carry: Any
     notes: Any = None
+    next_mask: Any = None
 
     @property
     def goes_on(self) -> Any:

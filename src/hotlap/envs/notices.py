@@ -60,7 +60,7 @@ def _running_statistics(layers: Sequence[Any]) -> Iterator[Notice]:
                 yield Notice(
                     f"{type(layer).__name__} scales {what} by running statistics, which are not "
                     "saved. Evaluation, a resumed run and the trained policy will have others.",
-                    f"Remove the wrapper: Hotlap's own {own} is on for PPO and A3C, and is saved.",
+                    f"Remove the wrapper. PPO, A3C and PQN have {own} on, and save its statistics.",
                 )
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool
 from hotlap.envs.observations import Image, Numbers
 from hotlap.envs.spec import Spec
 from hotlap.nets.cells import Cell
-from hotlap.nets.distributions import Categorical, Gaussian
 from hotlap.nets.encoders import Encoder
 from hotlap.nets.layers import Layers, one_hot
 
@@ -66,18 +65,20 @@ class SequenceInfo(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    policy: Categorical | Gaussian
+    policy: Any
     value: Array
     states: list[Array]
 
 
 class Networks(NamedTuple):
+    """A Q-learner has no critic: its one head values the actions, and so the state too."""
+
     actor: Branch
-    critic: Branch
+    critic: Any
 
     @property
     def torsos(self) -> list[Torso]:
-        return [branch.torso for branch in self if branch.torso is not None]
+        return [branch.torso for branch in self if branch and branch.torso is not None]
 
     @property
     def carry_size(self) -> int:
@@ -109,7 +110,8 @@ class Networks(NamedTuple):
                     x = torso.cell.unroll(x, state, sequence.goes_on)
             features.append(torso.hidden(x))
         policy = self.actor.head(features[0], mask, noise)
-        return Outputs(policy, self.critic.head(features[-1])[:, 0], states)
+        value = self.critic.head(features[-1])[:, 0] if self.critic else policy.best_value()
+        return Outputs(policy, value, states)
 
     def next_carry(self, outputs: Outputs, action: Array) -> Array | None:
         previous = [self._as_input(action)] if self.actor.torso.previous_size else []

@@ -81,7 +81,7 @@ class Model(NamedTuple):
         after = self.networks.next_carry(outputs, now.action)
         next_value = jax.lax.cond(
             looks_ahead,
-            lambda: self(now.next_observation, None, after).value,
+            lambda: self(now.next_observation, now.next_mask, after).value,
             lambda: outputs.value,
         )
         predicted = Predictions(

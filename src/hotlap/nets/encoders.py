@@ -55,10 +55,12 @@ class StandardEncoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture, noisy: bool
+        self, rng: np.random.Generator, fields: Sequence[Field], cnn: Architecture, **options: bool
     ) -> None:
         self.images = tuple(
-            ImageEncoder(rng, _float_shape(field), cnn, noisy) if isinstance(field, Image) else None
+            ImageEncoder(rng, _float_shape(field), cnn, **options)
+            if isinstance(field, Image)
+            else None
             for field in fields
         )
         self.size = sum(
@@ -154,6 +156,7 @@ class Encoder(eqx.Module):
         cnn: Architecture,
         norm_images: bool = False,
         noisy: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         self.fields = fields = observations.fields
         self.norm_images = norm_images
@@ -163,7 +166,7 @@ class Encoder(eqx.Module):
         self.network = (
             UserEncoder(rng, fields, network)
             if network
-            else StandardEncoder(rng, fields, cnn, noisy)
+            else StandardEncoder(rng, fields, cnn, noisy=noisy, layer_norm=layer_norm)
         )
 
     @property

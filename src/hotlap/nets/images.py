@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from hotlap.nets import convolution
 from hotlap.nets.convolution import Images
-from hotlap.nets.layers import Dense, Linear
+from hotlap.nets.layers import Dense, Linear, normalised
 
 Architecture = Literal["nature", "small", "coarse"]
 
@@ -39,8 +39,9 @@ class Convolution(eqx.Module):
         side: int,
         stride: int,
         padding: int,
+        layer_norm: bool = False,
     ) -> None:
-        self.kernel = Linear.new(rng, side * side * channels, filters)
+        self.kernel = Linear.new(rng, side * side * channels, filters, layer_norm=layer_norm)
         self.side, self.stride, self.padding = side, stride, padding
 
     def size_after(self, size: int) -> int:
@@ -89,6 +90,7 @@ class ImageEncoder(eqx.Module):
     dense: Linear
     halving: AveragePool | None
     spread: Linear | None
+    layer_norm: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class ImageEncoder(eqx.Module):
         shape: tuple[int, ...],
         architecture: Architecture,
         noisy: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         height, width, channels = shape
         self.halving = AveragePool() if architecture == "coarse" else None
@@ -103,11 +106,11 @@ class ImageEncoder(eqx.Module):
             height, width = map(self.halving.size_after, (height, width))
         convolutions = []
         for geometry in _LAYERS[architecture]:
-            convolutions.append(layer := Convolution(rng, channels, *geometry))
+            convolutions.append(layer := Convolution(rng, channels, *geometry, layer_norm))
             height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)
         self.dense = Linear.new(rng, height * width * channels, _FEATURES)
-        self.spread = Dense.around(self.dense, noisy).spread
+        self.spread, self.layer_norm = Dense.around(self.dense, noisy).spread, layer_norm
 
     @property
     def noise_size(self) -> int:
@@ -117,5 +120,8 @@ class ImageEncoder(eqx.Module):
         if self.halving:
             x = self.halving(x)
         for layer in self.convolutions:
-            x = jax.nn.relu(layer(x))
-        return jax.nn.relu(Dense(self.dense, self.spread)(x.reshape(len(x), -1), noise))
+            x = self._activate(layer(x))
+        return self._activate(Dense(self.dense, self.spread)(x.reshape(len(x), -1), noise))
+
+    def _activate(self, x: Array) -> Array:
+        return jax.nn.relu(normalised(x) if self.layer_norm else x)

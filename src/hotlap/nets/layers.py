@@ -38,9 +38,16 @@ class Linear(eqx.Module):
 
     @classmethod
     def new(
-        cls, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
+        cls,
+        rng: np.random.Generator,
+        inputs: int,
+        outputs: int,
+        gain: float = math.sqrt(2),
+        layer_norm: bool = False,
     ) -> "Linear":
-        return cls(orthogonal(rng, inputs, outputs, gain), np.zeros(outputs, np.float32))
+        """Before layer normalisation the bias is drawn too, or x and 2x would look the same."""
+        rows = orthogonal(rng, inputs + layer_norm, outputs, gain)
+        return cls(rows[:inputs], rows[-1] if layer_norm else np.zeros(outputs, np.float32))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return x @ self.weight + self.bias
@@ -93,6 +100,12 @@ def one_hot(x: Array, choices: tuple[int, ...]) -> Float[Array, "batch entries"]
     return ((x if len(choices) == 1 else x[:, owner]) == choice).astype(jnp.float32)
 
 
+def normalised(x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+    """Layer normalisation (Ba, Kiros and Hinton, 2016), with no gain or bias of its own."""
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-6)
+
+
 class Layers(eqx.Module):
     """Dense layers with an activation after each. With no widths it changes nothing."""
 
@@ -100,16 +113,24 @@ class Layers(eqx.Module):
     activation: Activation = eqx.field(static=True)
     inputs: int = eqx.field(static=True)
     size: int = eqx.field(static=True)
+    layer_norm: bool = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, inputs: int, widths: Sequence[int], activation: Activation
+        self,
+        rng: np.random.Generator,
+        inputs: int,
+        widths: Sequence[int],
+        activation: Activation,
+        layer_norm: bool = False,
     ) -> None:
         sizes = [inputs, *widths]
-        self.layers = tuple(Linear.new(rng, *pair) for pair in itertools.pairwise(sizes))
-        self.activation = activation
+        pairs = itertools.pairwise(sizes)
+        self.layers = tuple(Linear.new(rng, *pair, layer_norm=layer_norm) for pair in pairs)
+        self.activation, self.layer_norm = activation, layer_norm
         self.inputs, self.size = inputs, sizes[-1]
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch size"]:
         for layer in self.layers:
-            x = ACTIVATIONS[self.activation](layer(x))
+            x = layer(x)
+            x = ACTIVATIONS[self.activation](normalised(x) if self.layer_norm else x)
         return x

@@ -8,16 +8,17 @@ import jax
 from hotlap.compute import arrays
 
 _STATISTICS = ("normaliser", "returns")
-_OF_ONE_NETWORK = ("encoder", "layers")
 
 
 def describe(model: Any) -> dict[str, str]:
     """For each network: its matrices as inputs x outputs, in order, and the size of it all."""
-    networks = collections.defaultdict(list)
+    networks: dict[str, list[Any]] = collections.defaultdict(list)
     for path, leaf in zip(arrays.names(model), jax.tree.leaves(model), strict=True):
         name = path.removeprefix("networks.").partition(".")[0]
         if name not in _STATISTICS:
-            networks["network" if name in _OF_ONE_NETWORK else name].append((path, leaf))
+            networks[name].append((path, leaf))
+    if networks.keys() in ({"actor"}, {"layers"}, {"encoder", "layers"}):
+        networks = {"network": [leaf for leaves in networks.values() for leaf in leaves]}
     lines = {}
     for name, leaves in networks.items():
         shapes = [leaf.shape for path, leaf in leaves if leaf.ndim > 1 and "spread" not in path]

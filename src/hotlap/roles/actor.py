@@ -110,6 +110,8 @@ class Collector(Actor):
         leaves, structure = jax.tree.flatten(self._whole)
         self._rows = [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
         shared = {name: getattr(steps, name) for name in Rollout._fields if name in Step._fields}
+        if not algo.data().next_masks:
+            del shared["next_mask"]
         action, held, notes, _ = chosen
         self.rollout = Rollout(
             **shared, action=action, held_noise=held, carry=self._rows[0].carry, notes=notes

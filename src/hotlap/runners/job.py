@@ -25,7 +25,7 @@ from hotlap.runs.settings import RunSettings
 
 def options_for(algo: Algorithm, run: RunSettings, revision: int) -> Options:
     """For the environments that are trained on."""
-    last_masks = isinstance(algo.data(), Replay)
+    last_masks = algo.data().next_masks
     return Options(run.mask, run.episode_metrics, revision=revision, last_masks=last_masks)
 
 

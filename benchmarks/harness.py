@@ -80,11 +80,15 @@ def describe_machine():
     return f"{processor()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
 
 
+def variables(cache="off"):
+    """Everyone starts from bytecode, as after a normal installation, and compiles all else."""
+    kept = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return kept | {"HOTLAP_CACHE": cache}
+
+
 def last_json(command):
-    # Everyone starts from compiled bytecode, as they do after a normal installation.
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     started, start = time.time(), time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=HERE)
+    done = subprocess.run(command, capture_output=True, text=True, env=variables(), cwd=HERE)
     seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{subprocess.list2cmdline(map(str, command))} failed:\n{done.stderr}")

@@ -15,8 +15,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="hotlap-compiled")
         config.add_cleanup(cache.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        os.environ["HOTLAP_CACHE"] = cache.name
 
 
 @pytest.fixture(autouse=True)
@@ -24,13 +23,6 @@ def _own_folder(tmp_path_factory, monkeypatch):
     """Nothing lands in the checkout, and no test's imports leak into the next."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-
-
-@pytest.fixture(autouse=True)
-def _no_curves(request, monkeypatch):
-    """Drawing one takes longer than most tests' training."""
-    if "test_plot" not in request.path.name:
-        monkeypatch.setattr("hotlap.api.plot.leave_curve", lambda folder: None)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from hotlap.api.entry import public
 from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError, choose
 from hotlap.core.paths import PathLike
-from hotlap.media import charts
+from hotlap.media import charts, sketch
 from hotlap.runs import curves, files
 from hotlap.runs.curves import Band, Record
 
@@ -96,7 +96,7 @@ def leave_curve(folder: Path) -> None:
             if own := [c for record in records if (c := record.curve("step", metric)).size]:
                 bands[label] = curves.band(own)
         title = "{0.label} on {0.env}".format(curves.grouped(records[:1])[0])
-        charts.draw({title: bands}, folder / "curve.png", "steps", "return")
+        sketch.draw(title, bands, folder / "curve.png")
     except OSError as error:
         terminal.say(f"There is no curve.png, because it could not be written: {error}")
 

@@ -1,7 +1,5 @@
 """The `hotlap` command. Each module parses its arguments, calls the API and prints."""
 
-import gc
-import os
 import sys
 import traceback
 from typing import Annotated
@@ -9,7 +7,7 @@ from typing import Annotated
 import typer
 
 import hotlap
-from hotlap.cli import check, evaluate, export, play, plot, presets, resume, train, watchdog
+from hotlap.cli import check, evaluate, export, play, plot, presets, process, resume, train
 from hotlap.core import terminal
 from hotlap.core.errors import HotlapError, UsageError
 
@@ -46,16 +44,9 @@ def _options(
     pass
 
 
-def _take_over_the_process() -> None:
-    # At its usual pace, the collector spends a fifth of a start on objects that all last.
-    gc.set_threshold(50_000)
-    if os.name == "posix":
-        watchdog.start()
-
-
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        _take_over_the_process()
+        process.take_over()
     try:
         app(arguments, prog_name="hotlap")
     except HotlapError as error:

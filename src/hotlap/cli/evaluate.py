@@ -4,8 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import hotlap
-from hotlap.cli import options, output
+from hotlap.cli import options, output, process
 from hotlap.cli.options import Text, text
 from hotlap.core.terminal import number, printable
 
@@ -33,7 +32,7 @@ def command(
 ) -> None:
     """Score a run's policy on fresh episodes."""
     with output.stdout_reserved(as_json):
-        scores = hotlap.evaluate(Path(run), **options.keywords(locals(), "run"))
+        scores = process.imported("evaluate")(Path(run), **options.keywords(locals(), "run"))
     output.say_which_checkpoint(run, checkpoint)
     if as_json:
         output.print_json(_as_json(scores))

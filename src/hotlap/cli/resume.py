@@ -3,8 +3,7 @@
 import functools
 from typing import Annotated
 
-import hotlap
-from hotlap.cli import options, output
+from hotlap.cli import options, output, process
 from hotlap.cli.options import Text, text
 
 
@@ -24,5 +23,5 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Go on from a run's last checkpoint."""
-    work = functools.partial(hotlap.resume, **options.keywords(locals()))
+    work = functools.partial(process.imported("resume"), **options.keywords(locals()))
     output.report(work, output.own_code(env, algo, network), address, as_json)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-import hotlap
-from hotlap.cli import options, output
+from hotlap.cli import options, output, process
 from hotlap.cli.options import Text, text
 
 
@@ -45,5 +44,7 @@ def command(
 ) -> None:
     """Train a policy, and keep it in a new run folder."""
     given, env = options.keywords(locals(), "stages"), stages[-1] if stages else None
-    work = functools.partial(hotlap.train, stages if stages and stages[1:] else env, **given)
+    work = functools.partial(
+        process.imported("train"), stages if stages and stages[1:] else env, **given
+    )
     output.report(work, output.own_code(env, algo, network), address, as_json)

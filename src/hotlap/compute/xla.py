@@ -1,14 +1,19 @@
 """Compiling and calling by way of XLA."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jaxlib.version
+import llvmlite.binding as llvm
 import numpy as np
+from jax.experimental import serialize_executable
 from jax.extend.core import jaxpr_as_fun
 
-from hotlap.compute import signals
+from hotlap.compute import cache, signals, traces
 from hotlap.compute.devices import Placement
 
 _TILE = 64
@@ -23,7 +28,9 @@ class XlaCode:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in traced.in_avals]
         jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=where)
         chosen = options(shapes[:held], self.device, placement.threads)
-        self.function = jitted.lower(*shapes).compile(chosen)
+        lowered = jitted.lower(*shapes)
+        own = traces.calls_back(traced)  # Such code points into this process.
+        self.function = lowered.compile(chosen) if own else _compile(lowered, chosen, placement)
         sizes: Any = self.function.memory_analysis() if self.device.platform == "cpu" else None
         self.host_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
 
@@ -49,6 +56,23 @@ class XlaProgram:
             for position in self._code.updated:
                 self.state[position] = next(results)
             return list(map(np.asarray, results))
+
+
+def _compile(lowered: Any, chosen: dict[str, Any], placement: Placement) -> Any:
+    """JAX's own cache is set for the whole process, and does not tell thread counts apart."""
+    device, threads = placement
+    machine = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), threads
+    compiler = jax.__version__, jaxlib.version.__version__, device.client.platform_version
+    flags = chosen, os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
+    kept = cache.Entry(lowered.as_text(), device.device_kind, device.id, machine, compiler, flags)
+    if code := kept.read():
+        trees = lowered.in_tree, lowered.out_tree
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return serialize_executable.deserialize_and_load(code, *trees, device.client, [device])
+    compiled = lowered.compile(chosen)
+    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+        kept.write(serialize_executable.serialize(compiled)[0])
+    return compiled
 
 
 def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:

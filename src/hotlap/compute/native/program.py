@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from hotlap.compute import cache
 from hotlap.compute.native.kernels import Kernels
 from hotlap.compute.native.lowering import Lowering
 from hotlap.compute.native.tensors import ALIGNMENT, View
@@ -84,10 +85,16 @@ def _assemble(kernels: Kernels) -> Any:
     entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
     parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
     parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
-    module = llvm.parse_assembly("\n".join(parts), llvm.create_context())
-    module.verify()
+    text, context = "\n".join(parts), llvm.create_context()
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(triple).create_target_machine(*processor, jit=True)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    kept = cache.Entry(text, triple, processor, llvm.llvm_version_info)
+    if (code := kept.read()) is None:
+        module = llvm.parse_assembly(text, context)
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()
+        kept.write(code := machine.emit_object(module))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

@@ -1,0 +1,82 @@
+"""Compiled code, kept for later processes.
+
+An entry is named by all that went into it, so none is ever stale. It is code that will be run, so
+it counts only if it is whole and nobody but this user could have written it.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+VARIABLE = "HOTLAP_CACHE"
+MOST_BYTES = 256 * 2**20
+
+_OFF = ("off", "false", "no", "none", "0")
+_SUFFIX = ".compiled"
+_DIGEST = hashlib.sha256().digest_size
+
+
+class Entry:
+    """`sources` are texts, or things that show all of themselves in their `repr`."""
+
+    def __init__(self, *sources: object) -> None:
+        self._key = hashlib.sha256(repr(sources).encode()).hexdigest()
+        chosen = os.environ.get(VARIABLE, "").strip()
+        self._path: Path | None = None
+        if chosen.casefold() not in _OFF:
+            folder = os.path.expanduser(chosen) or platformdirs.user_cache_dir("hotlap", False)  # noqa: PTH111
+            self._path = Path(folder, self._key + _SUFFIX)
+
+    def read(self) -> bytes | None:
+        if self._path is None:
+            return None
+        try:
+            with self._path.open("rb") as file:
+                content = file.read(MOST_BYTES) if _is_private(os.fstat(file.fileno())) else b""
+        except OSError:
+            return None
+        if content[:_DIGEST] != self._checksum(code := content[_DIGEST:]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path)
+        return code
+
+    def write(self, code: bytes) -> None:
+        if self._path is None:
+            return
+        with contextlib.suppress(OSError):
+            (folder := self._path.parent).mkdir(0o700, parents=True, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(_SUFFIX, self._key, folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(self._checksum(code) + code)
+                Path(partial).replace(self._path)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+            _prune(folder)
+
+    def _checksum(self, code: bytes) -> bytes:
+        return hashlib.sha256(self._key.encode() + code).digest()
+
+
+def _is_private(about: os.stat_result) -> bool:
+    shared = stat.S_IWGRP | stat.S_IWOTH
+    return os.name != "posix" or (about.st_uid == os.geteuid() and not about.st_mode & shared)
+
+
+def _prune(folder: Path) -> None:
+    """The least recently used go first. Files that are not entries stay."""
+    entries, total = [], 0
+    for path in folder.iterdir():
+        if re.fullmatch(rf"[0-9a-f]{{64}}\w*\{_SUFFIX}", path.name):
+            with contextlib.suppress(FileNotFoundError):
+                entries.append(((about := path.stat()).st_mtime_ns, about.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            path.unlink(missing_ok=True)

@@ -5,12 +5,13 @@ import os
 import subprocess
 
 import equinox as eqx
+import jax
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from jax.stages import Lowered
 
-from hotlap.compute import cache, programs
+from hotlap.compute import cache, devices, programs, xla
 
 from helpers import command_line, same_weights, train, weights
 from toy_envs import Guess
@@ -73,6 +74,14 @@ def test_a_second_start_compiles_only_what_is_damaged_or_edited(anew, folder, mo
     monkeypatch.setenv(cache.VARIABLE, "off")
     assert same_weights(edited, anew()[0])
     assert not same_weights(edited, first)
+
+
+def test_programs_that_differ_only_in_the_argument_that_they_read_are_told_apart(folder):
+    given = [np.float32(1), np.float32(10)]
+    for position in (0, 1):
+        traced = jax.make_jaxpr(lambda *x, position=position: x[position] * 2)(*given)
+        code = xla.XlaCode(traced, 0, [], devices.Placement(jax.devices("cpu")[0], 1))
+        assert code([]).run(given) == [given[position] * 2]
 
 
 def test_two_runs_fill_it_at_once_and_agree_with_one_that_has_none(folder, tmp_path):

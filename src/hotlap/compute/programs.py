@@ -111,7 +111,8 @@ def _compile(signature: _Signature, settings: Settings) -> _Compiled:
     code: Any = None
     # Beside a GPU too, a small network acts in less time than a call to the device takes.
     if placement.device.platform == "cpu" or not changed:
-        with contextlib.suppress(Unsupported, RecursionError):
+        # A later JAX may give a primitive other parameters than the lowering knows.
+        with contextlib.suppress(Unsupported, RecursionError, KeyError, TypeError):
             code = NativeCode(traced, held + 1, updated)
     code = code or xla.XlaCode(traced, held + 1, updated, placement)
     outputs = jax.tree.structure(result)

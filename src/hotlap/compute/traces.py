@@ -10,7 +10,8 @@ import numpy as np
 
 def calls_back(traced: Any) -> bool:
     """Python code that runs with the program may read anything."""
-    return any("callback" in eqn.primitive.name for part in _parts(traced) for eqn in part.eqns)
+    equations = (equation for part in _parts(traced) for equation in part.eqns)
+    return any(each.effects or "callback" in each.primitive.name for each in equations)
 
 
 def fingerprint(traced: Any) -> Hashable:

@@ -29,8 +29,7 @@ class XlaCode:
         jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=where)
         chosen = options(shapes[:held], self.device, placement.threads)
         lowered = jitted.lower(*shapes)
-        own = traces.calls_back(traced)  # Such code points into this process.
-        self.function = lowered.compile(chosen) if own else _compile(lowered, chosen, placement)
+        self.function = _compile(traced, lowered, chosen, placement)
         sizes: Any = self.function.memory_analysis() if self.device.platform == "cpu" else None
         self.host_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
 
@@ -58,13 +57,17 @@ class XlaProgram:
             return list(map(np.asarray, results))
 
 
-def _compile(lowered: Any, chosen: dict[str, Any], placement: Placement) -> Any:
+def _compile(traced: Any, lowered: Any, chosen: dict[str, Any], placement: Placement) -> Any:
     """JAX's own cache is set for the whole process, and does not tell thread counts apart."""
+    if traces.calls_back(traced):  # Such code points into this process.
+        return lowered.compile(chosen)
     device, threads = placement
     machine = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), threads
     compiler = jax.__version__, jaxlib.version.__version__, device.client.platform_version
     flags = chosen, os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
-    kept = cache.Entry(lowered.as_text(), device.device_kind, device.id, machine, compiler, flags)
+    # The text leaves out unused arguments, and in newer versions of JAX the constants.
+    program = lowered.as_text(), traces.fingerprint(traced)
+    kept = cache.Entry(program, device.device_kind, device.id, machine, compiler, flags)
     if code := kept.read():
         trees = lowered.in_tree, lowered.out_tree
         with contextlib.suppress(jax.errors.JaxRuntimeError):

@@ -125,6 +125,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "sign": lambda x: gt(x, 0).select(x.like(1), lt(x, 0).select(x.like(-1), x)),
     "clamp": lambda low, x, high: minimum(maximum(x, low), high),
     "square": lambda x: mul(x, x),
+    "one_minus_square": lambda x: mul(add(x, 1), sub(x.like(1), x)),
     "sqrt": lambda x: x.call("sqrt"),
     "rsqrt": lambda x: reciprocal(x.call("sqrt")),
     "log": lambda x: x.call("log"),

@@ -242,7 +242,7 @@ class Primitives:
         return outs
 
     def scan(self, results: Any, *operands: View, jaxpr: Any, length: int, **params: Any) -> Any:
-        main, fixed, carries = self._main, params["num_consts"], params["num_carry"]
+        main, (fixed, carries) = self._main, _constants_and_carries(params)
         if length == 1:
             rows = [x.row(main, 0) for x in operands[fixed + carries :]]
             found = self._lowering.run(jaxpr, [*operands[: fixed + carries], *rows])
@@ -286,6 +286,13 @@ class Primitives:
         return value(
             f"zext i32 {value(f'call i32 @llvm.smin(i32 {number}, i32 {limit - 1})')} to i64"
         )
+
+
+def _constants_and_carries(params: Any) -> tuple[int, int]:
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
 
 
 def _in_rows(shape: Shape, itemsize: int) -> Shape:

@@ -15,6 +15,8 @@ import hotlap
 from hotlap.compute import programs
 from hotlap.envs.observations import Observations
 from hotlap.nets.encoders import UserEncoder
+from hotlap.replay.ring import Ring
+from hotlap.roles.learner import Learner
 
 from helpers import rows, same_weights, train, train_from_replay, weights
 from toy_envs import Guess
@@ -137,3 +139,22 @@ def test_code_that_is_no_longer_used_is_freed(tmp_path, monkeypatch, without_nat
     gc.collect()
     assert [code() for code in old] == [None] * 3
     assert len(client.live_executables()) == executables
+
+
+@pytest.mark.parametrize("runner", ["sync", "asl"])
+def test_a_finished_run_is_freed_without_waiting_for_the_garbage_collector(runner, out):
+    def alive():
+        return sum(type(thing) in (Ring, Learner) for thing in gc.get_objects())
+
+    def watch(event):
+        if not during:
+            during.append(alive())
+
+    gc.collect()
+    before, during = alive(), []
+    gc.disable()
+    try:
+        train_from_replay(Guess, out, "dqn", runner=runner, callback=watch)
+        assert during[0] > before == alive()
+    finally:
+        gc.enable()

@@ -106,14 +106,14 @@ class Session:
         self.plan, envs = environments.open_for_evaluation(self.plan, spec, stack)
         if self.plan.run.record_best != "none":
             stage = environments.open_for_filming(self.plan, spec, stack)
+        plan, trained_on = self.plan, self._envs
 
         def opened() -> Envs:
+            """It leaves `self` out, since a cycle would keep a finished run's replay in memory."""
             if envs:
                 return envs
             runner.close()
-            return stack.enter_context(
-                environments.open_after_training(self.plan, spec, self._envs)
-            )
+            return stack.enter_context(environments.open_after_training(plan, spec, trained_on))
 
         return Evaluator(self.plan.algo, spec, self.plan.run, opened, stage)
 

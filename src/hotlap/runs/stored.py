@@ -15,28 +15,26 @@ MISFITS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, R
 """What comes of using stored data that has another form than it should."""
 
 
-def take_out(node: Any, arrays: dict[str, Any], rings: dict[str, Ring] | None = None) -> Any:
+def take_out(
+    node: Any, arrays: dict[str, Any], rings: dict[str, Ring] | None = None, path: str = ""
+) -> Any:
     """`node` with each array moved to `arrays`, and its name left in its place.
 
     A ring is moved to `rings`, or else is an array like any other.
     """
-
-    def walk(node: Any, path: str) -> Any:
-        if isinstance(node, Ring) and rings is not None:
-            rings[path] = node
-        elif isinstance(node, Ring):
-            arrays[path] = node.rows[: node.added]
-        elif isinstance(node, np.ndarray):
-            arrays[path] = np.asarray(node, order="C")
-        elif isinstance(node, Mapping):
-            return {key: walk(part, f"{path}/{key}") for key, part in node.items()}
-        elif isinstance(node, list | tuple):
-            return [walk(part, f"{path}/{index}") for index, part in enumerate(node)]
-        else:
-            return node
-        return {_ARRAY: path}
-
-    return walk(node, "")
+    if isinstance(node, Ring) and rings is not None:
+        rings[path] = node
+    elif isinstance(node, Ring):
+        arrays[path] = node.rows[: node.added]
+    elif isinstance(node, np.ndarray):
+        arrays[path] = np.asarray(node, order="C")
+    elif isinstance(node, Mapping):
+        return {key: take_out(part, arrays, rings, f"{path}/{key}") for key, part in node.items()}
+    elif isinstance(node, list | tuple):
+        return [take_out(part, arrays, rings, f"{path}/{i}") for i, part in enumerate(node)]
+    else:
+        return node
+    return {_ARRAY: path}
 
 
 def put_back(node: Any, arrays: Mapping[str, Any]) -> Any:

@@ -116,3 +116,7 @@ def test_a_terminal_state_adds_nothing_whatever_its_values():
     q = np.float32([[7, 9]])
     target = dqn.double_q_target(np.ones(1), np.zeros(1), choosing_q=q, target_q=q, legal=None)
     assert target.tolist() == [1]
+
+
+def test_a_stored_last_update_that_is_past_the_present_step_leaves_the_target_alone():
+    assert hotlap.DQN().elapsed(10_000, 64) == {"target_share": 0}

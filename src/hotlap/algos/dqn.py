@@ -146,7 +146,7 @@ class DQN(OffPolicy):
     def elapsed(self, before: int, now: int) -> dict[str, float]:
         """Target updates that fall due within one update are applied together, before it."""
         moves = now // self.target_update_interval - before // self.target_update_interval
-        return {"target_share": 1 - (1 - self.tau) ** moves}
+        return {"target_share": 1 - (1 - self.tau) ** max(moves, 0)}
 
     def prepare(self, state: State, rates: Rates) -> State:
         return state._replace(extra=follow(state.extra, state.model, rates["target_share"]))

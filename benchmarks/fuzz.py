@@ -1,4 +1,4 @@
-"""Feed a reader mutated input, and report every exception that is not one of Hotlap's own.
+"""Feed a reader mutated input, and report every hang, and every exception that is not Hotlap's own.
 
 python benchmarks/fuzz.py values schedules macros folders --minutes 10
 """
@@ -11,6 +11,7 @@ import json
 import math
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -138,23 +139,34 @@ def folders(rng, scratch):
 TARGETS = {"values": values, "schedules": schedule, "macros": macros, "folders": folders}
 
 
+class Hang(BaseException):
+    """Hotlap would turn an `Exception` into an error of its own."""
+
+
+def give_up(*_):
+    raise Hang
+
+
 def fuzz(target, minutes, first):
     """Trial number N is the same on every run. Returns the places that raised, and the trials."""
     faults, trial, end = {}, first, time.monotonic() + 60 * minutes
+    signal.signal(signal.SIGALRM, give_up)
     with tempfile.TemporaryDirectory() as scratch:
         while time.monotonic() < end:
+            signal.alarm(30)
             try:
                 with contextlib.redirect_stderr(io.StringIO()):
                     target(random.Random(trial), Path(scratch))
             except hotlap.HotlapError:
                 pass
-            except Exception as error:
+            except (Exception, Hang) as error:
                 frames = traceback.extract_tb(error.__traceback__)
                 own = [frame for frame in frames if "hotlap" in Path(frame.filename).parts]
                 place = f"{Path((frame := (own or frames)[-1]).filename).name}:{frame.lineno}"
                 if faults.setdefault(place, trial) == trial:
                     print(f"  trial {trial}, {place}: {ascii(error)[:160]}", flush=True)
             trial += 1
+    signal.alarm(0)
     return faults, trial - first
 
 

@@ -1,3 +1,6 @@
+import hashlib
+import json
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -120,3 +123,13 @@ def test_a_terminal_state_adds_nothing_whatever_its_values():
 
 def test_a_stored_last_update_that_is_past_the_present_step_leaves_the_target_alone():
     assert hotlap.DQN().elapsed(10_000, 64) == {"target_share": 0}
+
+
+def test_a_stored_debt_of_updates_is_held_to_what_the_steps_can_have_earned(out):
+    before = train_from_replay(Counter, out, "dqn", steps=64, train_freq=4, gradient_steps=1)
+    path = max(out.glob("checkpoints/*/state.json"))
+    del (header := json.loads(path.read_text()))["sha256"]
+    header["state"]["runner"]["buffer"]["owed"] = 2**62
+    digest = hashlib.sha256(json.dumps(header).encode()).hexdigest()
+    path.write_text(json.dumps(header | {"sha256": digest}))
+    assert hotlap.resume(out, steps=72, quiet=True).updates == before.updates + 64 + 2

@@ -69,7 +69,9 @@ class ReplayBuffer(Buffer):
         return super().save() | counts | {"replay": self.memory.save()}
 
     def restore(self, saved: dict[str, Any], restarted: np.ndarray) -> None:
-        self.steps, self.owed, self._empty_at = saved["steps"], saved["owed"], saved["empty_at"]
+        self.steps, self._empty_at = saved["steps"], saved["empty_at"]
+        # A debt beyond what the steps can have earned would keep the run learning for ever.
+        self.owed = min(saved["owed"], self.steps * self._data.gradient_steps)
         if not self.memory.restore(saved["replay"]):
             # The policy as it stands fills the replay again, before anything more is learned.
             self.owed, self._empty_at = 0, self.steps

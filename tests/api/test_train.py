@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tomli_w
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import hotlap
@@ -337,3 +338,11 @@ def test_a_users_algorithm_has_settings_and_a_memory_that_each_episode_clears(ou
     assert policy.act([0]) == 0
     actions, state = policy.act_batch(np.zeros((3, 1)), np.ones((3, 1)), reset=[False, True, False])
     assert (actions.tolist(), state.tolist()) == ([1, 0, 1], [[2], [1], [2]])
+
+
+def test_a_run_opens_whose_config_leaves_its_shape_to_the_defaults(out):
+    expected = hotlap.load(train(Counter, out, hidden="auto")).value([1.0])
+    config = config_of(out)
+    del config["hidden"], config["shared"]
+    (out / "config.toml").write_text(tomli_w.dumps(config))
+    assert hotlap.load(out).value([1.0]) == expected

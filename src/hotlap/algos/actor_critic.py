@@ -62,14 +62,16 @@ class ActorCritic(LambdaReturns):
             self.refuse_unused(given, "gae_lambda", "with gamma=0 or n_steps=1")
         if self.vf_coef == 0:
             self.refuse_unused(given, "critic_learning_rate", "with vf_coef=0")
-        shared = usual_shape(spec)[1] if self.shared == "auto" else self.shared
-        return dataclasses.replace(fitted, shared=shared)
+        return dataclasses.replace(fitted, shared=self._is_shared(spec))
+
+    def _is_shared(self, spec: Spec) -> bool:
+        return usual_shape(spec)[1] if self.shared == "auto" else self.shared
 
     def _networks(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Networks:
         first = self._torso(spec, rng, network)
         size = first.hidden.size
         actor = Branch(first, PolicyHead(rng, size, spec.actions, self.log_std_init, self.noisy))
-        second = None if self.shared else self._torso(spec, rng, network)
+        second = None if self._is_shared(spec) else self._torso(spec, rng, network)
         return Networks(actor, Branch(second, Linear.new(rng, size, 1, gain=1.0)))
 
     def init(self, model: Model, envs: int) -> State:

@@ -239,14 +239,15 @@ class LambdaReturns(OnPolicy):
             self.refuse_unused(given, name, why)
         if self.recurrent == "none":
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
-        hidden = usual_shape(spec)[0] if self.hidden == "auto" else self.hidden
-        if not hidden:
+        if not (hidden := self._hidden(spec)):
             self.refuse_unused(given, "activation_fn", "without hidden layers")
         return dataclasses.replace(self, hidden=hidden)
 
+    def _hidden(self, spec: Spec) -> tuple[int, ...]:
+        return usual_shape(spec)[0] if self.hidden == "auto" else self.hidden
+
     def _torso(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Torso:
-        assert isinstance(self.hidden, tuple), "fit() comes first"
-        normed = self._layer_norm
+        hidden, normed = self._hidden(spec), self._layer_norm
         encoder = Encoder(
             rng, spec.observations, network, self.cnn, self.norm_images, layer_norm=normed
         )
@@ -254,7 +255,7 @@ class LambdaReturns(OnPolicy):
         if self.recurrent != "none":
             cell = CELLS[self.recurrent](rng, size, self.recurrent_size)
             size = cell.size
-        return Torso(encoder, cell, Layers(rng, size, self.hidden, self.activation_fn, normed))
+        return Torso(encoder, cell, Layers(rng, size, hidden, self.activation_fn, normed))
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         return Model(

@@ -55,3 +55,5 @@ def ray_token(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # At Ray's usual low priority, its workers starve beside the other tests.
+    monkeypatch.setenv("RAY_worker_niceness", "0")

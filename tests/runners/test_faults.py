@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import signal
 import subprocess
 import sys
@@ -15,13 +14,10 @@ from hotlap.runs.folder import RunFolder
 
 from helpers import TOYS, command_line, has_ended, wait_until
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="POSIX signals and limits")
-
-
-@pytest.fixture(autouse=True)
-def _own_token(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+pytestmark = [
+    pytest.mark.skipif(os.name == "nt", reason="POSIX signals and limits"),
+    pytest.mark.usefixtures("ray_token"),
+]
 
 
 @pytest.mark.parametrize(

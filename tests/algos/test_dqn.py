@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 
@@ -125,11 +126,26 @@ def test_a_stored_last_update_that_is_past_the_present_step_leaves_the_target_al
     assert hotlap.DQN().elapsed(10_000, 64) == {"target_share": 0}
 
 
-def test_a_stored_debt_of_updates_is_held_to_what_the_steps_can_have_earned(out):
-    before = train_from_replay(Counter, out, "dqn", steps=64, train_freq=4, gradient_steps=1)
-    path = max(out.glob("checkpoints/*/state.json"))
+@contextlib.contextmanager
+def forged(run):
+    """The last checkpoint's buffer, which is written back with a fitting checksum."""
+    path = max(run.glob("checkpoints/*/state.json"))
     del (header := json.loads(path.read_text()))["sha256"]
-    header["state"]["runner"]["buffer"]["owed"] = 2**62
+    yield header["state"]["runner"]["buffer"]
     digest = hashlib.sha256(json.dumps(header).encode()).hexdigest()
     path.write_text(json.dumps(header | {"sha256": digest}))
+
+
+def test_a_stored_debt_of_updates_is_held_to_what_the_steps_can_have_earned(out):
+    before = train_from_replay(Counter, out, "dqn", steps=64, train_freq=4, gradient_steps=1)
+    with forged(out) as buffer:
+        buffer["owed"] = 2**62
     assert hotlap.resume(out, steps=72, quiet=True).updates == before.updates + 64 + 2
+
+
+def test_a_stored_window_that_holds_no_observation_is_refused(out):
+    train_from_replay("CartPole-v1", out, "dqn", steps=64, n_steps=3)
+    with forged(out) as buffer:
+        buffer["replay"]["windows"]["windows"][0][0] = [{}]
+    with pytest.raises(hotlap.HotlapError, match="do not fit"):
+        hotlap.resume(out, steps=72, quiet=True)

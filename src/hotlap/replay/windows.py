@@ -62,6 +62,10 @@ class Windows:
         ]
         if saved["end"]:
             self._end = tuple(saved["end"][0]), *saved["end"][1:]
+        # What is not a row for each environment fails here, and not when its window closes.
+        for window in self._windows:
+            for part in (*window, *self._end):
+                _rows(part, window.open)
 
     def _close(self, start: Any, steps: int, rows: np.ndarray, end: Any) -> list[Transitions]:
         flags, (observation, mask, terminated) = rows.tobytes(), end

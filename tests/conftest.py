@@ -27,7 +27,7 @@ def _own_folder(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def without_native_code(monkeypatch):
-    """Small networks go to XLA, as large ones do."""
+    """All goes to XLA, as on a GPU."""
     from hotlap.compute import programs
 
     def refuse(*_):

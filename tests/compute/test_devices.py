@@ -15,11 +15,14 @@ from toy_envs import Counter, Film
 
 # A batch of over 252 in XLA is what makes a product leave the thread's stack.
 PROFILED = """
-import concurrent.futures, signal, hotlap
+import concurrent.futures, signal, equinox, jax, hotlap
+
+def network(shape, key):
+    return equinox.nn.Lambda(jax.lax.FUNCTION)
 
 def train(out, **options):
     small = dict(preset="none", steps=280, learning_starts=100, eval_episodes=0, quiet=True)
-    options |= dict(batch_size=512, hidden=[160, 160])
+    options |= dict(batch_size=512, hidden=[160, 160], network=network)
     hotlap.train("CartPole-v1", "dqn", out=out, **small, **options)
 
 signal.signal(signal.SIGPROF, lambda *_: None)
@@ -33,8 +36,9 @@ assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 """
 
 
-def test_a_profilers_signals_change_nothing_in_any_thread(tmp_path):
-    done = run_script(PROFILED, tmp_path)
+@pytest.mark.parametrize("function", ["tanh", "sin"], ids=["native", "XLA"])
+def test_a_profilers_signals_change_nothing_in_any_thread(function, tmp_path):
+    done = run_script(PROFILED.replace("FUNCTION", function), tmp_path)
     assert done.returncode == 0, done.stderr
     for out in ("main", "thread"):
         assert same_weights(weights(tmp_path / "calm"), weights(tmp_path / out))

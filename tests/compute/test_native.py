@@ -1,22 +1,26 @@
 """Native code gives what XLA gives, or leaves the program to XLA."""
 
+import contextlib
+import functools
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 from hotlap.compute.devices import Placement
-from hotlap.compute.native import kernels
+from hotlap.compute.native import kernels, products
 from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.program import NativeCode
 from hotlap.compute.programs import CompiledCall
 from hotlap.core.settings import Settings
 
-from helpers import train, train_from_replay, weights
-from toy_envs import Masked
+from helpers import run_script, train, train_from_replay, weights
+from toy_envs import Film, Masked
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 sides = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 33, 64, 100])
@@ -24,9 +28,21 @@ EDGES = [0, -0.0, 1e-30, 1e-6, 0.3, 0.5, 1, 2.5, 9, 20, 87, 89, 1e6, 3e38, np.in
 EDGES = np.float32([*EDGES, *np.negative(EDGES)])
 
 
-def assert_as_in_xla(function, *arguments, rtol=1e-5, atol=1e-5):
-    program = NativeCode(jax.make_jaxpr(function)(*arguments), 0, [])([])
-    expected = jax.tree.leaves(jax.jit(function)(*arguments))
+@contextlib.contextmanager
+def in_tasks(wanted=True):
+    """Small arrays are cut up and shared, as large ones are."""
+    with pytest.MonkeyPatch.context() as patch:
+        if wanted:
+            for name, value in {"LARGE": 20, "_TASK": 40}.items():
+                patch.setattr(kernels, name, value)
+            for name, value in {"_LARGE": 0, "_ROWS": 20, "_DEPTH": 24}.items():
+                patch.setattr(products, name, value)
+        yield patch
+
+
+def assert_as_in_xla(function, *arguments, rtol=1e-5, atol=1e-5, reference=None):
+    program = NativeCode(jax.make_jaxpr(function)(*arguments), 0, [], threads=3)([])
+    expected = jax.tree.leaves(jax.jit(reference or function)(*arguments))
     for _ in range(2):  # The first call leaves its values in the memory that the second uses.
         for found, wanted in zip(program.run(arguments), expected, strict=True):
             np.testing.assert_allclose(found, np.asarray(wanted), rtol, atol, strict=True)
@@ -74,21 +90,59 @@ def test_comparisons_conversions_and_reductions_of_every_type(dtype):
     assert_as_in_xla(function, x[:, None], x[None], atol=0)
 
 
-@seeded
-@given(sides, sides, sides, st.booleans(), st.booleans(), st.sampled_from([(64, 384), (16, 96)]))
-def test_products_of_any_shape_and_order_on_any_registers(rows, depth, columns, left, right, tile):
+@settings(seeded, max_examples=50)
+@given(sides, sides, sides, st.tuples(*[st.booleans()] * 3), st.sampled_from([(64, 384), (16, 96)]))
+@example(17, 100, 3, (False, False, True), (16, 96))
+def test_products_of_any_shape_and_order_on_any_registers(rows, depth, columns, choices, tile):
+    left, right, shared = choices
     a = normal(depth, rows) if left else normal(rows, depth)
     b = normal(columns, depth) if right else normal(depth, columns)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "_COLUMNS", tile[0])
-        patch.setattr(kernels, "_SUMS", tile[1])
+    with in_tasks(shared) as patch:
+        patch.setattr(products, "_COLUMNS", tile[0])
+        patch.setattr(products, "_SUMS", tile[1])
         assert_as_in_xla(lambda a, b: (a.T if left else a) @ (b.T if right else b), a, b, atol=1e-4)
+
+
+@seeded
+@given(st.data(), st.sampled_from([("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "CWNH")]))
+def test_a_convolution_and_its_gradients_in_any_geometry(data, layouts):
+    def pair(least, most):
+        return data.draw(st.tuples(*[st.integers(least, most)] * 2))
+
+    channels, filters = (data.draw(st.sampled_from([1, 3, 8, 16, 72])) for _ in range(2))
+    image = dict(zip("NCHW", [pair(1, 5)[0], channels, *pair(9, 12)], strict=True))
+    taps = dict(zip("OIHW", [filters, channels, *pair(1, 4)], strict=True))
+    strides, padding, gaps, spacing = pair(1, 3), [pair(-1, 2), pair(-1, 2)], pair(1, 2), pair(1, 2)
+
+    def whole(x, kernel):
+        return lax.conv_general_dilated(x, kernel, strides, padding, gaps, spacing, layouts)
+
+    def tap_by_tap(x, kernel):
+        """XLA's own convolution is wrong in some of these geometries."""
+        x, kernel = jnp.einsum(f"{layouts[0]}->HWNC", x), jnp.einsum(f"{layouts[1]}->HWIO", kernel)
+        for axis in (0, 1):  # Each in turn is at the front, and leaves its taps at the back.
+            x = lax.pad(x, 0.0, [(*padding[axis], gaps[axis] - 1), *[(0, 0, 0)] * (x.ndim - 1)])
+            offsets = spacing[axis] * np.arange(kernel.shape[axis])
+            starts = np.arange(0, len(x) - offsets[-1], strides[axis])
+            x = jnp.stack([x[starts + offset] for offset in offsets], -1).swapaxes(0, 1)
+        return jnp.einsum(f"HWNIyx,yxIC->{layouts[2]}", x, kernel)
+
+    def with_gradients(convolve, x, kernel):
+        out, back = jax.vjp(convolve, x, kernel)
+        return out, back(jnp.tanh(out))
+
+    ours, theirs = (functools.partial(with_gradients, f) for f in (whole, tap_by_tap))
+    x, kernel = normal(*map(image.get, layouts[0])), normal(*map(taps.get, layouts[1])) / 8
+    with in_tasks(data.draw(st.booleans())):
+        assert_as_in_xla(ours, x, kernel, rtol=1e-4, atol=1e-3, reference=theirs)
 
 
 MOVES = [
     lambda x: x.swapaxes(0, -1),
     lambda x: x.reshape(x.shape[::-1]),
     lambda x: x[::2],
+    lambda x: x[:, ::-1],
+    lambda x: lax.pad(x, 1.0, [(0, 0, 0), (2, -1, 1), (-1, 1, 0)]),
     lambda x: x[..., x.shape[-1] // 2 :],
     lambda x: x.sum(0, keepdims=True) - x / x.size,
     lambda x: x.max(-1, keepdims=True) * x,
@@ -105,12 +159,51 @@ MOVES = [
 
 
 @settings(seeded, max_examples=60)
-@given(sides, sides, st.integers(1, 20), st.lists(st.sampled_from(MOVES), min_size=1, max_size=4))
-def test_any_chain_of_views_loops_and_branches(a, b, c, moves):
+@given(
+    sides, sides, st.integers(1, 20), st.lists(st.sampled_from(MOVES), max_size=4), st.booleans()
+)
+def test_any_chain_of_views_loops_and_branches(a, b, c, moves, shared):
     def function(x):
-        return [x := move(x) for move in moves]
+        return [x := move(x) for move in [jnp.negative, *moves]]
 
-    assert_as_in_xla(function, normal(c, a, b), rtol=1e-4, atol=1e-3)
+    with in_tasks(shared):
+        assert_as_in_xla(function, normal(c, a, b), rtol=1e-4, atol=1e-3)
+
+
+STEPS = [
+    lambda a, b: a,
+    lambda a, b: a / 2 + b,
+    lambda a, b: jnp.tanh(a) * b.T,
+    lambda a, b: a - b[::-1],
+    lambda a, b: a - b[0],
+    lambda a, b: a @ b / 4,
+    lambda a, b: jnp.concatenate([jnp.tanh(a[2:]), b[:2] + 1]),
+    lambda a, b: jnp.concatenate([a.ravel(), b.ravel()])[8:24].reshape(4, 4),
+    lambda a, b: a.at[(b[0] > 0) * 3].get(mode="clip"),
+    lambda a, b: lax.cond(a.sum() > 0, lambda: jnp.tanh(b), lambda: a),
+    lambda a, b: lax.scan(lambda _, row: (None, row + a.sum(0)), None, b)[1],
+    lambda a, b: lax.scan(lambda x, _: (jnp.tanh(x) + b, None), a, length=3)[0],
+    lambda a, b: lax.scan(lambda x, _: ((x[1] * 2, x[0] - x[1]), None), (a, b), length=3)[0][0],
+]
+picks = st.integers(0, 11)
+
+
+@settings(seeded, max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), picks, picks), min_size=1, max_size=4),
+    st.tuples(picks, picks, picks),
+)
+def test_a_state_that_is_written_in_place_is_not_lost_while_it_is_needed(steps, results):
+    def function(*state):
+        values = list(state)
+        for step, a, b in steps:
+            values.append(step(values[a % len(values)], values[b % len(values)]))
+        return [values[-1 - pick % len(values)] for pick in results]
+
+    state = list(jnp.asarray(normal(2, 4, 4)))
+    program = NativeCode(jax.make_jaxpr(function)(*state), 2, [0, 1])(state)
+    found = program.run([])
+    np.testing.assert_allclose([*program.state, *found], function(*state), 1e-4, 1e-4)
 
 
 def swap(settings, state, step):
@@ -131,15 +224,43 @@ def test_a_new_state_is_worked_out_from_the_old_one_alone_and_each_user_has_its_
     "function",
     [
         jnp.sort,
-        lambda x: x @ x,
+        lambda x: lax.conv_general_dilated(
+            x[None], x[:, :1, None], [1], "SAME", None, None, None, 300
+        ),
         lambda x: x[:0].sum(),
         lambda x: x.astype(jnp.float16),
         lambda x: jax.debug.print("{}", x),
     ],
 )
-def test_a_large_or_unusual_trace_is_left_to_xla(function):
+def test_an_unusual_trace_is_left_to_xla(function):
     with pytest.raises(Unsupported):
         NativeCode(jax.make_jaxpr(function)(np.zeros((300, 300), np.float32)), 0, [])
+
+
+def test_code_that_is_caught_in_a_cycle_is_freed_without_a_crash(tmp_path):
+    script = """
+import gc, jax
+from hotlap.compute.native.program import NativeCode
+for _ in range(5):
+    code = NativeCode(jax.make_jaxpr(jax.lax.tanh)(1.0), 0, [])
+    code.itself = code
+    del code
+    gc.collect()
+"""
+    done = run_script(script, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_beside_a_gpu_only_a_small_program_is_native():
+    small, large = (jax.make_jaxpr(lambda x: x @ x)(normal(side, side)) for side in (64, 300))
+    assert NativeCode(small, 0, [], threads=0).threads is None
+    with pytest.raises(Unsupported):
+        NativeCode(large, 0, [], threads=0)
+
+
+def own_convolutions(shape, key):
+    layers = [lambda x: x.transpose(2, 0, 1), eqx.nn.Conv2d(shape[-1], 4, 5, 3, key=key), jnp.tanh]
+    return eqx.nn.Sequential([eqx.nn.Lambda(layer) for layer in layers])
 
 
 @pytest.mark.parametrize(
@@ -153,6 +274,9 @@ def test_a_large_or_unusual_trace_is_left_to_xla(function):
         ("ppo", "Pendulum-v1", {"target_kl": 1e-4, "batch_size": 10}),
         ("dqn", "CartPole-v1", {"replay": "per", "dueling": True, "gradient_steps": 2}),
         ("pqn", Masked, {"hidden": [20, 5]}),
+        ("pqn", Film, {"cnn": "slim", "learning_rate": 1e-4}),
+        ("ppo", Film, {"network": own_convolutions}),
+        ("td3", "Pendulum-v1", {"hidden": [200, 200], "batch_size": 64, "adam_epsilon": 1e-4}),
         ("td3", "Pendulum-v1", {"hidden": [20, 20]}),
         ("sac", "Pendulum-v1", {"activation_fn": "silu"}),
     ],

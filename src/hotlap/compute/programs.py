@@ -1,4 +1,4 @@
-"""A function of arrays, compiled once for its shapes: natively if it is small, and else by XLA."""
+"""A function of arrays, compiled once for its shapes: natively if it can be, and else by XLA."""
 
 import collections
 import contextlib
@@ -110,10 +110,10 @@ def _compile(signature: _Signature, settings: Settings) -> _Compiled:
     needed = [i for i in range(held) if i in changed or id(jaxpr.invars[i]) in used]
     code: Any = None
     # Beside a GPU too, a small network acts in less time than a call to the device takes.
-    if placement.device.platform == "cpu" or not changed:
+    if (on_cpu := placement.device.platform == "cpu") or not changed:
         # A later JAX may give a primitive other parameters than the lowering knows.
         with contextlib.suppress(Unsupported, RecursionError, KeyError, TypeError):
-            code = NativeCode(traced, held + 1, updated)
+            code = NativeCode(traced, held + 1, updated, placement.threads if on_cpu else 0)
     code = code or xla.XlaCode(traced, held + 1, updated, placement)
     outputs = jax.tree.structure(result)
     return _Compiled(signature, reads, code, needed, updated, outputs)

@@ -11,14 +11,16 @@ TYPES = {"float32": "float", "int32": "i32", "uint8": "i8", "int8": "i8", "bool"
 
 
 class Unsupported(Exception):
-    """The program is too large, or has an operation or a type that is left to XLA."""
+    """The program has an operation or a type that is left to XLA."""
 
 
 class Function:
     """The text of one function. Its parameters are the caller's addresses that it has used."""
 
     def __init__(self) -> None:
-        self.lines, self._block, self._numbers = ["start:"], "start", itertools.count()
+        self.lines: list[Any] = []
+        self._entry: list[str] = []
+        self._block, self._numbers = "start", itertools.count()
         self.parameters: dict[Any, str] = {}
 
     def parameter(self, address: Any) -> str:
@@ -28,12 +30,46 @@ class Function:
         self.lines.append(f"{(name := f'%v{next(self._numbers)}')} = {instruction}")
         return name
 
+    def later(self, instruction: Callable[[], str]) -> str:
+        """A value whose instruction is asked for when the text is."""
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(lambda: f"{name} = {instruction()}")
+        return name
+
+    def stack(self, size: int) -> str:
+        """The address of that many bytes, which last as long as the call."""
+        self._entry.append(
+            f"{(name := f'%v{next(self._numbers)}')} = alloca i8, i64 {size}, align 64"
+        )
+        return name
+
+    def add(self, a: Any, b: Any) -> Any:
+        """An index is a Python number, or the name of a value."""
+        if isinstance(a, int) and isinstance(b, int):
+            return a + b
+        return self.value(f"add nsw i64 {a}, {b}") if a and b else a or b
+
+    def multiply(self, index: Any, factor: int) -> Any:
+        if isinstance(index, int):
+            return index * factor
+        return self.value(f"mul nsw i64 {index}, {factor}")
+
+    def digits(self, index: Any, sizes: Sequence[int]) -> list[Any]:
+        """The place along each axis, of an index that counts through all of them."""
+        places: list[Any] = [0] * len(sizes)
+        long = [axis for axis, size in enumerate(sizes) if size > 1]
+        for axis in reversed(long[1:]):
+            places[axis] = self.value(f"urem i64 {index}, {sizes[axis]}")
+            index = self.value(f"udiv i64 {index}, {sizes[axis]}")
+        for axis in long[:1]:
+            places[axis] = index
+        return places
+
     def offset(self, address: str, index: Any, stride: int) -> str:
         """The address that is `index` times `stride` bytes further on."""
         if not index or not stride:
             return address
-        distance = self.value(f"mul nsw i64 {index}, {stride}")
-        return self.value(f"getelementptr i8, ptr {address}, i64 {distance}")
+        return self.value(f"getelementptr i8, ptr {address}, i64 {self.multiply(index, stride)}")
 
     def loop(
         self, count: int, body: Callable[..., Any], carried: Sequence["Vector"] = (), step: int = 1
@@ -41,8 +77,8 @@ class Function:
         """`carried = body(index, *carried)`, `count` times, with the index rising by `step`."""
         if count < 2:
             return (body(0, *carried) or ()) if count else carried
-        before, head, end = self._block, self.label(), self.label()
-        self.enter(head, f"br label %{head}")
+        before, head, end = self._block, self._label(), self._label()
+        self._enter(head, f"br label %{head}")
         first, index = len(self.lines), self.value("")
         inside = [dataclasses.replace(vector, name=self.value("")) for vector in carried]
         results = body(index, *inside) or ()
@@ -51,20 +87,36 @@ class Function:
         for line, (kind, old, new) in enumerate([("i64", "0", following), *joins], first):
             self.lines[line] += f"phi {kind} [{old}, %{before}], [{new}, %{self._block}]"
         done = self.value(f"icmp eq i64 {following}, {count * step}")
-        self.enter(end, f"br i1 {done}, label %{end}, label %{head}")
+        self._enter(end, f"br i1 {done}, label %{end}, label %{head}")
         return results
 
-    def label(self) -> str:
+    def switch(self, number: str, branches: Sequence[Callable[[], Any]]) -> None:
+        labels, end = [self._label() for _ in branches], self._label()
+        cases = " ".join(f"i64 {case}, label %{label}" for case, label in enumerate(labels))
+        leave = f"switch i64 {number}, label %{end} [{cases}]"
+        for label, branch in zip(labels, branches, strict=True):
+            self._enter(label, leave)
+            branch()
+            leave = f"br label %{end}"
+        self._enter(end, leave)
+
+    def _label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def enter(self, block: str, by: str) -> None:
+    def _enter(self, block: str, by: str) -> None:
         """End the present block with the branch `by`, and begin another."""
         self.lines += [by, f"{block}:"]
         self._block = block
 
-    def text(self) -> str:
-        parameters = ", ".join(f"ptr {name}" for name in self.parameters.values())
-        return "\n".join([f"({parameters}) nounwind {{", *self.lines, "ret void", "}"])
+    def text(self, as_task: bool = False) -> str:
+        """A task takes a table of the addresses, and its own number."""
+        names, entry = self.parameters.values(), ["start:", *self._entry]
+        for position, name in enumerate(names) if as_task else ():
+            entry.append(f"{name}.at = getelementptr ptr, ptr %table, i64 {position}")
+            entry.append(f"{name} = load ptr, ptr {name}.at")
+        head = "ptr %table, i64 %task" if as_task else ", ".join(f"ptr {name}" for name in names)
+        lines = (line if isinstance(line, str) else line() for line in self.lines)
+        return "\n".join([f"({head}) nounwind {{", *entry, *lines, "ret void", "}"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +139,13 @@ class Vector:
         return Vector(
             self.function, self.function.value(instruction), dtype or self.dtype, self.lanes
         )
+
+    def load(self, address: str) -> "Vector":
+        """Another of this type."""
+        return self.new(f"load {self.type}, ptr {address}, align 1")
+
+    def store(self, address: str) -> None:
+        self.function.lines.append(f"store {self}, ptr {address}, align 1")
 
     def like(self, x: Any) -> "Vector":
         if isinstance(x, Vector):

@@ -1,24 +1,28 @@
-"""The loops that do the arithmetic: over elements, over reduced axes, and over a matrix product."""
+"""Loops over elements and over reduced axes, and how a large one is cut into tasks."""
 
-import contextlib
+import collections
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
+from hotlap.compute.native.ir import Function, Vector
+from hotlap.compute.native.memory import Memory
+from hotlap.compute.native.tensors import BLOCK, Lanes, Shape, Site, Tensor, View
 
-from hotlap.compute.native import elementwise
-from hotlap.compute.native.ir import Function, Unsupported, Vector
-from hotlap.compute.native.tensors import Expression, Lanes, Memory, Shape, Tensor, View
+LANES = 16
 
-_LANES = 16
-_IS_WIDE = bool(llvm.get_host_cpu_features().get("avx512f"))
-_COLUMNS, _SUMS = (64, 384) if _IS_WIDE else (16, 96)
-"""The width and the size of a product's tile, which takes three quarters of the registers."""
+LARGE, _TASK = 2**15, 2**12
+"""The elements from which a loop is cut into tasks, and about the most in one of those."""
 
-_LARGEST_PRODUCT, _LARGEST_OPERAND = 10_000_000, 2**18
-"""Beyond these XLA is the faster, as it blocks for the cache and uses threads."""
+
+class Block(NamedTuple):
+    """A task's part of each axis: which of the axis's pieces it is, its start and its length."""
+
+    function: Function
+    numbers: tuple[Any, ...]
+    starts: tuple[Any, ...]
+    lengths: Shape
 
 
 class Kernels:
@@ -26,107 +30,159 @@ class Kernels:
 
     def __init__(self) -> None:
         self.main, self.memory = Function(), Memory()
-        self.main.parameter("memory")
+        self.main.parameter(BLOCK)
+        self._team = self.main.parameter("team")
         self.names: dict[str, str] = {}
+        self.has_tasks = False
 
     def in_memory(self, x: Tensor) -> View:
         if isinstance(x, View):
             return x
-        return self.write(self.memory.allocate(x.shape, x.dtype, _lane_axis(x.shape)), x)
+        return self.write(self.memory.allocate(x.shape, x.dtype, _order(x)), x)
 
     def copy(self, x: Tensor) -> View:
         """In rows."""
         return self.write(self.memory.allocate(x.shape, x.dtype), x)
 
+    def reshape(self, x: View, shape: Shape) -> View:
+        long = [axis for axis, size in enumerate(x.shape) if size != 1]
+        if [x.shape[axis] for axis in long] == [size for size in shape if size != 1]:
+            return x.with_axes([None if size == 1 else long.pop(0) for size in shape])
+        return (x if x.is_in_rows else self.copy(x)).in_rows(shape)
+
     def write(self, out: View, x: Tensor) -> View:
         """`x` must not read `out`."""
-        with self._kernel() as function:
-            start = Lanes(function, (0,) * len(x.shape), _lane_axis(x.shape), 1)
-            _over(start, x.shape, range(len(x.shape)), lambda at: out.store(at, x.load(at)))
+        order, site = _order(out), out.allocation.site
+        if site.first > self.memory.clock and out.is_all_of(site):
+            site.made_from = _in_step(out, x)
+
+        def task(block: Block) -> None:
+            start = Lanes(block.function, block.starts, _lane_axis(x.shape, order), 1)
+            _over(start, block.lengths, order, lambda at: out.store(at, x.load(at)))
+
+        self.launch(x.shape, _pieces(x.shape, order), task, order)
         return out
 
     def reduce(self, x: Tensor, axes: Sequence[int], join: Any, identity: Any) -> View:
-        kept, lane_axis = [a for a in range(len(x.shape)) if a not in axes], _lane_axis(x.shape)
-        shape = tuple(size if axis in kept else 1 for axis, size in enumerate(x.shape))
-        out = self.memory.allocate(shape, x.dtype, lane_axis)
+        """Tasks that share a reduced axis each have a total, and those are reduced in turn."""
+        order = _order(x)
+        lane_axis, pieces = _lane_axis(x.shape, order), list(_pieces(x.shape, order))
+        if math.prod(pieces[axis] for axis in axes) < LANES:  # Their totals would spare little.
+            pieces = [x.shape[axis] if axis in axes else n for axis, n in enumerate(pieces)]
+        kept, gone = ([axis for axis in order if (axis in axes) == b] for b in (False, True))
+        counts = (math.ceil(size / piece) for size, piece in zip(x.shape, pieces, strict=True))
+        shape = tuple(n if axis in axes else x.shape[axis] for axis, n in enumerate(counts))
+        out = self.memory.allocate(shape, x.dtype, order)
 
         def add(at: Lanes, total: Vector) -> list[Vector]:
             return [join(total, x.load(at).resized(total.lanes, identity))]
 
-        def finish(at: Lanes) -> None:
-            lanes = _power_of_two(1 if lane_axis is None else min(x.shape[lane_axis], _LANES))
-            first = Vector(at.function, "", x.dtype, lanes).like(identity)
-            (total,) = _over(at, x.shape, axes, add, first)
-            while lane_axis in axes and (half := total.lanes // 2):
-                total = join(total.resized(half), total.shuffle(range(half, 2 * half)))
-            out.store(at, total.resized(at.count))
+        def task(block: Block) -> None:
+            def finish(at: Lanes) -> None:
+                lanes = 1 if lane_axis is None else min(block.lengths[lane_axis], LANES)
+                first = Vector(at.function, "", x.dtype, power_of_two(lanes)).like(identity)
+                (total,) = _over(at, block.lengths, gone, add, first)
+                while lane_axis in axes and (half := total.lanes // 2):
+                    total = join(total.resized(half), total.shuffle(range(half, 2 * half)))
+                index = (block.numbers[a] if a in axes else i for a, i in enumerate(at.index))
+                out.store(dataclasses.replace(at, index=tuple(index)), total.resized(at.count))
 
-        with self._kernel() as function:
-            _over(Lanes(function, (0,) * len(shape), lane_axis, 1), x.shape, kept, finish)
-        return out.with_axes(kept)
+            _over(Lanes(block.function, block.starts, lane_axis, 1), block.lengths, kept, finish)
 
-    def product(self, a: View, b: View) -> View:
-        (rows, depth), columns = a.shape, b.shape[1]
-        if rows * depth * columns > _LARGEST_PRODUCT or depth * columns > _LARGEST_OPERAND:
-            raise Unsupported("a large product")
-        if columns == 1:
-            terms = Expression(elementwise.mul, [a, b.with_axes([1, 0], a.shape)], a.shape, a.dtype)
-            return self.reduce(terms, [1], elementwise.add, 0).with_axes([0, None])
-        # This is a weight's gradient, which JAX goes on to transpose. It is made in that order,
-        # unless its rows would then be too short to fill a register.
-        if a.strides[0] == a.itemsize and depth > 1 and rows >= min(columns, _LANES // 2):
-            return self._tiled(b.with_axes([1, 0]), a.with_axes([1, 0])).with_axes([1, 0])
-        return self._tiled(a, b if b.strides[1] == b.itemsize else self.copy(b))
+        self.launch(x.shape, pieces, task, order)
+        if any(shape[axis] > 1 for axis in axes):
+            return self.reduce(out, axes, join, identity)
+        return out.with_axes(sorted(kept))
 
-    def _tiled(self, a: View, b: View) -> View:
-        (rows, depth), columns = a.shape, b.shape[1]
-        out = self.memory.allocate((rows, columns), "float32")
+    def launch(
+        self,
+        shape: Shape,
+        pieces: Sequence[int],
+        task: Callable[[Block], Any],
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """A kernel that does `task` for each block. The team shares them, if there are several."""
+        function, order = Function(), list(order or range(len(shape)))
+        counts = [math.ceil(size / piece) for size, piece in zip(shape, pieces, strict=True)]
+        digits = function.digits("%task", [counts[axis] for axis in order])
+        numbers = tuple(digits[order.index(axis)] for axis in range(len(shape)))
+        starts = tuple(map(function.multiply, numbers, pieces))
 
-        function: Function
+        def of_lengths(*lengths: int) -> None:
+            if (axis := len(lengths)) == len(shape):
+                task(Block(function, numbers, starts, lengths))
+            elif counts[axis] == 1 or not (left := shape[axis] % pieces[axis]):
+                of_lengths(*lengths, min(shape[axis], pieces[axis]))
+            else:
+                is_last = function.value(f"icmp eq i64 {numbers[axis]}, {counts[axis] - 1}")
+                function.switch(
+                    function.value(f"zext i1 {is_last} to i64"),
+                    [
+                        lambda: of_lengths(*lengths, pieces[axis]),
+                        lambda: of_lengths(*lengths, left),
+                    ],
+                )
 
-        def tile(column: Any, width: int, first: Any, height: int) -> None:
-            own = [function.value(f"add nsw i64 {first}, {row}") for row in range(height)]
-            lanes = _power_of_two(width)
+        of_lengths()
+        self._call(function, math.prod(counts))
 
-            def add(k: Any, *totals: Vector) -> list[Vector]:
-                right = b.load(Lanes(function, (k, column), 1, width)).resized(lanes)
-                left = (a.load(Lanes(function, (row, k), 1, 1)).shuffle([0] * lanes) for row in own)
-                return [x.call("fmuladd", right, t) for x, t in zip(left, totals, strict=True)]
+    def address(self, site: Site, base: str, offset: int) -> str:
+        """A value of the main function. Where the site is, is settled only at the end."""
+        return self.main.later(lambda: f"getelementptr i8, ptr {base}, i64 {site.place + offset}")
 
-            zeros = [Vector(function, "", "float32", lanes).like(0)] * height
-            for row, total in zip(own, function.loop(depth, add, zeros), strict=True):
-                out.store(Lanes(function, (row, column), 1, width), total.resized(width))
-
-        def strip(column: Any, width: int) -> None:
-            height = max(min(_SUMS // _power_of_two(width), 10), 1)
-            _in_pieces(function, rows, height, functools.partial(tile, column, width))
-
-        with self._kernel() as function:
-            _in_pieces(function, columns, 64 if rows == 1 else _COLUMNS, strip)
-        return out
-
-    @contextlib.contextmanager
-    def _kernel(self) -> Iterator[Function]:
-        yield (function := Function())
-        name = self.names.setdefault(function.text(), f"kernel{len(self.names)}")
-        addresses = [self.main.offset(base, 1, offset) for base, offset in function.parameters]
-        self.main.lines.append(f"call void @{name}({', '.join(f'ptr {a}' for a in addresses)})")
-
-
-def _lane_axis(shape: Shape) -> int | None:
-    """The last axis, unless it is too short to fill a register. Then the longest."""
-    long = [axis for axis, size in enumerate(shape) if size > 1]
-    if long and shape[long[-1]] < _LANES // 2:
-        return max(reversed(long), key=shape.__getitem__)
-    return long[-1] if long else None
+    def _call(self, function: Function, tasks: int) -> None:
+        main, text = self.main, function.text(as_task=tasks > 1)
+        name = self.names.setdefault(text, f"kernel{len(self.names)}")
+        self.memory.use([site for site, _, _ in function.parameters])
+        addresses = [self.address(*parameter) for parameter in function.parameters]
+        if tasks == 1:
+            main.lines.append(f"call void @{name}({', '.join(f'ptr {a}' for a in addresses)})")
+            return
+        self.has_tasks, table = True, main.stack(8 * len(addresses))
+        for position, address in enumerate(addresses):
+            main.lines.append(f"store ptr {address}, ptr {main.offset(table, position, 8)}")
+        shared = f"ptr {self._team}, ptr @{name}, ptr {table}, i64 {tasks}"
+        main.lines.append(f"call void @share({shared})")
 
 
-def _power_of_two(lanes: int) -> int:
+def _in_step(out: View, x: Tensor) -> dict[Site, int]:
+    """Where each site is read, of those from which an element of `out` needs only its own like."""
+    offsets = collections.defaultdict(set)
+    for view in x.views():
+        is_alike = (view.address, view.strides, view.dtype) == (BLOCK, out.strides, out.dtype)
+        offsets[view.allocation.site].add(view.offset if is_alike else -1)
+    return {site: min(found) for site, found in offsets.items() if len(found) == 1}
+
+
+def _order(x: Tensor) -> list[int]:
+    """The axes as the fullest operand lies in memory, but that a vector's axis comes last."""
+    fullest = max(x.views(), key=lambda view: sum(map(bool, view.strides)))
+    order = fullest.outermost_first(range(len(x.shape)))
+    if long := [axis for axis in reversed(order) if x.shape[axis] > 1]:
+        order.remove(last := max(long, key=lambda axis: min(x.shape[axis], LANES // 2)))
+        order.append(last)
+    return order
+
+
+def _lane_axis(shape: Shape, order: Sequence[int]) -> int | None:
+    return order[-1] if math.prod(shape) > 1 else None
+
+
+def _pieces(shape: Shape, order: Sequence[int]) -> Shape:
+    pieces, room = list(shape), _TASK
+    for axis in reversed(order) if math.prod(shape) >= LARGE else ():
+        even = (n for n in range(room, room // 2, -1) if not shape[axis] % n)
+        pieces[axis] = min(shape[axis], room if axis == order[-1] else next(even, room))
+        room //= pieces[axis]
+    return tuple(pieces)
+
+
+def power_of_two(lanes: int) -> int:
     """LLVM takes a vector of any other length apart, to carry it round a loop."""
     return 1 << (lanes - 1).bit_length()
 
 
-def _in_pieces(
+def in_pieces(
     function: Function, size: int, piece: int, body: Callable[..., Any], *carried: Vector
 ) -> Sequence[Vector]:
     """`body(start, length, *carried)` for each whole piece, and for what is left."""
@@ -136,16 +192,16 @@ def _in_pieces(
 
 
 def _over(
-    at: Lanes, shape: Shape, axes: Sequence[int], body: Callable[..., Any], *carried: Vector
+    at: Lanes, lengths: Shape, axes: Sequence[int], body: Callable[..., Any], *carried: Vector
 ) -> Sequence[Vector]:
-    """`body(lanes, *carried)` for all the elements along these axes."""
+    """`body(lanes, *carried)` for the elements from `at` on, along these axes."""
     if not axes:
         return body(at, *carried)
-    axis, *inner = sorted(axes, key=lambda axis: axis == at.axis)
+    axis, *inner = axes
 
     def deeper(start: Any, length: int, *carried: Vector) -> Sequence[Vector]:
-        index = (*at.index[:axis], start, *at.index[axis + 1 :])
+        index = (*at.index[:axis], at.function.add(at.index[axis], start), *at.index[axis + 1 :])
         moved = dataclasses.replace(at, index=index, count=length if axis == at.axis else at.count)
-        return _over(moved, shape, inner, body, *carried)
+        return _over(moved, lengths, inner, body, *carried)
 
-    return _in_pieces(at.function, shape[axis], _LANES if axis == at.axis else 1, deeper, *carried)
+    return in_pieces(at.function, lengths[axis], LANES if axis == at.axis else 1, deeper, *carried)

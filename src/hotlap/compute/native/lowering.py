@@ -1,7 +1,6 @@
 """From the equations of a trace to kernels."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
@@ -12,10 +11,10 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.lax import GatherScatterMode
 
-from hotlap.compute.native import elementwise
+from hotlap.compute.native import elementwise, products
 from hotlap.compute.native.elementwise import OPERATIONS
 from hotlap.compute.native.ir import TYPES, Unsupported
-from hotlap.compute.native.kernels import Kernels
+from hotlap.compute.native.kernels import LARGE, Kernels
 from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
@@ -64,12 +63,16 @@ class Lowering:
                 if x != place:
                     is_safe = isinstance(x, View) and x.allocation not in written
                     moves.append((place, x if is_safe else self.kernels.copy(x)))
-        for place, x in moves:
-            self.kernels.write(place, x)
+        for (place, x), early in [(move, self._memory.could_begin_in(*move)) for move in moves]:
+            if early and x.allocation.site.movable:
+                self._memory.move(place, x)
+            else:
+                self.kernels.write(place, x)
 
     def view(self, x: Any) -> View:
         if isinstance(x, Joined):
-            self.assign([out := self._memory.allocate(x.shape, x.dtype)], [x])
+            out = self._memory.allocate(x.shape, x.dtype, unused=math.prod(x.shape) >= LARGE)
+            self.assign([out], [x])
             return out
         return self.kernels.in_memory(x)
 
@@ -88,6 +91,8 @@ class Lowering:
             # One division in place of thousands, as Adam would have.
             inverse = Expression(elementwise.reciprocal, operands[1:], operands[1].shape, dtype)
             name, operands[1] = "mul", inverse
+        if name == "transpose":
+            return [operands[0].with_axes(params["permutation"])]
         if name in _REDUCTIONS:
             return [self._primitives.reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if operation := _elementwise(name, params, dtype):
@@ -133,6 +138,12 @@ class Primitives:
 
     copy = stop_gradient
 
+    def empty(self, results: Any, **_: Any) -> View:
+        zero = self._memory.constant(0, results[0].dtype)
+        return self.broadcast_in_dim(results, zero, broadcast_dimensions=[])
+
+    empty2 = empty
+
     def iota(self, results: Any, dimension: int, **_: Any) -> View:
         shape, dtype = results[0].shape, results[0].dtype
         numbers = self._memory.constant(np.arange(shape[dimension]), dtype)
@@ -142,17 +153,18 @@ class Primitives:
         sources = {to: axis for axis, to in enumerate(broadcast_dimensions)}
         return x.with_axes(list(map(sources.get, range(results[0].ndim))), results[0].shape)
 
-    def transpose(self, _: Any, x: View, permutation: Shape) -> View:
-        return x.with_axes(permutation)
-
     def reshape(self, results: Any, x: View, dimensions: Shape | None = None, **_: Any) -> View:
-        return self._reshaped(x.with_axes(dimensions) if dimensions else x, results[0].shape)
+        return self._kernels.reshape(x.with_axes(dimensions) if dimensions else x, results[0].shape)
 
     def squeeze(self, results: Any, x: View, **_: Any) -> View:
-        return self._reshaped(x, results[0].shape)
+        return self._kernels.reshape(x, results[0].shape)
 
     def slice(self, results: Any, x: View, start_indices: Shape, strides: Any, **_: Any) -> View:
         return x.window(start_indices, results[0].shape, strides)
+
+    def rev(self, _: Any, x: View, dimensions: Sequence[int]) -> View:
+        starts = [size - 1 if axis in dimensions else 0 for axis, size in enumerate(x.shape)]
+        return x.window(starts, x.shape, tuple(-1 if start else 1 for start in starts))
 
     def split(self, _: Any, x: View, sizes: Sequence[int], axis: int) -> list[View]:
         return x.split(sizes, axis)
@@ -167,13 +179,8 @@ class Primitives:
         axes = [*range(axis), None, *range(axis, len(parts[0].shape))]
         return self.concatenate(results, *(x.with_axes(axes) for x in parts), dimension=axis)
 
-    def pad(self, results: Any, x: View, fill: View, padding_config: Any) -> View:
-        if np.min(padding_config) < 0:
-            raise Unsupported("negative padding")
-        out, (starts, _, gaps) = self._new(results[0]), zip(*padding_config, strict=True)
-        self._kernels.write(out, fill.with_axes([None] * len(out.shape), out.shape))
-        self._kernels.write(out.window(starts, x.shape, tuple(gap + 1 for gap in gaps)), x)
-        return out
+    def pad(self, _: Any, x: View, fill: View, padding_config: Any) -> View:
+        return self._padded(x, fill, padding_config)
 
     def reduction(self, x: Tensor, axes: Sequence[int], how: str) -> View:
         limits: Any = (-math.inf, math.inf) if x.dtype == "float32" else (0, 1)
@@ -202,7 +209,27 @@ class Primitives:
         if batch or {a.dtype, b.dtype, str(results[0].dtype)} != {"float32"}:
             raise Unsupported("a batch of products, or one of integers")
         left, right = self._matrix(a, summed_a), self._matrix(b, summed_b).with_axes([1, 0])
-        return self._reshaped(self._kernels.product(left, right), results[0].shape)
+        out = products.product(self._kernels, left, right)
+        return self._kernels.reshape(out, results[0].shape)
+
+    def conv_general_dilated(self, results: Any, x: View, kernel: View, **params: Any) -> View:
+        """The image's patches are a view of it, so no pixel is copied for each patch it is in."""
+        groups = params["feature_group_count"], params["batch_group_count"]
+        if groups != (1, 1) or {x.dtype, kernel.dtype, str(results[0].dtype)} != {"float32"}:
+            raise Unsupported("a convolution in groups, or one of integers")
+        image, (filters, *taps), (batch, features, *places) = params["dimension_numbers"]
+        edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+        around = [(0, 0, 0)] * 2 + [(*pair, spacing - 1) for pair, spacing in edges]
+        x = self._padded(x.with_axes(image), self._memory.constant(0, "float32"), around)
+        sizes, spatial = [results[0].shape[axis] for axis in places], range(2, len(image))
+        shape = x.shape[0], *sizes, *(kernel.shape[axis] for axis in taps)
+        steps = 1, *params["window_strides"], 1, *params["rhs_dilation"]
+        patches = x.with_axes([0, *spatial, 1, *spatial]).window([0] * len(shape), shape, steps)
+        out = products.contract(self._kernels, patches, kernel.with_axes([*taps, filters]))
+        return out.with_axes(list(map([batch, *places, features].index, range(len(image)))))
+
+    def platform_index(self, _: Any, platforms: Any) -> View:
+        return self._memory.constant(_for_cpu(platforms), "int32")
 
     def gather(self, results: Any, x: View, indices: View, **params: Any) -> View:
         """Whole rows along one axis. An index that is out of bounds is clipped."""
@@ -217,28 +244,28 @@ class Primitives:
             or params["mode"] not in (GatherScatterMode.CLIP, GatherScatterMode.PROMISE_IN_BOUNDS)
         ):
             raise Unsupported("this kind of gather")
-        rows, indices = self._reshaped(out, x.part(axis, 0, count).shape), self._flat(indices)
+        rows = self._kernels.reshape(out, x.part(axis, 0, count).shape)
+        indices = self._kernels.reshape(indices, (count,))
 
         def take(number: Any) -> None:
             index = self._integer(indices.row(self._main, number), x.shape[axis])
             self._kernels.write(rows.row(self._main, number, axis), x.row(self._main, index, axis))
 
-        self._main.loop(count, take)
+        with self._memory.scope():
+            self._main.loop(count, take)
         return out
 
     def cond(self, results: Any, which: View, *operands: View, branches: Any, **params: Any) -> Any:
-        if params.get("branches_platforms"):
-            raise Unsupported("a choice by platform")
-        main, outs = self._main, list(map(self._new, results))
-        labels, end = [main.label() for _ in branches], main.label()
-        cases = " ".join(f"i64 {number}, label %{label}" for number, label in enumerate(labels))
-        leave = f"switch i64 {self._integer(which, len(branches))}, label %{end} [{cases}]"
-        for label, branch in zip(labels, branches, strict=True):
-            main.enter(label, leave)
-            for out, x in zip(outs, self._lowering.run(branch, operands), strict=True):
-                self._kernels.write(out, self._lowering.view(x) if isinstance(x, Joined) else x)
-            leave = f"br label %{end}"
-        main.enter(end, leave)
+        if platforms := params.get("branches_platforms"):
+            return self._lowering.run(branches[_for_cpu(platforms)], operands)
+        outs = list(map(self._new, results))
+
+        def take(branch: Any) -> None:
+            with self._memory.scope():
+                self._lowering.assign(outs, self._lowering.run(branch, operands))
+
+        number = self._integer(which, len(branches))
+        self._main.switch(number, [functools.partial(take, branch) for branch in branches])
         return outs
 
     def scan(self, results: Any, *operands: View, jaxpr: Any, length: int, **params: Any) -> Any:
@@ -257,31 +284,35 @@ class Primitives:
             found = self._lowering.run(jaxpr, [*operands[:fixed], *carried, *rows])
             self._lowering.assign([*carried, *(out.row(main, now) for out in stacked)], found)
 
-        main.loop(length, step)
+        with self._memory.scope():
+            main.loop(length, step)
         return [*carried, *stacked]
+
+    def _padded(self, x: View, fill: View, config: Any) -> View:
+        """Each axis has what goes before, after and between its elements. Less than 0 cuts."""
+        before, after, gaps = np.array(config, int).reshape(-1, 3).T
+        low, high = np.maximum(before, 0), np.maximum(after, 0)
+        shape = tuple((low + x.shape + gaps * np.subtract(x.shape, 1) + high).tolist())
+        if shape != x.shape:
+            whole = self._memory.allocate(shape, x.dtype, x.outermost_first(range(len(shape))))
+            self._kernels.write(whole, fill.with_axes([None] * len(shape), shape))
+            self._kernels.write(whole.window(low, x.shape, tuple(gaps + 1)), x)
+            x = whole
+        return x.window(low - before, tuple((before - low + shape + after - high).tolist()))
 
     def _new(self, result: Any) -> View:
         return self._memory.allocate(result.shape, result.dtype)
 
-    def _flat(self, x: View) -> View:
-        return self._reshaped(x, (math.prod(x.shape),))
-
     def _matrix(self, x: View, summed: Sequence[int]) -> View:
         free = [axis for axis in range(len(x.shape)) if axis not in summed]
         shape = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (free, summed))
-        return self._reshaped(x.with_axes([*free, *summed]), shape)
-
-    def _reshaped(self, x: View, shape: Shape) -> View:
-        long = [axis for axis, size in enumerate(x.shape) if size != 1]
-        if [x.shape[axis] for axis in long] == [size for size in shape if size != 1]:
-            return x.with_axes([None if size == 1 else long.pop(0) for size in shape])
-        x = x if x.strides == _in_rows(x.shape, x.itemsize) else self._kernels.copy(x)
-        return dataclasses.replace(x, shape=tuple(shape), strides=_in_rows(shape, x.itemsize))
+        return self._kernels.reshape(x.with_axes([*free, *summed]), shape)
 
     def _integer(self, x: View, limit: int) -> str:
         """One int32, as a value of the main function from 0 to below `limit`."""
-        value = self._main.value
-        number = value(f"load i32, ptr {self._main.offset(x.address, 1, x.offset)}")
+        value, site = self._main.value, x.allocation.site
+        self._memory.use([site])
+        number = value(f"load i32, ptr {self._kernels.address(site, x.address, x.offset)}")
         number = value(f"call i32 @llvm.smax(i32 {number}, i32 0)")
         return value(
             f"zext i32 {value(f'call i32 @llvm.smin(i32 {number}, i32 {limit - 1})')} to i64"
@@ -295,5 +326,7 @@ def _constants_and_carries(params: Any) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
-def _in_rows(shape: Shape, itemsize: int) -> Shape:
-    return tuple(itemsize * math.prod(shape[a + 1 :]) * (n > 1) for a, n in enumerate(shape))
+def _for_cpu(platforms: Any) -> int:
+    """The branch that names the CPU, or else the default one, which is last."""
+    named = (case for case, names in enumerate(platforms) if "cpu" in (names or ()))
+    return next(named, len(platforms) - 1)

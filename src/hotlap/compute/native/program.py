@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from hotlap.compute import cache
+from hotlap.compute.native import team
+from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.kernels import Kernels
 from hotlap.compute.native.lowering import Lowering
-from hotlap.compute.native.tensors import ALIGNMENT, View
+from hotlap.compute.native.memory import ALIGNMENT
+from hotlap.compute.native.tensors import View
 
 # Adam's moments decay into denormal numbers, which take an x86 a hundred times as long.
 _FLUSHING_DENORMALS = """
@@ -22,15 +26,18 @@ call void @llvm.x86.sse.stmxcsr(ptr %before)
 %flushing = or i32 %mode, 32832
 store i32 %flushing, ptr %during
 call void @llvm.x86.sse.ldmxcsr(ptr %during)
-call void @main(ptr %memory)
+{}
 call void @llvm.x86.sse.ldmxcsr(ptr %before)
 """
 
 
 class NativeCode:
-    """The trace's first outputs are written over its inputs at the positions `updated`."""
+    """The trace's first outputs are written over its inputs at the positions `updated`.
 
-    def __init__(self, traced: Any, held: int, updated: Sequence[int]) -> None:
+    With no `threads`, a program that is large enough to share among some is refused.
+    """
+
+    def __init__(self, traced: Any, held: int, updated: Sequence[int], threads: int = 1) -> None:
         lowering = Lowering()
         self.memory = memory = lowering.kernels.memory
         inputs, self.outputs = (
@@ -40,9 +47,16 @@ class NativeCode:
         self.state, self.arguments = inputs[:held], inputs[held:]
         places = [*(inputs[position] for position in updated), *self.outputs]
         lowering.assign(places, lowering.run(traced, inputs))
-        self._engine, self.host_bytes = _assemble(lowering.kernels), memory.size
-        address = self._engine.get_function_address("run")
-        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self.threads = threads if lowering.kernels.has_tasks else None
+        if self.threads == 0:
+            raise Unsupported("a large program")
+        engine, self.host_bytes = _assemble(lowering.kernels), memory.size
+        # As part of a cycle of garbage, the engine's context could be freed before the engine.
+        weakref.finalize(self, engine.close).atexit = False
+        address, pointer = engine.get_function_address, ctypes.c_void_p
+        self.run = ctypes.CFUNCTYPE(None, pointer, pointer)(address("enter_main"))
+        if self.threads:
+            self.help = ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64)(address("enter_help"))
 
     def __call__(self, state: Sequence[Any]) -> "NativeProgram":
         return NativeProgram(self, state)
@@ -54,7 +68,11 @@ class NativeProgram:
     def __init__(self, code: NativeCode, state: Sequence[Any]) -> None:
         block = np.zeros(code.memory.size + ALIGNMENT, np.uint8)
         self._code, self._block = code, block[-block.ctypes.data % ALIGNMENT :]
-        self._run = functools.partial(code.function, ctypes.c_void_p(self._block.ctypes.data))
+        run = functools.partial(code.run, ctypes.c_void_p(self._block.ctypes.data))
+        self._run = functools.partial(run, None)
+        if code.threads:
+            own = team.Team(code, code.threads)
+            self._run = functools.partial(own.run, functools.partial(run, own.address))
         self.state, self._arguments, self._outputs = (
             list(map(self._array, views)) for views in (code.state, code.arguments, code.outputs)
         )
@@ -74,7 +92,7 @@ class NativeProgram:
         return self._outputs
 
     def _array(self, view: View) -> np.ndarray:
-        return np.ndarray(view.shape, view.dtype, self._block, view.offset)
+        return np.ndarray(view.shape, view.dtype, self._block, view.allocation.site.place)
 
 
 def _assemble(kernels: Kernels) -> Any:
@@ -82,9 +100,15 @@ def _assemble(kernels: Kernels) -> Any:
     llvm.initialize_native_asmprinter()
     triple = llvm.get_process_triple()
     functions = {**kernels.names, kernels.main.text(): "main"}
-    entry = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "call void @main(ptr %memory)"
     parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
-    parts.append(f"define void @run(ptr %memory) nounwind {{\n{entry}\nret void\n}}")
+    calls = ["main(ptr %memory, ptr %team)"]
+    if kernels.has_tasks:
+        parts.append(team.FUNCTIONS)
+        calls.append("help(ptr %team, i64 %seat)")
+    around = _FLUSHING_DENORMALS if triple.startswith("x86_64") else "{}"
+    for call in calls:
+        body = around.format(f"call void @{call}")
+        parts.append(f"define void @enter_{call} nounwind {{\n{body}\nret void\n}}")
     text, context = "\n".join(parts), llvm.create_context()
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_triple(triple).create_target_machine(*processor, jit=True)

@@ -1,20 +1,19 @@
 """Arrays while a program is compiled: views of its one block of memory, and expressions of them."""
 
-import collections
 import dataclasses
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotlap.compute.native.ir import TYPES, Function, Unsupported, Vector
+from hotlap.compute.native.ir import Function, Vector
 
 Shape = tuple[int, ...]
 
-ALIGNMENT = 64
+BLOCK = "%p0"
+"""The main function's first parameter: the address of the program's memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,15 +27,45 @@ class Lanes:
 
 
 @dataclasses.dataclass(eq=False)
-class Allocation:
-    """Its place in memory is used again once no view refers to it."""
+class Site:
+    """`size` bytes from `start`, in the block or `inside` another site.
+
+    Kernels are numbered as they are written. `first` and `last` are those that use the site.
+    """
 
     start: int
+    size: int
+    movable: bool = True
+    first: float = math.inf
+    last: float = -1
+    inside: "Site | None" = None
+    made_from: dict["Site", int] = dataclasses.field(default_factory=dict)
+    """The sites that its first kernel read element for element, and at which offset."""
+
+    @property
+    def place(self) -> int:
+        return self.start + (self.inside.place if self.inside else 0)
+
+    def note(self, first: float, last: float) -> None:
+        self.first, self.last = min(self.first, first), max(self.last, last)
+        if self.inside:
+            self.inside.note(first, last)
+
+
+@dataclasses.dataclass(eq=False)
+class Allocation:
+    """Its site's bytes are used again once no view refers to it, or to one `inside` it."""
+
+    site: Site
+    inside: "Allocation | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """`address` is a value of the main function. `offset` and `strides` are in bytes."""
+    """It is at `address`, a value of the main function, plus its site's place and `offset`.
+
+    `offset` and `strides` are in bytes.
+    """
 
     allocation: Allocation
     address: str
@@ -48,6 +77,43 @@ class View:
     @property
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
+
+    @property
+    def is_in_rows(self) -> bool:
+        return self.strides == self.in_rows(self.shape).strides
+
+    def views(self) -> Iterator["View"]:
+        yield self
+
+    def is_all_of(self, site: Site) -> bool:
+        """Whether it has each of the site's elements, once."""
+        is_dense = self.with_axes(self.outermost_first(range(len(self.shape)))).is_in_rows
+        return (
+            is_dense
+            and self.address == BLOCK
+            and math.prod(self.shape) * self.itemsize == site.size
+        )
+
+    def outermost_first(self, axes: Iterable[int]) -> list[int]:
+        """These axes as they lie in memory. Those that it only repeats along keep their turn."""
+        axes = list(axes)
+        moving = sorted((a for a in axes if self.strides[a]), key=lambda a: -abs(self.strides[a]))
+        return [moving.pop(0) if self.strides[axis] else axis for axis in axes]
+
+    def in_rows(self, shape: Shape) -> "View":
+        """The same bytes, read as rows of this shape."""
+        steps = (math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
+        strides = tuple(self.itemsize * step for step in steps)
+        return dataclasses.replace(self, shape=tuple(shape), strides=strides)
+
+    def merged(self, axis: int) -> "View | None":
+        """With this axis and the next as one, if one stride can step through both."""
+        (outer, inner), (far, near) = self.shape[axis : axis + 2], self.strides[axis : axis + 2]
+        if min(outer, inner) > 1 and far != near * inner:
+            return None
+        shape = *self.shape[:axis], outer * inner, *self.shape[axis + 2 :]
+        strides = *self.strides[:axis], near if inner > 1 else far, *self.strides[axis + 2 :]
+        return dataclasses.replace(self, shape=shape, strides=strides)
 
     def with_axes(self, axes: Sequence[int | None], shape: Shape | None = None) -> "View":
         """These axes in this order. None is a new one; one of size 1 repeats to fill `shape`."""
@@ -80,28 +146,26 @@ class View:
         stored = Vector(at.function, "", "uint8" if self.dtype == "bool" else self.dtype, at.count)
         address, stride = self._locate(at)
         if stride == self.itemsize:
-            vector = stored.new(f"load {stored.type}, ptr {address}, align 1")
+            vector = stored.load(address)
         elif stride:
             vector = stored.new(
                 f"call {stored.type} @llvm.masked.gather({address}, {stored.like(0)})"
             )
         else:
-            one = dataclasses.replace(stored, lanes=1)
-            vector = one.new(f"load {one.type}, ptr {address}, align 1").shuffle([0] * at.count)
+            vector = dataclasses.replace(stored, lanes=1).load(address).shuffle([0] * at.count)
         return vector.binary("icmp ne", 0, "bool") if self.dtype == "bool" else vector
 
     def store(self, at: Lanes, vector: Vector) -> None:
         vector = vector.cast("zext", "uint8") if self.dtype == "bool" else vector
         address, stride = self._locate(at)
-        at.function.lines.append(
-            f"store {vector}, ptr {address}, align 1"
-            if stride in (0, self.itemsize)
-            else f"call void @llvm.masked.scatter({vector}, {address})"
-        )
+        if stride in (0, self.itemsize):
+            vector.store(address)
+        else:
+            at.function.lines.append(f"call void @llvm.masked.scatter({vector}, {address})")
 
     def _locate(self, at: Lanes) -> tuple[str, int]:
         function, stride = at.function, self.strides[at.axis or 0] if at.count > 1 else 0
-        address = function.parameter((self.address, self.offset))
+        address = function.parameter((self.allocation.site, self.address, self.offset))
         for index, step in zip(at.index, self.strides, strict=True):
             address = function.offset(address, index, step)
         if stride in (0, self.itemsize):
@@ -123,6 +187,14 @@ class Expression:
     def load(self, at: Lanes) -> Vector:
         return self.operation(*[operand.load(at) for operand in self.operands])
 
+    def with_axes(self, axes: Sequence[int]) -> "Expression":
+        operands, shape = [x.with_axes(axes) for x in self.operands], (self.shape[a] for a in axes)
+        return Expression(self.operation, operands, tuple(shape), self.dtype)
+
+    def views(self) -> Iterator[View]:
+        for operand in self.operands:
+            yield from operand.views()
+
 
 Tensor = View | Expression
 
@@ -139,35 +211,3 @@ class Joined:
     def into(self, out: View) -> list[tuple[View, View]]:
         places = out.split([part.shape[self.axis] for part in self.parts], self.axis)
         return list(zip(places, self.parts, strict=True))
-
-
-class Memory:
-    """Hands out places in the block. `constants` are to be written there before the first call."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.constants: list[tuple[View, np.ndarray]] = []
-        self._free: dict[int, list[int]] = collections.defaultdict(list)
-
-    def allocate(
-        self, shape: Shape, dtype: Any, last: int | None = None, lasting: bool = False
-    ) -> View:
-        """In rows, or else with the axis `last` innermost. A `lasting` place is never shared."""
-        if str(dtype) not in TYPES:
-            raise Unsupported(f"arrays of {dtype}")
-        strides, size = [0] * len(shape), np.dtype(dtype).itemsize
-        for axis in sorted(range(len(shape)), key=lambda axis: (axis != last, -axis)):
-            strides[axis], size = size * (shape[axis] > 1), size * shape[axis]
-        size = math.ceil(size / ALIGNMENT) * ALIGNMENT
-        if lasting or not self._free[size]:
-            self._free[size].append(self.size)
-            self.size += size
-        allocation = Allocation(self._free[size].pop())
-        if not lasting:
-            weakref.finalize(allocation, self._free[size].append, allocation.start)
-        return View(allocation, "%p0", allocation.start, tuple(shape), tuple(strides), str(dtype))
-
-    def constant(self, value: Any, dtype: Any) -> View:
-        view = self.allocate(np.shape(value), dtype, lasting=True)
-        self.constants.append((view, np.asarray(value, dtype)))
-        return view

@@ -1,0 +1,187 @@
+"""Matrix products, of which a convolution is one: its rows and its terms span several axes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from hotlap.compute.native import elementwise
+from hotlap.compute.native.ir import Function, Vector
+from hotlap.compute.native.kernels import LANES, Block, Kernels, in_pieces, power_of_two
+from hotlap.compute.native.tensors import Expression, Lanes, Shape, View
+
+_IS_WIDE = bool(llvm.get_host_cpu_features().get("avx512f"))
+_COLUMNS, _SUMS = (64, 384) if _IS_WIDE else (16, 96)
+"""The width and the size of a tile, which takes three quarters of the registers."""
+
+_LARGE, _LARGE_OPERAND = 2**20, 2**18
+"""Beyond this many multiplications, or entries on the right, a product is cut into tasks."""
+
+_ROWS, _DEPTH = 144, 640
+"""About the most that a task takes, so that what it reads again and again stays in the cache."""
+
+_SQUARE = 8
+
+
+def product(kernels: Kernels, a: View, b: View) -> View:
+    if b.shape[1] == 1:
+        terms = Expression(elementwise.mul, [a, b.with_axes([1, 0], a.shape)], a.shape, a.dtype)
+        return kernels.reduce(terms, [1], elementwise.add, 0).with_axes([0, None])
+    # This is a weight's gradient, which JAX goes on to transpose. It is made in that order,
+    # unless its rows would then be too short to fill a register.
+    (rows, depth), columns = a.shape, b.shape[1]
+    if a.strides[0] == a.itemsize and depth > 1 and rows >= min(columns, LANES // 2):
+        return contract(kernels, b.with_axes([1, 0]), a.with_axes([1, 0])).with_axes([1, 0])
+    return contract(kernels, a, b)
+
+
+def contract(kernels: Kernels, a: View, b: View) -> View:
+    """`a[*rows, *terms]` times `b[*terms, columns]`. Either may lie in memory in any way."""
+    kept = len(a.shape) - len(b.shape) + 1
+    rows, terms = (a.outermost_first(axes) for axes in (range(kept), range(kept, len(a.shape))))
+    shape, columns = [a.shape[axis] for axis in rows], b.shape[-1]
+    a = a.with_axes([*rows, *terms])
+    b = b.with_axes([*(axis - kept for axis in terms), len(terms)])
+    for term in reversed(range(len(terms) - 1)):
+        if (first := a.merged(kept + term)) and (second := b.merged(term)):
+            a, b = first, second
+    for axis in reversed(range(kept - 1)):
+        a = a.merged(axis) or a
+    out = kernels.reshape(_Product(kernels, a, b).write(), (*shape, columns))
+    return out.with_axes([*map(rows.index, range(kept)), kept])
+
+
+class _Product:
+    """A task is some of the terms, for some rows of one strip of columns."""
+
+    def __init__(self, kernels: Kernels, a: View, b: View) -> None:
+        *self._terms, self._columns = b.shape
+        self._rows = a.shape[: -len(self._terms)]
+        rows, inner = math.prod(self._rows), math.prod(self._terms[1:])
+        self._shape = self._pieces = self._terms[0], rows, self._columns
+        self._width, self._packs = 64 if rows == 1 else _COLUMNS, False
+        in_rows = b.strides[-1] == b.itemsize
+        if rows * math.prod(b.shape) > _LARGE or math.prod(b.shape) > _LARGE_OPERAND:
+            height = self._height(min(self._width, self._columns))
+            self._pieces = (
+                _even(self._terms[0], max(_DEPTH // inner, 1)),
+                height * _even(math.ceil(rows / height), _ROWS // height),
+                self._width,
+            )
+            # Entries that lie far apart fall into a few of the cache's sets.
+            is_sparse = self._columns > max(_COLUMNS, 64) and rows > height
+            self._packs = inner <= _DEPTH and (is_sparse or not in_rows)
+        self._kernels, self._a = kernels, a
+        self._b = b if in_rows or self._packs else kernels.copy(b)
+
+    def write(self) -> View:
+        parts = math.ceil(self._shape[0] / self._pieces[0])
+        out = self._kernels.memory.allocate((parts, *self._shape[1:]), "float32")
+        self._kernels.launch(self._shape, self._pieces, functools.partial(self._task, out))
+        return self._kernels.reduce(out, [0], elementwise.add, 0) if parts > 1 else out
+
+    def _height(self, width: int) -> int:
+        return max(min(_SUMS // power_of_two(width), 10), 1)
+
+    def _task(self, out: View, block: Block) -> None:
+        function, (term, top, left), (depth, rows, columns) = block.function, *block[2:]
+        terms = depth, *self._terms[1:]
+
+        def strip(column: Any, width: int) -> None:
+            column, lanes = function.add(left, column), power_of_two(width)
+
+            def right(k: Sequence[Any], column: Any = column, width: int = width) -> Vector:
+                index = function.add(term, k[0]), *k[1:], column
+                return self._b.load(Lanes(function, index, len(terms), width))
+
+            read = self._packed(function, terms, term, column, width) if self._packs else right
+
+            def tile(first: Any, height: int) -> None:
+                own = [function.add(function.add(top, first), row) for row in range(height)]
+                places = [function.digits(row, self._rows) for row in own]
+
+                def add(k: Sequence[Any], *totals: Vector) -> list[Vector]:
+                    y, k = read(k).resized(lanes), (function.add(term, k[0]), *k[1:])
+                    xs = (self._a.load(Lanes(function, (*at, *k), None, 1)) for at in places)
+                    pairs = zip(xs, totals, strict=True)
+                    return [x.shuffle([0] * lanes).call("fmuladd", y, t) for x, t in pairs]
+
+                zeros = [Vector(function, "", "float32", lanes).like(0)] * height
+                for row, total in zip(own, _nest(function, terms, add, *zeros), strict=True):
+                    at = Lanes(function, (block.numbers[0], row, column), 2, width)
+                    out.store(at, total.resized(width))
+
+            in_pieces(function, rows, self._height(width), tile)
+
+        in_pieces(function, columns, self._width, strip)
+
+    def _packed(
+        self, function: Function, terms: Shape, term: Any, column: Any, width: int
+    ) -> Callable[[Sequence[Any]], Vector]:
+        """Copy a task's part of `b` to the stack, in the order in which it will be read."""
+        b, lanes, last = self._b, power_of_two(width), len(terms) - 1
+        start = function.stack(4 * lanes * math.prod(terms))
+
+        def address(k: Sequence[Any]) -> str:
+            steps = (4 * lanes * math.prod(terms[axis + 1 :]) for axis in range(len(terms)))
+            return functools.reduce(
+                lambda at, pair: function.offset(at, *pair), zip(k, steps, strict=True), start
+            )
+
+        def load(k: Sequence[Any], more: int, axis: int, count: int) -> Vector:
+            index = function.add(term, k[0]), *k[1:], function.add(column, more)
+            return b.load(Lanes(function, index, axis, count))
+
+        def copy(outer: Sequence[Any], first: Any, count: int) -> None:
+            each = [(*outer, function.add(first, k)) for k in range(count)]
+            for more in range(0, width, _SQUARE) if count == _SQUARE else [0]:
+                if count == _SQUARE:
+                    square = [load(each[0], more + i, last, count) for i in range(_SQUARE)]
+                    vectors = _transposed(square)
+                else:
+                    vectors = [load(k, 0, last + 1, width) for k in each]
+                for k, vector in zip(each, vectors, strict=True):
+                    vector.store(function.offset(address(k), more, 4))
+
+        in_squares = b.strides[last] == b.itemsize and not width % _SQUARE
+        piece = _SQUARE if in_squares else 1
+        _nest(
+            function,
+            terms[:-1],
+            lambda k: in_pieces(function, terms[-1], piece, functools.partial(copy, k)),
+        )
+        return lambda k: Vector(function, "", "float32", width).load(address(k))
+
+
+def _even(size: int, most: int) -> int:
+    """The size of the fewest, and most equal, pieces."""
+    return math.ceil(size / math.ceil(size / most))
+
+
+def _nest(
+    function: Function, sizes: Shape, body: Callable[..., Any], *carried: Vector
+) -> Sequence[Vector]:
+    """`body(indices, *carried)` for each index of each axis."""
+    if not sizes:
+        return body((), *carried)
+
+    def deeper(index: Any, *carried: Vector) -> Sequence[Vector]:
+        return _nest(function, sizes[1:], lambda k, *c: body((index, *k), *c), *carried)
+
+    return function.loop(sizes[0], deeper, carried)
+
+
+def _transposed(square: list[Vector]) -> list[Vector]:
+    """Each round swaps one bit of an entry's row with that bit of its lane."""
+    size = len(square)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        square = [
+            square[row & ~bit].shuffle(
+                [(lane & ~bit | row & bit) + size * bool(lane & bit) for lane in range(size)],
+                square[row | bit],
+            )
+            for row in range(size)
+        ]
+    return square

@@ -1,0 +1,180 @@
+"""The threads that share a program's large kernels.
+
+Such a kernel is a list of tasks, which follow from its shapes alone and write places of their own.
+So a result is the same to the bit, whoever does which task and however many threads there are.
+
+The caller runs the program. At a large kernel it deals each thread an equal run of tasks, so a core
+mostly keeps the same samples from one kernel to the next. A thread that has done its own takes from
+the others, so nobody waits for one that has no core. Between kernels the helpers spin, which makes
+a join cost about a microsecond. Between calls they sleep.
+"""
+
+import ctypes
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotlap.core import machine
+
+_LINE = 16
+"""Words between two counters, which must not share a cache line."""
+
+# The team's words are in lines. Line 0: whether a call is under way, the number of threads, and the
+# system's function that gives way to another thread. Line 1: the kernel, and its arguments. Line 2:
+# the tasks done. From line 3, each thread's run: its next task, and 32 bits higher its end.
+FUNCTIONS = f"""
+define internal void @work(ptr %team, i64 %seat) nounwind {{
+start:
+%threads.at = getelementptr i64, ptr %team, i64 1
+%threads = load i64, ptr %threads.at
+br label %visit
+visit:
+%visited = phi i64 [0, %start], [%visited.next, %leave]
+%further = add i64 %seat, %visited
+%owner = urem i64 %further, %threads
+%run.at = getelementptr [{_LINE} x i64], ptr %team, i64 %owner, i64 {3 * _LINE}
+br label %look
+look:
+%seen = load atomic i64, ptr %run.at monotonic, align 8
+%seen.next = and i64 %seen, 4294967295
+%seen.end = lshr i64 %seen, 32
+%left = sub i64 %seen.end, %seen.next
+%any = icmp sgt i64 %left, 0
+br i1 %any, label %claim, label %leave
+claim:
+%quarter = lshr i64 %left, 2
+%wanted = add i64 %quarter, 1
+%run = atomicrmw add ptr %run.at, i64 %wanted acquire
+%first = and i64 %run, 4294967295
+%end = lshr i64 %run, 32
+%there = sub i64 %end, %first
+%taken = call i64 @llvm.smin(i64 %there, i64 %wanted)
+%got = icmp sgt i64 %taken, 0
+br i1 %got, label %begin, label %leave
+begin:
+; The kernel is read only now: it cannot change while one of its tasks is not done.
+%kernel.at = getelementptr i64, ptr %team, i64 {_LINE}
+%kernel = load ptr, ptr %kernel.at
+%arguments.at = getelementptr i64, ptr %team, i64 {_LINE + 1}
+%arguments = load ptr, ptr %arguments.at
+%last = add i64 %first, %taken
+br label %do
+do:
+%task = phi i64 [%first, %begin], [%task.next, %do]
+call void %kernel(ptr %arguments, i64 %task)
+%task.next = add i64 %task, 1
+%more = icmp ne i64 %task.next, %last
+br i1 %more, label %do, label %report
+report:
+%done.at = getelementptr i64, ptr %team, i64 {2 * _LINE}
+atomicrmw add ptr %done.at, i64 %taken release
+br label %look
+leave:
+%visited.next = add i64 %visited, 1
+%others = icmp ne i64 %visited.next, %threads
+br i1 %others, label %visit, label %finish
+finish:
+ret void
+}}
+
+define internal void @give_way(ptr %team) nounwind {{
+%function.at = getelementptr i64, ptr %team, i64 2
+%function = load ptr, ptr %function.at
+call i32 %function()
+ret void
+}}
+
+define internal void @share(ptr %team, ptr %kernel, ptr %arguments, i64 %tasks) nounwind {{
+start:
+%threads.at = getelementptr i64, ptr %team, i64 1
+%threads = load i64, ptr %threads.at
+%kernel.at = getelementptr i64, ptr %team, i64 {_LINE}
+store ptr %kernel, ptr %kernel.at
+%arguments.at = getelementptr i64, ptr %team, i64 {_LINE + 1}
+store ptr %arguments, ptr %arguments.at
+%done.at = getelementptr i64, ptr %team, i64 {2 * _LINE}
+store atomic i64 0, ptr %done.at monotonic, align 8
+br label %deal
+deal:
+%owner = phi i64 [0, %start], [%dealt, %deal]
+%first = phi i64 [0, %start], [%end, %deal]
+%dealt = add i64 %owner, 1
+%scaled = mul i64 %tasks, %dealt
+%end = udiv i64 %scaled, %threads
+%high = shl i64 %end, 32
+%run = or i64 %high, %first
+%run.at = getelementptr [{_LINE} x i64], ptr %team, i64 %owner, i64 {3 * _LINE}
+store atomic i64 %run, ptr %run.at release, align 8
+%others = icmp ne i64 %dealt, %threads
+br i1 %others, label %deal, label %own
+own:
+call void @work(ptr %team, i64 0)
+br label %join
+join:
+%done = load atomic i64, ptr %done.at acquire, align 8
+%all = icmp eq i64 %done, %tasks
+br i1 %all, label %finish, label %wait
+wait:
+call void @give_way(ptr %team)
+br label %join
+finish:
+ret void
+}}
+
+define internal void @help(ptr %team, i64 %seat) nounwind {{
+start:
+br label %ask
+ask:
+%open = load atomic i64, ptr %team monotonic, align 8
+%over = icmp eq i64 %open, 0
+br i1 %over, label %finish, label %again
+again:
+call void @work(ptr %team, i64 %seat)
+call void @give_way(ptr %team)
+br label %ask
+finish:
+ret void
+}}
+"""
+
+if sys.platform == "win32":
+    _GIVE_WAY = ctypes.windll.kernel32.SwitchToThread
+else:
+    _GIVE_WAY = ctypes.CDLL(None).sched_yield
+
+_invitations: queue.SimpleQueue[tuple["Team", int]] = queue.SimpleQueue()
+_helpers: list[threading.Thread] = []
+
+
+class Team:
+    """One program's. `code.help(address, seat)` takes part in its calls. All share the helpers."""
+
+    def __init__(self, code: Any, threads: int) -> None:
+        self.code, self._seats = code, range(1, threads)
+        self._words = np.zeros(_LINE * (3 + threads), np.uint64)
+        self._words[1:3] = threads, ctypes.cast(_GIVE_WAY, ctypes.c_void_p).value or 0
+        self.address = ctypes.c_void_p(self._words.ctypes.data)
+        # Two programs may run at once, each on its part of the cores.
+        while threads > 1 and len(_helpers) < max(threads, machine.cores()) - 1:
+            helper = threading.Thread(None, _serve, "hotlap-helper", [_invitations], daemon=True)
+            helper.start()
+            _helpers.append(helper)
+
+    def run(self, program: Callable[[], None]) -> None:
+        try:
+            self._words[0] = True
+            for seat in self._seats:
+                _invitations.put((self, seat))
+            program()
+        finally:
+            self._words[0] = False
+
+
+def _serve(invitations: queue.SimpleQueue[tuple[Team, int]]) -> None:
+    while True:
+        team, seat = invitations.get()
+        team.code.help(team.address, seat)

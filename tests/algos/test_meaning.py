@@ -86,6 +86,7 @@ class Shift(eqx.Module):
     ("env", "first", "then"),
     [
         (Film, {}, {"norm_images": True}),
+        (Film, {}, {"subtract_background": True}),
         (Film, {}, {"cnn": "coarse"}),
         (Counter, {"network": Scale}, {"network": Shift}),
         (Counter, {"network": Scale}, {}),

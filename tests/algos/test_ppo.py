@@ -47,7 +47,8 @@ def plain(tmp_path_factory):
     return pendulum(tmp_path_factory.mktemp("plain"), threads=1)
 
 
-FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn", "norm_images"}
+FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn"}
+FOR_MEMORY_OR_IMAGES |= {"norm_images", "subtract_background"}
 
 
 @pytest.mark.parametrize("name", sorted(declared(PPO).keys() - FOR_MEMORY_OR_IMAGES))

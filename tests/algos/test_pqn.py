@@ -56,7 +56,8 @@ OTHER_VALUES = {
     **{"batch_size": 8, "n_epochs": 3, "max_grad_norm": 1e-4, "hidden": [5], "recurrent": "gru"},
     **{"norm_obs": False, "norm_reward": False, "activation_fn": "tanh", "previous_action": True},
 }
-FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn", "norm_images"}
+FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn"}
+FOR_MEMORY_OR_IMAGES |= {"norm_images", "subtract_background"}
 
 
 @pytest.fixture(scope="module")

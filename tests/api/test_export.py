@@ -96,6 +96,7 @@ def compare(policy, path, make, episodes=4):
     [
         (PPO(recurrent="lstm", previous_action=True, noisy=True), Doors, None),
         (PPO(cnn="small"), lambda: AnySpaces(NESTED, MultiDiscrete([3, 2], start=[-1, 4])), None),
+        (PPO(cnn="slim", subtract_background=True), lambda: AnySpaces(STACK, UNEVEN), None),
         (
             A3C(recurrent="gru", cnn="coarse", norm_images=True),
             lambda: AnySpaces(STACK, UNEVEN),
@@ -109,7 +110,10 @@ def compare(policy, path, make, episodes=4):
         (TD3(hidden=[8]), lambda: AnySpaces(actions=UNEVEN), None),
         (SAC(hidden=[8]), lambda: gym.make("Pendulum-v1", max_episode_steps=30), None),
     ],
-    ids=["memory", "nested", "stack", "own", "mask key", "grey", "pqn", "pqn pixels", "td3", "sac"],
+    ids=[
+        *("memory", "nested", "background", "stack", "own", "mask key", "grey"),
+        *("pqn", "pqn pixels", "td3", "sac"),
+    ],
 )
 def test_onnxruntime_plays_whole_episodes_as_the_policy_does(algo, env, network):
     policy = lively(algo, env, network)

@@ -52,6 +52,12 @@ def test_seeds_of_one_configuration_are_one_row_labelled_by_what_differs(made_up
     assert hotlap.plot("runs/b", metric="entropy")[0][2:7] == ("train/entropy", 1, 40, 4, 7)
 
 
+def test_a_run_from_before_a_setting_is_a_seed_like_the_others(made_up):
+    made_up("a", 0, 1, ("subtract_background = false\n", ""))
+    made_up("a", 1, 1, ("threads = ", "threads = 1"))
+    assert [row[3] for row in hotlap.plot("runs")] == [2]
+
+
 def test_different_experiments_are_not_taken_for_seeds_of_one(made_up, capsys):
     argument = "[env_args]", "[env_args]\ngamma = 2"
     changed = "changes = []", 'changes = [{step = 20, setting = "gamma", from = 0.5, to = 0.99}]'

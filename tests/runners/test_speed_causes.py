@@ -1,5 +1,7 @@
 """What keeps training fast, checked without a clock."""
 
+import collections
+import math
 import sys
 
 import jax.monitoring
@@ -7,7 +9,8 @@ import pytest
 from gymnasium.wrappers import TimeLimit
 
 import hotlap
-from hotlap.compute import xla
+from hotlap.compute import programs, xla
+from hotlap.compute.native import kernels, products
 
 from helpers import run_script, train, train_from_replay
 from toy_envs import Counter, Film, Masked
@@ -61,11 +64,39 @@ def test_nothing_is_traced_or_compiled_once_training_has_begun(algo, env, option
         ("pqn", "Taxi-v4", {"recurrent": "gru"}),
         ("td3", "Pendulum-v1", {}),
         ("sac", "Pendulum-v1", {"activation_fn": "elu"}),
+        ("dqn", Film, {"cnn": "coarse", "buffer_size": 100}),
+        ("ppo", Film, {"cnn": "small", "recurrent": "gru"}),
     ],
 )
-def test_a_small_network_acts_and_learns_without_calling_xla(algo, env, options, out, monkeypatch):
+def test_a_built_in_network_acts_and_learns_without_calling_xla(
+    algo, env, options, out, monkeypatch
+):
     monkeypatch.delattr(xla, "XlaCode")
     assert start(env, out, algo, eval_max_steps=5, **options).updates > 0
+
+
+def test_a_step_of_dqn_passes_over_its_weights_only_where_it_must(out, monkeypatch):
+    written, write = [], kernels.Kernels.write
+    monkeypatch.setattr(programs, "_recent", collections.deque())
+    monkeypatch.setattr(
+        kernels.Kernels, "write", lambda *given: written.append(given[2]) or write(*given)
+    )
+    start("CartPole-v1", out, "dqn", hidden=[600, 600], eval_episodes=0)
+    large = [type(x).__name__ for x in written if math.prod(x.shape) >= 600 * 600]
+    # Copies make the first state: two networks and two moments. A step copies nothing: it writes
+    # the target, the clipped gradient, the moments, Adam's direction and the weights.
+    assert large == ["View"] * 4 + ["Expression"] * 6
+
+
+def test_acting_on_pixels_runs_the_network_once(out, monkeypatch):
+    rows, contract = [], products.contract
+    monkeypatch.setattr(programs, "_recent", collections.deque())
+    monkeypatch.setattr(
+        products, "contract", lambda *given: rows.append(given[1].shape) or contract(*given)
+    )
+    start(Film, out, "ppo", envs=3, steps=48, eval_episodes=0)
+    # Once to act, and twice in the update, before and after a step that was cut.
+    assert [shape[0] for shape in rows if shape[-2:] == (8, 8)].count(3) == 3
 
 
 @pytest.mark.parametrize(

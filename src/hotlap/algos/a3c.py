@@ -17,7 +17,7 @@ from jaxtyping import Array
 from hotlap.algos.across import Across
 from hotlap.algos.actor_critic import ActorCritic
 from hotlap.algos.algorithm import Metrics, Rates, State, Updated
-from hotlap.algos.on_policy import Samples, minibatch
+from hotlap.algos.on_policy import Samples
 from hotlap.algos.optimiser import follow
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
@@ -120,7 +120,7 @@ class A3C(ActorCritic):
         state, seen = self.measure(state, batch)
         begun = self.begin(state, seen)
         samples, rollout_metrics = self.prepare(begun, batch)
-        grads, metrics, _ = self.gradients(begun, minibatch(samples, noise[0]), rates)
+        grads, metrics, _ = self.gradients(begun, self._minibatch(begun, samples, noise[0]), rates)
         output = ravel_pytree((grads, seen, batch.valid.sum(dtype=jnp.float32)))[0]
         return Updated(state, 0, metrics | rollout_metrics, output)
 

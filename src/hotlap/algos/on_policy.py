@@ -20,7 +20,7 @@ from hotlap.envs.base import Rollout
 from hotlap.envs.spec import Spec
 from hotlap.nets import statistics
 from hotlap.nets.actor_critic import Networks, Torso, idle_settings, usual_shape
-from hotlap.nets.actor_critic_model import Model, Predictions, Statistics
+from hotlap.nets.actor_critic_model import Model, Predictions, Remembering, Statistics
 from hotlap.nets.cells import CELLS
 from hotlap.nets.encoders import Encoder, Network
 from hotlap.nets.images import Architecture
@@ -57,7 +57,7 @@ class OnPolicy(Algorithm):
 
         @jax.jit  # So that one trace serves both the metrics' names and the loop.
         def gradients(state: State, indices: Array) -> tuple[Any, Metrics]:
-            chosen = minibatch(samples, indices)
+            chosen = self._minibatch(state, samples, indices)
             return across.mean(self.gradients(state, chosen, rates)[:2], chosen.valid.sum())
 
         def step(state: State, indices: Array) -> tuple[State, Any, Metrics]:
@@ -111,6 +111,9 @@ class OnPolicy(Algorithm):
     @abc.abstractmethod
     def prepare(self, state: State, rollout: Rollout) -> tuple[Any, Metrics]:
         """The samples: a NamedTuple of arrays, in which `valid` says which of them count."""
+
+    def _minibatch(self, state: State, samples: Any, indices: Array) -> Any:
+        return minibatch(samples, indices)
 
     def should_stop(self, metrics: Metrics) -> Array | None:
         """Whether to drop this gradient step and the rollout's others. None means never."""
@@ -186,6 +189,11 @@ class LambdaReturns(OnPolicy):
     norm_images: bool = setting(
         False, "Standardise each image by its own pixels.", shapes_policy=True
     )
+    subtract_background: bool = setting(
+        False,
+        "Take each pixel's running mean from it, so that what moves stands out.",
+        shapes_policy=True,
+    )
     norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
     hidden: Literal["auto"] | tuple[int, ...] = setting(
         "auto",
@@ -260,7 +268,7 @@ class LambdaReturns(OnPolicy):
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
         return Model(
             self._networks(spec, rng, network),
-            Normaliser.of(spec.observations, self.norm_obs),
+            Normaliser.of(spec.observations, self.norm_obs, self.subtract_background),
             Moments.of_nothing() if self.norm_reward else None,
         )
 
@@ -275,6 +283,7 @@ class LambdaReturns(OnPolicy):
     def act_and_note(
         self, model: Model, observation: Any, mask: Any, carry: Any, noise: Any
     ) -> tuple[Array, Any, Any]:
+        model = Remembering(*model)
         action, after = self.act(model, observation, mask, carry, noise)
         held = noise[1] if isinstance(noise, tuple) else None
         return action, after, model.note(observation, mask, carry, held, action)
@@ -329,6 +338,12 @@ class LambdaReturns(OnPolicy):
             predicted.value, target=target, valid=rollout.valid
         )
         return samples, {"explained_variance": explained}
+
+    def _minibatch(self, state: State, samples: Any, indices: Array) -> Any:
+        batch = minibatch(samples, indices)
+        if not self.subtract_background:
+            return batch
+        return batch._replace(observation=state.model.normaliser.foreground(batch.observation))
 
     def finish(self, state: State, seen: Statistics) -> State:
         return state._replace(model=state.model.after_update(seen))

@@ -10,6 +10,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import declared
 from hotlap.runs import config as configs
+from hotlap.runs import upgrade
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 
@@ -41,7 +42,7 @@ class Origin(NamedTuple):
         """Refuse weights that have the right shapes, but would compute something else here."""
         plan = session.plan
         self.record.spec.require(session.spec, self.name, plan.source.label)
-        ours, theirs = plan.algo.as_dict(), self.config.settings
+        ours, theirs = plan.algo.as_dict(), upgrade.of_settings(self.config.settings)
         tables: list[Any] = [(type(plan.algo), ours, theirs, "--set")]
         if game := plan.source.arguments:
             tables.append((game, dict(plan.source.args), self.config.env_args, "--env-arg"))

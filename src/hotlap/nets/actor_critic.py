@@ -28,6 +28,7 @@ def idle_settings(spec: Spec) -> Iterator[tuple[str, str]]:
         yield "log_std_init", "on discrete actions"
     if not any(isinstance(field, Image) for field in spec.observations.fields):
         yield "norm_images", "without images"
+        yield "subtract_background", "without images"
     if not any(isinstance(field, Numbers) for field in spec.observations.fields):
         yield "norm_obs", "on images and categories"
 

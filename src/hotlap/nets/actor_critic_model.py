@@ -40,7 +40,8 @@ class Model(NamedTuple):
         return 1.0 if self.returns is None else self.returns.root_mean_square
 
     def __call__(self, observation: Any, mask: Any, carry: Any, noise: Any = None) -> Outputs:
-        return self.networks(self.normaliser(observation), mask, carry, noise)
+        inputs = self.normaliser.foreground(self.normaliser(observation))
+        return self.networks(inputs, mask, carry, noise)
 
     def note(self, observation: Any, mask: Any, carry: Any, noise: Any, action: Array) -> Any:
         """The log-probability and the value while acting, so that the update need not run a CNN.
@@ -114,3 +115,13 @@ class Model(NamedTuple):
     def after_update(self, new: Statistics) -> "Model":
         """Observation statistics move between rollouts only, so a rollout has one policy."""
         return self._replace(normaliser=merge(self.normaliser, new.observations))
+
+
+class Remembering(Model):
+    """While it is traced, this runs the networks only once on the same arrays."""
+
+    def __call__(self, observation: Any, mask: Any, carry: Any, noise: Any = None) -> Outputs:
+        inputs = observation, mask, carry, noise
+        if (key := tuple(map(id, inputs))) not in vars(self).setdefault("seen", {}):
+            vars(self)["seen"][key] = inputs, super().__call__(*inputs)
+        return vars(self)["seen"][key][1]

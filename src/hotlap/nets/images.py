@@ -12,15 +12,16 @@ from hotlap.nets import convolution
 from hotlap.nets.convolution import Images
 from hotlap.nets.layers import Dense, Linear, normalised
 
-Architecture = Literal["nature", "small", "coarse"]
+Architecture = Literal["nature", "small", "coarse", "slim"]
 
 _LAYERS = {
     # Filters, side, stride and padding. The first is that of Mnih et al. (2015).
     "nature": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
     "small": ((32, 3, 2, 1),) * 4,
+    "slim": ((16, 8, 4, 0), (32, 4, 2, 0), (32, 3, 1, 0)),
 }
 _LAYERS["coarse"] = _LAYERS["nature"]
-_FEATURES = 512
+_FEATURES = {"nature": 512, "small": 512, "coarse": 512, "slim": 256}
 
 
 class Convolution(eqx.Module):
@@ -109,7 +110,7 @@ class ImageEncoder(eqx.Module):
             convolutions.append(layer := Convolution(rng, channels, *geometry, layer_norm))
             height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)
-        self.dense = Linear.new(rng, height * width * channels, _FEATURES)
+        self.dense = Linear.new(rng, height * width * channels, _FEATURES[architecture])
         self.spread, self.layer_norm = Dense.around(self.dense, noisy).spread, layer_norm
 
     @property

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from hotlap.envs.observations import Numbers, Observations
+from hotlap.envs.observations import Field, Image, Numbers, Observations
 
 Values = Float[Array, "batch"]
 Valid = Bool[Array, "batch"]
@@ -20,6 +20,12 @@ _TINY = 1e-36
 
 _ROUNDING = 1e-6
 """The least deviation, as a share of the mean. A constant's last digit is no signal."""
+
+_FAINT = 0.02
+"""Added to an image's deviation, as a share of its range, so that a still one stays finite."""
+
+_IMAGES_APART = 17
+"""A background comes from one image in this many. It is prime, to reach most environments."""
 
 
 class Moments(NamedTuple):
@@ -85,27 +91,46 @@ def _norm(*terms: Array) -> Array:
 
 
 class Normaliser(eqx.Module):
-    """Standardises the numbers in an observation. Categories and images pass unchanged."""
+    """Standardises the numbers in an observation, and may take the background from its images."""
 
     moments: tuple[Moments | None, ...]
+    limits: tuple[Any, ...] = eqx.field(static=True)
+    """Those of each image that has a background, and None for any other field."""
 
     @classmethod
-    def of(cls, observations: Observations, enabled: bool) -> "Normaliser":
-        return cls(
-            tuple(
-                Moments.of_nothing(field.shape) if enabled and isinstance(field, Numbers) else None
-                for field in observations.fields
-            )
-        )
+    def of(cls, observations: Observations, numbers: bool, images: bool = False) -> "Normaliser":
+        def blank(field: Field) -> tuple[Moments | None, Any]:
+            if images and isinstance(field, Image):
+                (low, high), nothing = field.limits, Moments.of_nothing(field.stored_shape)
+                return nothing._replace(deviation=nothing.deviation * (high - low)), (low, high)
+            wanted = numbers and isinstance(field, Numbers)
+            return Moments.of_nothing(field.shape) if wanted else None, None
+
+        return cls(*zip(*map(blank, observations.fields), strict=True))
 
     def __call__(self, observation: tuple[Array, ...]) -> tuple[Array, ...]:
-        pairs = zip(self.moments, observation, strict=True)
-        return tuple(x if moments is None else moments.standardise(x) for moments, x in pairs)
+        """Categories and images pass unchanged, so that pixels can stay bytes for longer."""
+        fields = zip(self.moments, self.limits, observation, strict=True)
+        return tuple(x if m is None or limits else m.standardise(x) for m, limits, x in fields)
+
+    def foreground(self, observation: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Each pixel less its mean, over one deviation for all, once the encoder has scaled it."""
+
+        def subtract(moments: Moments, limits: tuple[float, float], x: Array) -> Array:
+            low, high = limits
+            deviation = jnp.sqrt((moments.deviation**2).mean()) / (high - low)
+            return (x - moments.mean) / (deviation + _FAINT) + low
+
+        fields = zip(self.moments, self.limits, observation, strict=True)
+        return tuple(subtract(m, limits, x) if m and limits else x for m, limits, x in fields)
 
     def measure(self, observation: tuple[Array, ...], valid: Bool[Array, "batch"]) -> "Normaliser":
         """One like this, that has seen only these observations."""
-        pairs = zip(self.moments, observation, strict=True)
-        return Normaliser(tuple(None if m is None else Moments.of(x, valid) for m, x in pairs))
+        moments = []
+        for old, limits, x in zip(self.moments, self.limits, observation, strict=True):
+            every = _IMAGES_APART if limits else 1
+            moments.append(old and Moments.of(x[::every], valid[::every]))
+        return Normaliser(tuple(moments), self.limits)
 
 
 def map_moments(function: Callable[..., Moments], *trees: Any) -> Any:

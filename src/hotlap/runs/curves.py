@@ -10,7 +10,7 @@ import numpy as np
 
 from hotlap.core.errors import UsageError
 from hotlap.runs import config as configs
-from hotlap.runs import files, logs
+from hotlap.runs import files, logs, upgrade
 
 _RESAMPLES, _POINTS = 2000, 200
 _CHANGES_NOTHING_LEARNED = (
@@ -33,7 +33,7 @@ class Record(NamedTuple):
         config, record = configs.read_run(path / files.CONFIG)
         idle = set(_CHANGES_NOTHING_LEARNED)
         idle |= {"workers"} if config.settings.get("runner") in ("sync", "asl") else set()
-        own = {k: v for k, v in config.settings.items() if k not in idle}
+        own = {k: v for k, v in upgrade.of_settings(config.settings).items() if k not in idle}
         for prefix, arguments in (("env", config.env_args), ("eval_env", config.eval_env_args)):
             own |= {f"{prefix}.{k}": v for k, v in configs.stored_arguments(arguments).items()}
         own["network"] = config.network

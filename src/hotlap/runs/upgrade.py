@@ -1,10 +1,16 @@
-"""From the state that an earlier format stored to today's. Formats 1 and 2 stored the same."""
+"""From what an earlier format stored to today's. Formats 1 and 2 stored the same."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 State = dict[str, Any]
+
+
+def of_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With those that a run is too old to have recorded, as they were for it."""
+    return {"subtract_background": False, **settings}
 
 
 def of_run(state: State, version: int) -> State:

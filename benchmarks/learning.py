@@ -59,6 +59,8 @@ def defaults():
     for env, steps in DEFAULTS_STEPS.items():
         yield ours(env, f"--preset=none --steps={steps}")
         yield Case(f"{env} SB3", functools.partial(peer_score, env, steps))
+    for env in ("CartPole-v1", "Acrobot-v1"):
+        yield ours(env, "--algo=dqn --preset=none --steps=100k", seeds=5)
 
 
 def tuned():

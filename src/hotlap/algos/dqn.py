@@ -43,7 +43,10 @@ class DQN(OffPolicy):
 
     name = "dqn"
 
-    learning_rate: Rate = setting("linear(1e-3, 1e-4)", "Adam's step size.", positive=True)
+    learning_rate: Rate = setting("linear(1e-3, 1e-5)", "Adam's step size.", positive=True)
+    n_steps: int = setting(
+        3, "Steps of reward in a target.", minimum=1, maximum=limits.COUNT, fixed=True
+    )
     batch_size: int = setting(
         64, "Transitions in a gradient step.", minimum=1, maximum=limits.COUNT
     )

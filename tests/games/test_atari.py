@@ -1,10 +1,13 @@
 import importlib.util
 
+import equinox as eqx
 import numpy as np
 import pytest
 
 import hotlap
 from hotlap import UsageError, presets
+from hotlap.api import plan
+from hotlap.runs.config import Config
 
 from helpers import config_of, opened, rows, train, train_from_replay, weights
 
@@ -68,6 +71,34 @@ def test_a_games_own_preset_comes_before_the_one_for_all_games():
         "pong",
         "atari",
     ]
+
+
+def test_pong_has_the_recipe_of_all_games():
+    pong, every = (presets.named(name).settings("ppo") for name in ("pong", "atari"))
+    assert every.items() - pong.items() == {("steps", every["steps"])}
+
+
+def planned(env, origin=None, network=None, **settings):
+    return plan.make_plan(Config(), plan.Request(env, None, network, set=settings), origin)
+
+
+@pytest.mark.parametrize(
+    ("settings", "algo"),
+    [({}, "ppo"), ({"envs": 4}, "ppo"), ({"buffer_size": 99}, "dqn"), ({"runner": "asl"}, "dqn")],
+)
+def test_pong_is_still_played_by_dqn_where_only_that_suits(settings, algo):
+    assert planned("ALE/Pong-v5", **settings).algo.name == algo
+
+
+def test_a_presets_network_gives_way_to_ones_own_and_to_weights_to_start_from():
+    older = Config(algo="ppo", settings={"cnn": "nature"})
+    usual, own, continued = (
+        planned("ALE/Qbert-v5", **options).algo
+        for options in ({}, {"network": eqx.nn.Identity}, {"origin": older})
+    )
+    assert (usual.cnn, own.cnn, continued.cnn) == ("slim", "nature", "nature")
+    assert (usual.subtract_background, continued.subtract_background) == (True, False)
+    assert planned("ALE/Pong-v5", Config(algo="dqn")).algo.name == "dqn"
 
 
 @pytest.mark.parametrize(

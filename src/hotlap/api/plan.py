@@ -19,7 +19,9 @@ from hotlap.envs.base import Options
 from hotlap.envs.observations import REVISION
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
+from hotlap.presets import Preset
 from hotlap.runners.job import options_for
+from hotlap.runs import upgrade
 from hotlap.runs.config import Config, Record, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
@@ -120,7 +122,8 @@ class Request(NamedTuple):
     eval_env_args: Mapping[str, Any] | None = None
 
 
-def make_plan(file: Config, request: Request) -> Plan:
+def make_plan(file: Config, request: Request, origin: Config | None = None) -> Plan:
+    """`origin` is the run whose weights this one starts from."""
     env, algo, network, preset, settings, env_args, eval_env_args = request
     source = source_of(env, file)
     preset = preset or file.preset
@@ -128,7 +131,12 @@ def make_plan(file: Config, request: Request) -> Plan:
         cls, (preset, layer) = type(algo), _object_layer(algo, preset)
         settings = {**_chosen_in(algo), **settings}
     else:
-        cls, preset, layer = _preset_layer(source, algo, file.algo, preset)
+        asked, tuned = {**file.settings, **settings}, _preset_for(source, preset)
+        usual = file.algo or (tuned and _usual_algorithm(tuned, asked, origin))
+        cls = code.algorithm_class(algo, usual)
+        tuned = _preset_for(source, preset, cls.name)
+        preset, layer = (tuned.name, tuned.settings(cls.name)) if tuned else ("none", {})
+        layer = _giving_way(layer, cls, bool(network or file.network), origin)
     given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
     _refuse_arguments(given.keys() - declared(cls).keys() - declared(RunSettings).keys(), source)
     chosen = {**cls.run_defaults, **source.defaults, **layer, **file.automatic, **given}
@@ -231,19 +239,31 @@ def _refuse_arguments(unknown: Set[str], source: Source) -> None:
         )
 
 
-def _preset_layer(
-    source: Source, algo: code.AlgoLike | None, recorded: str | None, name: str | None
-) -> tuple[type[Algorithm], str, dict[str, Any]]:
-    preset = None
+def _preset_for(source: Source, name: str | None, algorithm: str | None = None) -> Preset | None:
     if name is None:
-        preset = presets.for_env(source.name)
-    elif name.lower() != "none":
-        preset = presets.named(name)
-    cls = code.algorithm_class(algo, recorded or (preset and next(iter(preset.algorithms))) or None)
-    preset = preset if name else presets.for_env(source.name, cls.name)
-    if preset is None:
-        return cls, "none", {}
-    return cls, preset.name, preset.settings(cls.name)
+        return presets.for_env(source.name, algorithm)
+    return None if name.lower() == "none" else presets.named(name)
+
+
+def _usual_algorithm(preset: Preset, asked: Mapping[str, Any], origin: Config | None) -> str:
+    def suits(algorithm: str) -> bool:
+        cls, run = code.ALGORITHMS[algorithm], declared(RunSettings)
+        runs = "runner" not in asked or run["runner"].read(asked["runner"]) in cls.runners
+        continues = origin is None or origin.algo == algorithm
+        return runs and continues and asked.keys() <= {*declared(cls), *run}
+
+    first = next(iter(preset.algorithms))
+    return next(filter(suits, [first, preset.fallback]), first) if preset.fallback else first
+
+
+def _giving_way(
+    layer: Mapping[str, Any], cls: type[Algorithm], has_network: bool, origin: Config | None
+) -> dict[str, Any]:
+    """A preset's choice of network gives way to the user's own, and to weights to start from."""
+    theirs = upgrade.of_settings(origin.settings) if origin else {}
+    shaping = {name for name, about in declared(cls).items() if about.shapes_policy}
+    kept = {k: theirs.get(k, v) if k in shaping else v for k, v in layer.items()}
+    return {k: v for k, v in kept.items() if not (has_network and k == "cnn")}
 
 
 def _object_layer(algo: Algorithm, name: str | None) -> tuple[str, dict[str, Any]]:

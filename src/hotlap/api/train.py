@@ -80,7 +80,8 @@ def train(
     stages = stages and list(map(resolving.resolve, stages))
     first: Any = stages[0] if stages else env
     request = Request(first, algo, network, preset, settings, env_args, eval_env_args)
-    plan = make_plan(file, request)
+    origin = Origin.of(init_from) if init_from else None
+    plan = make_plan(file, request, origin and origin.config)
     launch = LaunchOptions(address, quiet, callbacks)
     if stages:
         if seeds is not None:
@@ -90,7 +91,7 @@ def train(
         return curriculum.start(train, stages, out, options)
     if out is not None:
         RunFolder(out).require_free()
-    if origin := Origin.of(init_from) if init_from else None:
+    if origin:
         plan = dataclasses.replace(plan, revision=origin.record.spec.revision)
     if seeds is not None:
         return series.start(plan, origin, launch, out, seeds, jobs)

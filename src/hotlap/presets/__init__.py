@@ -17,6 +17,8 @@ class Preset(NamedTuple):
     """An id, or a pattern such as ALE/*."""
     algorithms: dict[str, dict[str, Any]]
     """The first is the one that `hotlap train` uses unless it is told another."""
+    fallback: str | None
+    """An algorithm that was once the first. It still is, for what does not suit today's."""
 
     def settings(self, algorithm: str) -> dict[str, Any]:
         if algorithm not in self.algorithms:
@@ -43,7 +45,8 @@ def every() -> tuple[Preset, ...]:
     for file in resources.files(__name__).iterdir():
         if file.name.endswith(".toml"):
             tables = tomllib.loads(file.read_text(encoding="utf-8"))
-            found.append(Preset(file.name.removesuffix(".toml"), tables.pop("env"), tables))
+            env, fallback = tables.pop("env"), tables.pop("fallback", None)
+            found.append(Preset(file.name.removesuffix(".toml"), env, tables, fallback))
     return tuple(sorted(found, key=lambda preset: preset.name))
 
 

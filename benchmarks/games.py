@@ -1,6 +1,6 @@
 """What the games' presets learn: the last checkpoint on 20 fresh episodes, beside baselines.
 
-python benchmarks/games.py                      # all: about two hours
+python benchmarks/games.py                      # all: about four hours
 python benchmarks/games.py mario --run runs/m   # score a run of that preset, and train nothing
 """
 
@@ -25,14 +25,19 @@ class Case(NamedTuple):
     algo: str
     held: tuple[dict, ...] = ()
     action: int = 0
+    steps: int | None = None
 
 
 _HOLD_RIGHT = ({"actions": "RIGHT,NOOP"},)
 _HOLD_FIRE = tuple({"actions": [move, "NOOP"], "macros": None} for move in ("B", "B:2 NOOP:2"))
 _FOOTBALL, _SHOOT = "football/academy_empty_goal_close", 12
+_HALF_AN_HOUR = 2_000_000
 
 CASES = {
-    "pong": Case("ALE/Pong-v5", "dqn"),
+    "pong": Case("ALE/Pong-v5", "ppo"),
+    "breakout": Case("ALE/Breakout-v5", "ppo", steps=_HALF_AN_HOUR),
+    "boxing": Case("ALE/Boxing-v5", "ppo", steps=_HALF_AN_HOUR),
+    "pong-dqn": Case("ALE/Pong-v5", "dqn"),
     "mario": Case("mario/1-1", "ppo", _HOLD_RIGHT),
     "mario-a3c": Case("mario/1-1", "a3c", _HOLD_RIGHT),
     "airstriker": Case("retro/Airstriker-Genesis-v0", "ppo", _HOLD_FIRE),
@@ -70,7 +75,8 @@ def main():
     for name in arguments.cases or CASES:
         case = CASES[name]
         print(name)
-        training = harness.train_hotlap(case.env, {"seed": arguments.seed}, "--algo", case.algo)
+        settings = {"seed": arguments.seed} | ({"steps": case.steps} if case.steps else {})
+        training = harness.train_hotlap(case.env, settings, "--algo", case.algo)
         with contextlib.nullcontext({"out": arguments.run}) if arguments.run else training as run:
             report(case, run["out"])
 

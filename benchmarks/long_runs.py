@@ -14,6 +14,7 @@ import time
 
 import harness
 import psutil
+from networks import left_to_xla
 
 import hotlap
 from hotlap.compute import programs
@@ -29,14 +30,11 @@ MEMORY = {
     "A3C on hogwild": {"algo": "a3c", "envs": 16},
     "A3C on ray": {"algo": "a3c", "envs": 64, "runner": "ray"},
 }
+_TD3 = {"algo": "td3", "env": "Pendulum-v1", "steps": 40, "learning_starts": 32}
 SWEEP = {
     "PPO": {"steps": 1024},
-    "TD3, 256x256, in XLA": {
-        "algo": "td3",
-        "env": "Pendulum-v1",
-        "steps": 40,
-        "learning_starts": 32,
-    },
+    "TD3, 256x256": _TD3,
+    "TD3, 256x256, in XLA": _TD3 | {"network": left_to_xla},
 }
 CHECKPOINTS = {"PPO": {}, "DQN": {"algo": "dqn"}, "A3C": {"algo": "a3c"}}
 

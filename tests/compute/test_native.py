@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import equinox as eqx
 import jax
@@ -15,6 +16,7 @@ from jax import lax
 from hotlap.compute.devices import Placement
 from hotlap.compute.native import kernels, products
 from hotlap.compute.native.ir import Unsupported
+from hotlap.compute.native.lowering import Lowering
 from hotlap.compute.native.program import NativeCode
 from hotlap.compute.programs import CompiledCall
 from hotlap.core.settings import Settings
@@ -249,6 +251,27 @@ for _ in range(5):
 """
     done = run_script(script, tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_code_is_the_same_whenever_garbage_is_collected():
+    def function(x, kernel):
+        x = lax.conv_general_dilated(jnp.tanh(x), kernel, (2, 2), "SAME").reshape(40, -1)
+        x = lax.scan(lambda x, _: (jnp.tanh(x @ x.T) @ x, None), x, length=2)[0]
+        x = lax.cond(x.max() > 0, jnp.negative, jnp.exp, jnp.concatenate([x, x[::-1]]))
+        return x.sum()
+
+    def text(threshold):
+        traced = jax.make_jaxpr(jax.grad(function, 1))(normal(40, 3, 9, 9), normal(8, 3, 3, 3))
+        lowering, usual = Lowering(), gc.get_threshold()
+        inputs = [lowering.kernels.memory.allocate(x.shape, x.dtype) for x in traced.in_avals]
+        gc.set_threshold(threshold)
+        try:
+            lowering.run(traced, inputs)
+        finally:
+            gc.set_threshold(*usual)
+        return lowering.kernels.main.text()
+
+    assert text(0) == text(100)
 
 
 def test_beside_a_gpu_only_a_small_program_is_native():

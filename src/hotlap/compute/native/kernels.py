@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -107,23 +108,7 @@ class Kernels:
         digits = function.digits("%task", [counts[axis] for axis in order])
         numbers = tuple(digits[order.index(axis)] for axis in range(len(shape)))
         starts = tuple(map(function.multiply, numbers, pieces))
-
-        def of_lengths(*lengths: int) -> None:
-            if (axis := len(lengths)) == len(shape):
-                task(Block(function, numbers, starts, lengths))
-            elif counts[axis] == 1 or not (left := shape[axis] % pieces[axis]):
-                of_lengths(*lengths, min(shape[axis], pieces[axis]))
-            else:
-                is_last = function.value(f"icmp eq i64 {numbers[axis]}, {counts[axis] - 1}")
-                function.switch(
-                    function.value(f"zext i1 {is_last} to i64"),
-                    [
-                        lambda: of_lengths(*lengths, pieces[axis]),
-                        lambda: of_lengths(*lengths, left),
-                    ],
-                )
-
-        of_lengths()
+        _each_size(Block(function, numbers, starts, ()), shape, pieces, task)
         self._call(function, math.prod(counts))
 
     def address(self, site: Site, base: str, offset: int) -> str:
@@ -143,6 +128,23 @@ class Kernels:
             main.lines.append(f"store ptr {address}, ptr {main.offset(table, position, 8)}")
         shared = f"ptr {self._team}, ptr @{name}, ptr {table}, i64 {tasks}"
         main.lines.append(f"call void @share({shared})")
+
+
+def _each_size(
+    block: Block, shape: Shape, pieces: Sequence[int], task: Callable[[Block], Any]
+) -> None:
+    """An axis's last piece may be shorter, and then has code of its own."""
+    if (axis := len(block.lengths)) == len(shape):
+        task(block)
+        return
+    function, (whole, left) = block.function, divmod(shape[axis], pieces[axis])
+    longer = (block._replace(lengths=(*block.lengths, n)) for n in (pieces[axis], left))
+    usual, last = (functools.partial(_each_size, b, shape, pieces, task) for b in longer)
+    if whole and left:
+        is_last = function.value(f"icmp eq i64 {block.numbers[axis]}, {whole}")
+        function.switch(function.value(f"zext i1 {is_last} to i64"), [usual, last])
+    else:
+        (usual if whole else last)()
 
 
 def _in_step(out: View, x: Tensor) -> dict[Site, int]:

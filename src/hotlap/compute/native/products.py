@@ -73,7 +73,7 @@ class _Product:
             # Entries that lie far apart fall into a few of the cache's sets.
             is_sparse = self._columns > max(_COLUMNS, 64) and rows > height
             self._packs = inner <= _DEPTH and (is_sparse or not in_rows)
-        self._kernels, self._a = kernels, a
+        self._kernels, self._a, self._buffer = kernels, a, ""
         self._b = b if in_rows or self._packs else kernels.copy(b)
 
     def write(self) -> View:
@@ -122,7 +122,8 @@ class _Product:
     ) -> Callable[[Sequence[Any]], Vector]:
         """Copy a task's part of `b` to the stack, in the order in which it will be read."""
         b, lanes, last = self._b, power_of_two(width), len(terms) - 1
-        start = function.stack(4 * lanes * math.prod(terms))
+        most = 4 * self._width * self._pieces[0] * math.prod(terms[1:])
+        start = self._buffer = self._buffer or function.stack(most)
 
         def address(k: Sequence[Any]) -> str:
             steps = (4 * lanes * math.prod(terms[axis + 1 :]) for axis in range(len(terms)))

@@ -54,7 +54,10 @@ class Site:
 
 @dataclasses.dataclass(eq=False)
 class Allocation:
-    """Its site's bytes are used again once no view refers to it, or to one `inside` it."""
+    """Its site's bytes are used again once no view refers to it, or to one `inside` it.
+
+    So no view may be in a cycle: the code would differ with the garbage collector's timing.
+    """
 
     site: Site
     inside: "Allocation | None" = None

@@ -105,7 +105,7 @@ def test_weights_that_would_mean_something_else_are_refused(env, first, then, tm
         ("ppo", Counter, {"gamma": 0}, {"gae_lambda": 0.5}),
         ("a3c", Counter, {"vf_coef": 0}, {"critic_learning_rate": 0.1}),
         ("dqn", Counter, {"exploring_share": 0.5}, {"epsilon": 0.3}),
-        ("dqn", Counter, {"gamma": 0}, {"n_steps": 3}),
+        ("dqn", Counter, {"gamma": 0}, {"n_steps": 2}),
         ("dqn", Counter, {"replay": "per", "priority_alpha": 0}, {"priority_beta": 1}),
         ("td3", "Pendulum-v1", {"target_policy_noise": 0}, {"target_noise_clip": 0.1}),
         ("td3", "Pendulum-v1", {"target_noise_clip": 0}, {"target_policy_noise": 0.1}),

@@ -122,8 +122,9 @@ def test_in_xla_the_updates_that_are_due_are_one_call_with_few_arrays_written_in
 @pytest.mark.parametrize(
     ("algo", "env", "options", "most"),
     [
-        ("dqn", "CartPole-v1", {"batch_size": 64, "train_freq": 4, "epsilon": 0.05}, 60),
+        ("dqn", "CartPole-v1", {"batch_size": 64, "epsilon": 0.05, "n_steps": 1}, 60),
         ("td3", "Pendulum-v1", {"batch_size": 100, "train_freq": 1}, 119),
+        ("dqn", "CartPole-v1", {"batch_size": 64, "epsilon": 0.05, "n_steps": 3}, 70),
         ("ppo", "Pendulum-v1", {"n_steps": 1024, "batch_size": 64}, 30),
     ],
 )

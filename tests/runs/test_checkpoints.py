@@ -60,7 +60,8 @@ def test_a_run_whose_replay_is_lost_warms_up_again(whole, out, capsys):
     assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 2 * 16) // 4
     assert "Step 200 goes on with an empty replay" in capsys.readouterr().err
     replay = RunFolder(out).checkpoints.to_resume().state()["runner"]["buffer"]["replay"]
-    assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40]
+    waiting = sum(window[-1].sum() for window in replay["windows"]["windows"])
+    assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40 - waiting]
 
 
 def test_whoever_can_read_the_config_can_read_the_checkpoints(whole):

@@ -1,6 +1,5 @@
 """From the steps of many environments to n-step transitions."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ class Windows:
     """A transition ends after `length` steps, or with its episode, whichever comes first."""
 
     def __init__(self, length: int, gamma: float) -> None:
-        self._length, self._gamma = length, gamma
+        self._length, self._weights = length, [np.float32(gamma**age) for age in range(1, length)]
         self._windows: list[_Window] = []
         self._end: Any = None
         """Where the latest step led: its next observation, its next mask, and its termination."""
@@ -35,17 +34,15 @@ class Windows:
         if self._length == 1:
             return self._close((step.observation, action, step.reward), 1, step.valid, end)
         # The caller may go on to write over the step.
-        seen, action, end = copy.deepcopy((step.observation, action, end))
-        start, closed = np.zeros(len(action), np.float32), []
-        self._windows.insert(0, _Window(seen, action, start, step.valid.copy()))
-        self._end, ended = end, step.terminated | step.truncated
-        for age, window in enumerate(self._windows):
-            window.reward[:] += np.float32(self._gamma**age) * step.reward
-            closing = window.open.copy() if age + 1 == self._length else window.open & ended
-            window.open[closing] = False
-            closed += self._close(window[:3], age + 1, closing, end)
-        del self._windows[self._length - 1 :]
-        return closed
+        self._end = end = _copy(end[0]), None if end[1] is None else end[1].copy(), end[2].copy()
+        start = _copy(step.observation), action.copy(), step.reward.astype(np.float32)
+        for window, weight in zip(self._windows, self._weights, strict=False):
+            window.reward[...] += weight * step.reward
+        self._windows.insert(0, _Window(*start, step.valid.copy()))
+        full = self._windows.pop() if len(self._windows) >= self._length else None
+        ended = step.terminated | step.truncated
+        closed = list(self.cut(ended)) if 1 in ended.tobytes() else []
+        return closed + self._close(full[:3], self._length, full.open, end) if full else closed
 
     def cut(self, envs: np.ndarray) -> Iterator[Transitions]:
         """End what is open in the marked environments, whose episodes will not go on."""
@@ -75,6 +72,10 @@ class Windows:
             (*start, self._discounts[steps].take(terminated), observation, mask)
         )
         return [Transitions(*(_rows(x, rows) for x in whole)) if 0 in flags else whole]
+
+
+def _copy(observation: Any) -> Any:
+    return tuple(map(np.ndarray.copy, observation))
 
 
 def _rows(part: Any, rows: np.ndarray) -> Any:

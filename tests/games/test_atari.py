@@ -78,27 +78,38 @@ def test_pong_has_the_recipe_of_all_games():
     assert every.items() - pong.items() == {("steps", every["steps"])}
 
 
-def planned(env, origin=None, network=None, **settings):
-    return plan.make_plan(Config(), plan.Request(env, None, network, set=settings), origin)
+def planned(env, origin=None, algo=None, network=None, file=None, **settings):
+    request = plan.Request(env, algo, network, set=settings)
+    return plan.make_plan(file or Config(), request, origin)
 
 
 @pytest.mark.parametrize(
     ("settings", "algo"),
-    [({}, "ppo"), ({"envs": 4}, "ppo"), ({"buffer_size": 99}, "dqn"), ({"runner": "asl"}, "dqn")],
+    [
+        *((asked, "ppo") for asked in [{}, {"envs": "1"}, {"envs": 2, "batch_size": 256}]),
+        *((asked, "dqn") for asked in [{"buffer_size": 99}, {"runner": "ASL"}, {"n_steps": 3}]),
+        ({"publish_every": 5}, "dqn"),
+    ],
 )
 def test_pong_is_still_played_by_dqn_where_only_that_suits(settings, algo):
     assert planned("ALE/Pong-v5", **settings).algo.name == algo
 
 
-def test_a_presets_network_gives_way_to_ones_own_and_to_weights_to_start_from():
-    older = Config(algo="ppo", settings={"cnn": "nature"})
-    usual, own, continued = (
-        planned("ALE/Qbert-v5", **options).algo
-        for options in ({}, {"network": eqx.nn.Identity}, {"origin": older})
-    )
-    assert (usual.cnn, own.cnn, continued.cnn) == ("slim", "nature", "nature")
-    assert (usual.subtract_background, continued.subtract_background) == (True, False)
+@pytest.mark.parametrize("algo", [None, hotlap.PPO.from_preset("atari")])
+def test_a_presets_network_gives_way_to_ones_own_and_to_an_earlier_runs(algo):
+    def shaping(**options):
+        found = planned("ALE/Qbert-v5", algo=algo, **options).algo
+        return found.cnn, found.subtract_background, found.norm_reward
+
+    older = Config(algo="ppo", settings={"cnn": "nature", "norm_reward": False}, is_of_a_run=True)
+    assert shaping() == ("slim", True, True)
+    assert shaping(network=eqx.nn.Identity) == ("nature", False, True)
+    assert shaping(origin=older) == shaping(file=older) == ("nature", False, False)
     assert planned("ALE/Pong-v5", Config(algo="dqn")).algo.name == "dqn"
+
+
+def test_the_preset_for_all_games_also_runs_without_images(out):
+    assert config_of(train("CartPole-v1", out, preset="atari").out)["cnn"] == "nature"
 
 
 @pytest.mark.parametrize(

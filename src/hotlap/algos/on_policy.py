@@ -17,6 +17,7 @@ from hotlap.compute.arrays import join_axes
 from hotlap.core import limits
 from hotlap.core.settings import setting
 from hotlap.envs.base import Rollout
+from hotlap.envs.observations import Image
 from hotlap.envs.spec import Spec
 from hotlap.nets import statistics
 from hotlap.nets.actor_critic import Networks, Torso, idle_settings, usual_shape
@@ -194,7 +195,9 @@ class LambdaReturns(OnPolicy):
         "Take each pixel's running mean from it, so that what moves stands out.",
         shapes_policy=True,
     )
-    norm_reward: bool = setting(True, "Scale rewards so that returns are near 1.", fixed=True)
+    norm_reward: bool = setting(
+        True, "Scale rewards so that returns are near 1.", shapes_policy=True
+    )
     hidden: Literal["auto"] | tuple[int, ...] = setting(
         "auto",
         "Widths of the hidden layers: [64,64], or none after images.",
@@ -249,7 +252,8 @@ class LambdaReturns(OnPolicy):
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
         if not (hidden := self._hidden(spec)):
             self.refuse_unused(given, "activation_fn", "without hidden layers")
-        return dataclasses.replace(self, hidden=hidden)
+        has_use = "cnn" in given or any(isinstance(f, Image) for f in spec.observations.fields)
+        return dataclasses.replace(self, hidden=hidden, cnn=self.cnn if has_use else "nature")
 
     def _hidden(self, spec: Spec) -> tuple[int, ...]:
         return usual_shape(spec)[0] if self.hidden == "auto" else self.hidden

@@ -7,9 +7,8 @@ import json
 from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
-from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
-from hotlap.api import code
+from hotlap.api import code, tuning
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.literals import Patch
@@ -19,9 +18,7 @@ from hotlap.envs.base import Options
 from hotlap.envs.observations import REVISION
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
-from hotlap.presets import Preset
 from hotlap.runners.job import options_for
-from hotlap.runs import upgrade
 from hotlap.runs.config import Config, Record, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
@@ -126,17 +123,19 @@ def make_plan(file: Config, request: Request, origin: Config | None = None) -> P
     """`origin` is the run whose weights this one starts from."""
     env, algo, network, preset, settings, env_args, eval_env_args = request
     source = source_of(env, file)
-    preset = preset or file.preset
+    preset, own = preset or file.preset, {}
     if isinstance(algo, Algorithm):
-        cls, (preset, layer) = type(algo), _object_layer(algo, preset)
-        settings = {**_chosen_in(algo), **settings}
+        cls, tuned, own = type(algo), tuning.preset_of(algo, preset), algo.as_dict()
+        settings = {**tuning.chosen_in(algo), **settings}
     else:
-        asked, tuned = {**file.settings, **settings}, _preset_for(source, preset)
-        usual = file.algo or (tuned and _usual_algorithm(tuned, asked, origin))
+        asked, tuned = {**file.settings, **settings}, tuning.preset_for(source.name, preset)
+        usual = file.algo or (tuned and tuning.usual_algorithm(tuned, asked, origin))
         cls = code.algorithm_class(algo, usual)
-        tuned = _preset_for(source, preset, cls.name)
-        preset, layer = (tuned.name, tuned.settings(cls.name)) if tuned else ("none", {})
-        layer = _giving_way(layer, cls, bool(network or file.network), origin)
+        tuned = tuning.preset_for(source.name, preset, cls.name)
+    preset, layer = (tuned.name, tuned.settings(cls.name)) if tuned else ("none", {})
+    earlier = origin or (file if file.is_of_a_run else None)
+    untuned = {name: value for name, value in own.items() if name not in layer}
+    layer = untuned | tuning.giving_way(layer, cls, bool(network or file.network), earlier)
     given = {k: v for k, v in file.settings.items() if k not in file.automatic} | dict(settings)
     _refuse_arguments(given.keys() - declared(cls).keys() - declared(RunSettings).keys(), source)
     chosen = {**cls.run_defaults, **source.defaults, **layer, **file.automatic, **given}
@@ -146,7 +145,7 @@ def make_plan(file: Config, request: Request, origin: Config | None = None) -> P
     inherited -= _SIZES
     source = source.on_backend(run.backend)
     file = for_source(file, source)
-    tuned_args = {} if preset == "none" else presets.named(preset).env_args(cls.name)
+    tuned_args = tuned.env_args(cls.name) if tuned else {}
     recorded, registered = {**tuned_args, **file.env_args}, source.registered_args
     source = source.with_args(arguments(recorded, env_args, "--env-arg", registered))
     beneath = {**registered, **source.args}
@@ -237,49 +236,3 @@ def _refuse_arguments(unknown: Set[str], source: Source) -> None:
             f"{name} is an argument of {source.label}, not a setting. "
             f"Use --env-arg {name}=VALUE (env_args= in Python)."
         )
-
-
-def _preset_for(source: Source, name: str | None, algorithm: str | None = None) -> Preset | None:
-    if name is None:
-        return presets.for_env(source.name, algorithm)
-    return None if name.lower() == "none" else presets.named(name)
-
-
-def _usual_algorithm(preset: Preset, asked: Mapping[str, Any], origin: Config | None) -> str:
-    def suits(algorithm: str) -> bool:
-        cls, run = code.ALGORITHMS[algorithm], declared(RunSettings)
-        runs = "runner" not in asked or run["runner"].read(asked["runner"]) in cls.runners
-        continues = origin is None or origin.algo == algorithm
-        return runs and continues and asked.keys() <= {*declared(cls), *run}
-
-    first = next(iter(preset.algorithms))
-    return next(filter(suits, [first, preset.fallback]), first) if preset.fallback else first
-
-
-def _giving_way(
-    layer: Mapping[str, Any], cls: type[Algorithm], has_network: bool, origin: Config | None
-) -> dict[str, Any]:
-    """A preset's choice of network gives way to the user's own, and to weights to start from."""
-    theirs = upgrade.of_settings(origin.settings) if origin else {}
-    shaping = {name for name, about in declared(cls).items() if about.shapes_policy}
-    kept = {k: theirs.get(k, v) if k in shaping else v for k, v in layer.items()}
-    return {k: v for k, v in kept.items() if not (has_network and k == "cnn")}
-
-
-def _object_layer(algo: Algorithm, name: str | None) -> tuple[str, dict[str, Any]]:
-    if name is not None and name.lower() not in ("none", algo.preset):
-        raise UsageError(
-            f"An algorithm given as an object is used as it is, so preset={name!r} has no effect. "
-            f"Use {type(algo).__name__}.from_preset({name!r})."
-        )
-    layer = presets.named(algo.preset).settings(algo.name) if algo.preset else {}
-    return algo.preset or "none", layer | algo.as_dict()
-
-
-def _chosen_in(algo: Algorithm) -> dict[str, Any]:
-    """The settings of an object that are the user's own, and not a default or a preset's."""
-    own = algo.as_dict()
-    if algo.preset is None:
-        return {name: own[name] for name in algo.changed()}
-    tuned = type(algo).from_preset(algo.preset).as_dict()
-    return {name: value for name, value in own.items() if value != tuned[name]}

@@ -17,7 +17,7 @@ class Preset(NamedTuple):
     """An id, or a pattern such as ALE/*."""
     algorithms: dict[str, dict[str, Any]]
     """The first is the one that `hotlap train` uses unless it is told another."""
-    fallback: str | None
+    fallback: str | None = None
     """An algorithm that was once the first. It still is, for what does not suit today's."""
 
     def settings(self, algorithm: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hotlap.runners.asl.runner import ActorSharerLearner
 from hotlap.runners.hogwild import HogwildRunner
 from hotlap.runners.job import Job
 from hotlap.runners.sync import SyncRunner
-from hotlap.runs.settings import RunSettings
+from hotlap.runs.settings import ONLY_FOR_ASL, RunSettings
 
 _ENVS_OF_AN_ACTOR = 16
 
@@ -30,7 +30,7 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
         )
     if run.runner == "ray":
         extras.require("ray", "The ray runner")
-    if run.runner != "asl" and (idle := {"actor_device", "publish_every"} & given & run.changed()):
+    if run.runner != "asl" and (idle := ONLY_FOR_ASL & given & run.changed()):
         raise UsageError(f"{min(idle)} is for the asl runner. Leave it out, or use --runner asl.")
     if run.runner == "asl" and run.envs == 1 and "envs" not in given:
         run = dataclasses.replace(run, envs=_ENVS_OF_AN_ACTOR)

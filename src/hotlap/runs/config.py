@@ -45,6 +45,7 @@ class Config:
     inherited: Set[str] = frozenset()
     env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_of_a_run: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -137,7 +138,8 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
             inherited = {*inherited, "threads"}
         case {"threads": 1, "record": {"platform": {"device": _}}}:
             automatic["threads"] = "auto"
-    return Config(**names, **tables, settings=rest, automatic=automatic, inherited=inherited)
+    recorded: dict[str, Any] = {"automatic": automatic, "inherited": inherited}
+    return Config(**names, **tables, **recorded, settings=rest, is_of_a_run="record" in data)
 
 
 def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,8 @@ Device = Literal["auto", "cpu", "gpu"]
 DISTRIBUTED = ("hogwild", "ray")
 """The runners whose workers learn from environments of their own."""
 
+ONLY_FOR_ASL = {"actor_device", "publish_every"}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):

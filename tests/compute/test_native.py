@@ -95,6 +95,7 @@ def test_comparisons_conversions_and_reductions_of_every_type(dtype):
 @settings(seeded, max_examples=50)
 @given(sides, sides, sides, st.tuples(*[st.booleans()] * 3), st.sampled_from([(64, 384), (16, 96)]))
 @example(17, 100, 3, (False, False, True), (16, 96))
+@example(17, 1, 33, (True, False, False), (16, 96))
 def test_products_of_any_shape_and_order_on_any_registers(rows, depth, columns, choices, tile):
     left, right, shared = choices
     a = normal(depth, rows) if left else normal(rows, depth)

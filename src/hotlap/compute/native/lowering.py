@@ -97,10 +97,23 @@ class Lowering:
             return [self._primitives.reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if operation := _elementwise(name, params, dtype):
             return [Expression(operation, [self._spread(x, shape) for x in operands], shape, dtype)]
+        if name == "dot_general" and (factors := self._outer(operands, shape, dtype, **params)):
+            return [Expression(elementwise.mul, factors, shape, dtype)]
         if name not in vars(Primitives):
             raise Unsupported(name)
         found = getattr(self._primitives, name)(results, *map(self.view, operands), **params)
         return found if equation.primitive.multiple_results else [found]
+
+    def _outer(
+        self, pair: Sequence[Tensor], shape: Shape, dtype: str, dimension_numbers: Any, **_: Any
+    ) -> list[View]:
+        """The factors of a product with one term, such as the gradient back through a value."""
+        (a, b), (_, (batch, _)) = pair, dimension_numbers
+        sizes = math.prod(a.shape), math.prod(b.shape)
+        if batch or sizes != shape or {a.dtype, b.dtype} != {dtype}:
+            return []
+        rows, columns = (self.kernels.reshape(self.view(x), (math.prod(x.shape),)) for x in pair)
+        return [rows.with_axes([0, None], shape), columns.with_axes([None, 0], shape)]
 
     def _spread(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:

@@ -1,6 +1,6 @@
 """What the games' presets learn: the last checkpoint on 20 fresh episodes, beside baselines.
 
-python benchmarks/games.py                      # all: about four hours
+python benchmarks/games.py                      # all: about three hours
 python benchmarks/games.py mario --run runs/m   # score a run of that preset, and train nothing
 """
 
@@ -31,12 +31,12 @@ class Case(NamedTuple):
 _HOLD_RIGHT = ({"actions": "RIGHT,NOOP"},)
 _HOLD_FIRE = tuple({"actions": [move, "NOOP"], "macros": None} for move in ("B", "B:2 NOOP:2"))
 _FOOTBALL, _SHOOT = "football/academy_empty_goal_close", 12
-_HALF_AN_HOUR = 2_000_000
+_HALF_AN_HOUR_ON_A_CORE = 1_000_000
 
 CASES = {
     "pong": Case("ALE/Pong-v5", "ppo"),
-    "breakout": Case("ALE/Breakout-v5", "ppo", steps=_HALF_AN_HOUR),
-    "boxing": Case("ALE/Boxing-v5", "ppo", steps=_HALF_AN_HOUR),
+    "breakout": Case("ALE/Breakout-v5", "ppo", steps=_HALF_AN_HOUR_ON_A_CORE),
+    "boxing": Case("ALE/Boxing-v5", "ppo", steps=_HALF_AN_HOUR_ON_A_CORE),
     "pong-dqn": Case("ALE/Pong-v5", "dqn"),
     "mario": Case("mario/1-1", "ppo", _HOLD_RIGHT),
     "mario-a3c": Case("mario/1-1", "a3c", _HOLD_RIGHT),

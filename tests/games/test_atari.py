@@ -74,8 +74,8 @@ def test_a_games_own_preset_comes_before_the_one_for_all_games():
 
 
 def test_pong_has_the_recipe_of_all_games():
-    pong, every = (presets.named(name).settings("ppo") for name in ("pong", "atari"))
-    assert every.items() - pong.items() == {("steps", every["steps"])}
+    pong, every = (hotlap.PPO.from_preset(name).as_dict() for name in ("pong", "atari"))
+    assert pong == every
 
 
 def planned(env, origin=None, algo=None, network=None, file=None, **settings):

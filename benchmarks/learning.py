@@ -77,9 +77,9 @@ def features():
     flags += " --set=learning_rate=linear(1e-3,5e-5)"
     for memory in ("lstm", "none"):
         yield ours("tasks:CartPoleNoVelocity-v1", f"{flags} --set=recurrent={memory}")
-    flags = "--algo=pqn --steps=300k --set=hidden=64"
+    flags = "--algo=pqn --steps=300k --set=hidden=64 --set=epsilon=linear(1,0.2,fraction=0.2)"
     for memory in (" --set=recurrent=gru --set=previous_action=true", ""):
-        yield ours("tasks:CartPoleNoVelocity-v1", flags + memory)
+        yield ours("tasks:CartPoleNoVelocity-v1", flags + memory, seeds=5)
     for replay in ("per", "lap"):
         yield ours("Pendulum-v1", f"--algo=td3 --set=replay={replay}")
     yield ours("HalfCheetah-v5", "--algo=td3 --set=replay=per")

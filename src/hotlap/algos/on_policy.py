@@ -17,10 +17,9 @@ from hotlap.compute.arrays import join_axes
 from hotlap.core import limits
 from hotlap.core.settings import setting
 from hotlap.envs.base import Rollout
-from hotlap.envs.observations import Image
 from hotlap.envs.spec import Spec
 from hotlap.nets import statistics
-from hotlap.nets.actor_critic import Networks, Torso, idle_settings, usual_shape
+from hotlap.nets.actor_critic import Networks, Torso, has_images, idle_settings, usual_shape
 from hotlap.nets.actor_critic_model import Model, Predictions, Remembering, Statistics
 from hotlap.nets.cells import CELLS
 from hotlap.nets.encoders import Encoder, Network
@@ -252,7 +251,7 @@ class LambdaReturns(OnPolicy):
             self.refuse_unused(given, "recurrent_size", "without recurrent=lstm or gru")
         if not (hidden := self._hidden(spec)):
             self.refuse_unused(given, "activation_fn", "without hidden layers")
-        has_use = "cnn" in given or any(isinstance(f, Image) for f in spec.observations.fields)
+        has_use = "cnn" in given or has_images(spec)
         return dataclasses.replace(self, hidden=hidden, cnn=self.cnn if has_use else "nature")
 
     def _hidden(self, spec: Spec) -> tuple[int, ...]:

@@ -22,11 +22,15 @@ def usual_shape(spec: Spec) -> tuple[tuple[int, ...], bool]:
     return () if all(images) else (64, 64), any(images)
 
 
+def has_images(spec: Spec) -> bool:
+    return any(isinstance(field, Image) for field in spec.observations.fields)
+
+
 def idle_settings(spec: Spec) -> Iterator[tuple[str, str]]:
     """The settings that these spaces leave with no effect, and why."""
     if spec.actions.discrete:
         yield "log_std_init", "on discrete actions"
-    if not any(isinstance(field, Image) for field in spec.observations.fields):
+    if not has_images(spec):
         yield "norm_images", "without images"
         yield "subtract_background", "without images"
     if not any(isinstance(field, Numbers) for field in spec.observations.fields):

@@ -45,7 +45,7 @@ class Config:
     inherited: Set[str] = frozenset()
     env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    is_of_a_run: bool = False
+    is_of_a_run: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

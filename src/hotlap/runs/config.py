@@ -138,8 +138,14 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
             inherited = {*inherited, "threads"}
         case {"threads": 1, "record": {"platform": {"device": _}}}:
             automatic["threads"] = "auto"
-    recorded: dict[str, Any] = {"automatic": automatic, "inherited": inherited}
-    return Config(**names, **tables, **recorded, settings=rest, is_of_a_run="record" in data)
+    return Config(
+        **names,
+        **tables,
+        settings=rest,
+        automatic=automatic,
+        inherited=inherited,
+        is_of_a_run="record" in data,
+    )
 
 
 def _automatic(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ So a result is the same to the bit, whoever does which task and however many thr
 
 The caller runs the program. At a large kernel it deals each thread an equal run of tasks, so a core
 mostly keeps the same samples from one kernel to the next. A thread that has done its own takes from
-the others, so nobody waits for one that has no core. Between kernels the helpers spin, which makes
-a join cost about a microsecond. Between calls they sleep.
+the others, so nobody waits for one that has no core. Between kernels the helpers spin, so that
+a join wakes nobody. Between calls they sleep.
 """
 
 import ctypes

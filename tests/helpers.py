@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import ipaddress
 import json
 import subprocess
 import sys
@@ -101,6 +102,15 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.02)
+
+
+def listening(processes):
+    return [
+        ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
+        for process in processes
+        for socket in process.net_connections()
+        if socket.status == psutil.CONN_LISTEN
+    ]
 
 
 def has_ended(process):

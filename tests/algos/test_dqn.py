@@ -1,6 +1,8 @@
 import contextlib
+import dataclasses
 import hashlib
 import json
+import pickle
 
 import equinox as eqx
 import jax
@@ -149,3 +151,36 @@ def test_a_stored_window_that_holds_no_observation_is_refused(out):
         buffer["replay"]["windows"]["windows"][0][0] = [{}]
     with pytest.raises(hotlap.HotlapError, match="do not fit"):
         hotlap.resume(out, steps=72, quiet=True)
+
+
+def loss_of(algo):
+    """Of one transition whose error is 3."""
+    model, seen = with_q(algo, [0, 0, 0, 0]), (np.zeros((1, 1), np.float32),)
+    steps = Transitions(seen, np.zeros((1, 1), int), np.float32([3]), np.zeros(1), seen, None)
+    return algo.gradients(algo.init(model, 1), Batch(steps, None, None), {}).metrics["value_loss"]
+
+
+def test_td_loss_is_a_setting_and_still_the_method_that_variants_call_and_override():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Doubled(DQN):
+        def td_loss(self, errors, weight, huber):
+            return 2 * super().td_loss(errors, weight, huber)
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Squared(DQN):
+        td_loss: str = "mse"
+
+    algos = DQN(), DQN(td_loss="MSE"), Doubled(), Doubled(td_loss="mse"), Squared()
+    assert [loss_of(algo) for algo in algos] == [2.5, 9, 5, 18, 9]
+    assert [algo.td_loss(np.float32([3]), None, huber=True) for algo in algos[1:3]] == [2.5, 5]
+    copy = pickle.loads(pickle.dumps(dataclasses.replace(algos[1], gamma=0.5)))
+    assert (copy.td_loss, copy.changed()) == ("mse", {"td_loss", "gamma"})
+    with pytest.raises(hotlap.UsageError, match="lap needs td_loss=huber"):
+        DQN(td_loss="mse", replay="lap").fit(opened(Masked).spec, 1, set())
+
+
+def test_remote_actors_have_their_own_parts_of_one_spread_of_epsilons():
+    rates = {"epsilon": 0.0, "exploring_share": 0.625}
+    own = (DQN().rates_of_actor(rates, rows, 8) for rows in (range(3), range(3, 8)))
+    first, second = (DQN().epsilons(each, 0).ravel().tolist() for each in own)
+    assert (first, second) == (pytest.approx([0.8, 0.6, 0.4]), pytest.approx([0.2, 0, 0, 0, 0]))

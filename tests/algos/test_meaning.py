@@ -123,7 +123,10 @@ def test_a_lost_life_clears_the_memory_in_evaluation_as_in_training():
             algo, envs.spec, algo.build(envs.spec, np.random.default_rng(0), None)
         )
         (player := PolicyPlayer(policy, 0, sample=True)).begin(envs)
-        while not (step := player.step(envs, np.ones(1, bool))).terminated:
+        while True:
+            player.observe(step := envs.step(player.act(envs, np.ones(1, bool))))
+            if step.terminated:
+                break
             assert player._actor.carry.any()
     assert not step.episodes
     assert not player._actor.carry.any()

@@ -8,7 +8,7 @@ import pytest
 
 import hotlap
 from hotlap.algos.across import ALONE, Across
-from hotlap.nets.statistics import Moments
+from hotlap.nets.statistics import Moments, pooled
 
 from helpers import learning_rows, opened, rollouts, train, weights
 from toy_envs import Counter
@@ -24,10 +24,44 @@ def test_a_mean_across_learners_is_weighted_by_their_samples():
     assert on_each_learner(ACROSS.mean, [4, 8, 99], [1, 3, 0]).tolist() == [7, 7, 7]
 
 
-def test_pooled_moments_are_those_of_all_the_samples():
+@pytest.mark.parametrize("unit", [1, 2.0**-90, 2.0**100])
+def test_pooled_moments_are_those_of_all_the_samples(unit):
     x, valid = 1000 + np.float32([[1, 2, 9], [5, 7, 3]]), np.array([[1, 1, 0], [1, 1, 1]], bool)
-    pooled = on_each_learner(lambda x, valid: ACROSS.pool(Moments.of(x, valid > 0)), x, valid)
-    np.testing.assert_allclose([part[1] for part in pooled], [1003.6, 4.64**0.5, 5], rtol=1e-4)
+    first, second = map(Moments.of, np.float32(unit) * x, valid)
+    given = []
+    pooled(first, lambda sums: given.append(sums) or sums)
+    both = pooled(second, lambda sums: jax.tree.map(np.add, sums, given[0]))
+    np.testing.assert_allclose(both, [1003.6 * unit, 4.64**0.5 * unit, 5], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("by_epoch", "exchanges"), [(False, 6), (True, 3)])
+def test_learners_exchange_once_a_minibatch_or_an_epoch_and_end_alike(by_epoch, exchanges):
+    envs = opened("CartPole-v1", 2)
+    algo = hotlap.PPO(n_steps=8, batch_size=4, n_epochs=3, hidden=[3], norm_obs=False)
+    algo = dataclasses.replace(algo, norm_reward=False).fit(envs.spec, 2, set())
+    model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
+    halves = jax.tree.map(
+        lambda x: np.moveaxis(x, 1, 0)[:, :, None], next(rollouts(algo, model, envs))
+    )
+    order, calls = algo.minibatches(np.random.default_rng(0), 1), []
+
+    def total(vector):
+        jax.debug.callback(lambda: calls.append(1))
+        return ACROSS.total(vector)
+
+    def update(batch, across):
+        return algo.update(algo.init(model, 1), batch, order, algo.final_rates(), across)
+
+    def on_both(across):
+        return jax.jit(jax.vmap(lambda batch: update(batch, across), axis_name="learner"))(halves)
+
+    shared, alone = on_both(Across(total, by_epoch=by_epoch)), on_both(ALONE)
+    jax.effects_barrier()
+    assert (len(calls), shared.gradient_steps.tolist()) == (exchanges, [6, 6])
+    for first, second in jax.tree.leaves((shared.state.model, shared.state.optimiser)):
+        np.testing.assert_array_equal(first, second)
+    assert not np.array_equal(*alone.state.model.networks.critic.head.weight)
+    assert not np.equal(*shared.metrics["value_loss"]), "each reports its own"
 
 
 def test_absorbing_two_workers_contributions_is_one_update_on_both_their_rollouts():

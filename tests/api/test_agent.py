@@ -165,3 +165,40 @@ def test_saving_overwrites_nothing_but_an_earlier_save_and_a_cut_file_is_refused
     file.write_bytes(file.read_bytes()[:-8])
     with pytest.raises(UsageError, match="not a whole saved agent"):
         Agent.load(tmp_path)
+
+
+def test_noise_for_one_call_stands_in_for_the_algorithms_own():
+    td3, dqn = Agent(TD3(**SMALL), ONE, Box(-10, 10, (1,))), Agent(DQN(**SMALL), ONE, Discrete(9))
+    assert td3.act([1], noise=0) == td3.act([1], deterministic=True)
+    assert np.std([td3.act([1], noise=0.01) for _ in range(400)]) == pytest.approx(0.1, rel=0.15)
+    assert {dqn.act([1], noise=0) for _ in range(50)} == {dqn.act([1], deterministic=True)}
+    assert {dqn.act([1], [1, 1] + [0] * 7, noise=1) for _ in range(50)} == {0, 1}
+    for call, says in {
+        lambda: dqn.act([1], [1] * 9, noise=2): "epsilon must be at most 1",
+        lambda: td3.act([1], noise="linear(1, 0)"): "must be a .*number",
+        lambda: td3.act([1], noise=1, deterministic=True): "no effect",
+        lambda: Agent(SAC(**SMALL), ONE, ONE).act([1], noise=1): "SAC .* takes no noise",
+        lambda: td3.learn(learning_rate=0): "above 0",
+        lambda: td3.learn(batch_size=0): "at least 1",
+        lambda: dqn.q_values([1], both=True): "one critic",
+    }.items():
+        with pytest.raises(UsageError, match=says):
+            call()
+
+
+def test_a_rate_and_a_batch_size_for_one_call_do_what_the_settings_would():
+    def values_after(algo, *calls):
+        agent = Agent(algo, ONE, ONE)
+        for step, own in enumerate([{}] * 16 + list(calls)):
+            agent.observe([step % 9], [1], step, [2], terminated=False)
+            agent.learn(**own)
+        return agent.q_values([3], [1], both=True), agent
+
+    usual, own = TD3(replay="per", **SMALL), {"learning_rate": 0.01, "batch_size": 5}
+    other = dataclasses.replace(usual, **own)
+    expected, agent = values_after(other, {}, {}, {})
+    assert np.array_equal(values_after(usual, own, own, own)[0], expected)
+    assert (expected.shape, expected.min()) == ((2,), agent.q_values([3], [1]))
+    assert expected[0] != expected[1]
+    back = {"learning_rate": usual.learning_rate, "batch_size": 8}
+    assert np.array_equal(values_after(usual, own, {})[0], values_after(other, {}, back)[0])

@@ -8,7 +8,7 @@ from scipy import stats
 import hotlap
 from hotlap import UsageError
 
-from helpers import TOYS, train
+from helpers import TOYS, rows, train
 from toy_envs import Counter, Guess, Masked, name_the_sign
 
 
@@ -83,3 +83,30 @@ def test_what_cannot_be_evaluated_is_refused(guess_run):
         hotlap.evaluate(guess_run, episodes=0)
     with pytest.raises(UsageError, match="Give random, or"):
         hotlap.evaluate(guess_run, baseline="randon")
+
+
+def test_an_episode_is_cut_after_so_many_equal_actions_in_a_row(out):
+    def player(observation):
+        return [0, 0, 1, 1, 0, 0, 0, 0, 0][int(observation[0])]
+
+    def scores(repeats):
+        return hotlap.evaluate(
+            player, Counter, env_args={"length": 9}, episodes=2, eval_max_repeats=repeats
+        )
+
+    assert (scores(3).lengths, scores(3).returns, scores(3).cut) == ([7, 7], [28, 28], [0, 1])
+    assert (scores(5).lengths, scores(5).cut) == ([9, 9], [])
+
+    # Episodes that are played together are cut one by one, and a run's own limit is inherited.
+    run = train("CartPole-v1", out, eval_max_repeats=3, eval_sample=True, eval_episodes=10, envs=10)
+    together = hotlap.evaluate(run, episodes=10)
+    assert together.mean == run.eval_mean < hotlap.evaluate(run, eval_max_repeats="none").mean
+    assert min(together.lengths) == 3 < max(together.lengths)
+    assert rows(run)[-1]["eval/cut"] > 5
+
+
+def test_training_may_have_a_time_limit_of_its_own(out):
+    options = {"env_args": {"length": 9}, "train_max_episode_steps": 2, "max_episode_steps": 5}
+    last = rows(train(Counter, out, **options))[-1]
+    assert (last["episode/length"], last["eval/length"]) == (2, 5)
+    assert hotlap.evaluate(out, episodes=1).lengths == [5]

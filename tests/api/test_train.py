@@ -15,7 +15,10 @@ import hotlap
 from hotlap import PPO, RunError, UsageError, presets
 from hotlap.api.code import ALGORITHMS
 from hotlap.api.plan import split_settings
+from hotlap.envs.episodes import Episode
 from hotlap.envs.resolving import resolve
+from hotlap.monitor.history import History
+from hotlap.monitor.runner import Progress
 
 from helpers import config_of, contents, learning_rows, rows, same_weights, train, weights
 from toy_envs import AnySpaces, Counter, Faulty, Guess, Lonely, make_counter
@@ -218,6 +221,16 @@ def test_evaluation_has_its_own_arguments_and_metrics_are_logged(out, capsys):
     assert (row["eval/return"], row["eval/count"], row["eval/second"]) == (1, 1, 0)
     assert run.eval_mean == hotlap.evaluate(out).mean == 1
     assert "No training episode had 'secnod'" in capsys.readouterr().err
+
+
+def test_the_last_hundred_returns_are_summed_up_in_each_row():
+    history = History()
+    assert not any("recent" in key for key in history.take_row())
+    scores = [99.0] * 7 + [1.0] * 75 + [5.0] * 25
+    history.add(Progress(episodes=[Episode(0, score, 1, {}) for score in scores]), (), 0)
+    history.take_row()
+    row = {k.removeprefix("recent/return_"): v for k, v in history.take_row().items() if "/" in k}
+    assert row == pytest.approx({"mean": 2, "median": 1, "std": 3**0.5, "min": 1, "max": 5})
 
 
 @pytest.mark.parametrize(("env", "limit"), [(Counter, 2), ("Pendulum-v1", 210)])

@@ -40,6 +40,7 @@ def test_help_and_presets_do_not_import_jax(words):
 def test_presets_are_listed_with_their_settings(hotlap):
     assert re.search(r"halfcheetah +ppo +500,000 +HalfCheetah-v5", hotlap("presets")[1])
     assert "gamma = " in hotlap("presets", "CartPole-v1")[1]
+    assert re.findall(r"(\w+) +[\d,]+ .*never run", hotlap("presets", "atari")[1]) == ["dqn"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -59,6 +59,9 @@ def test_a_setting_may_be_text(name, text, value):
         ("learning_rate", "linear(1, 0, fraction=2)", "fraction"),
         ("learning_rate", "linear(1, 0, steps=5)", "above 0"),
         ("learning_rate", "linear(1, 1, steps=0)", "at least one step"),
+        ("learning_rate", "exponential(1, 0, decay=0)", "at least one step"),
+        ("learning_rate", "linear(1, 0, decay=5)", "an exponential one with decay"),
+        ("learning_rate", "linear(1, 0, after=-5)", "at least 0"),
         ("hidden", [64, 0], "at least 1"),
         ("hidden", "[64, x]", "whole number"),
         ("norm_obs", "maybe", "true or false"),
@@ -81,10 +84,22 @@ def test_a_bad_value_is_refused_with_what_would_do(name, value, says):
         ("linear(1, 0.2, fraction=0.5)", 175, 0.2),
         ("linear(1, 0, steps=0.4k)", 200, 0.75),
         ("exponential(1, 0.01)", 150, 0.1),
+        ("exponential(0.9, 0.05, decay=200)", 300, 0.05 + 0.85 / 2.718281828),
+        ("exponential(1, 0, decay=1,000, after=1k)", 1099, 1),
+        ("exponential(1, 0, decay=1,000, after=1k)", 3100, 0.135335283),
+        ("linear(1, 0, after=20)", 140, 0.75),
+        ("linear(1, 0, 0.5, after=20)", 140, 0.5),
+        ("linear(1, 0, steps=10, after=20)", 119, 1),
+        ("linear(1, 0, steps=10,after=20)", 124, 0.6),
     ],
 )
 def test_a_schedule_follows_its_span(rate, step, value):
     assert schedules.parse(rate).at(step, (100, 200)) == pytest.approx(value)
+    assert schedules.parse(str(schedules.parse(rate))) == schedules.parse(rate)
+
+
+def test_a_rate_that_only_nears_zero_never_stalls():
+    assert PPO(learning_rate="exponential(1, 0, decay=9)").stalling() == []
 
 
 @pytest.mark.parametrize(

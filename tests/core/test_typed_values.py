@@ -77,7 +77,7 @@ def test_an_argument_as_json_or_python(value):
 def test_a_schedule_from_any_country(start, end, steps, country):
     numbers = [written(number, country, ".4f") for number in (start, end)]
     text = f"linear({numbers[0]}, {numbers[1]}, steps={written(steps, country)})"
-    meant = "linear", round(start, 4), round(end, 4), 1, steps
+    meant = schedules.Schedule("linear", round(start, 4), round(end, 4), 1, steps)
     assert read(schedules.parse, text) in (meant, REFUSED)
     assert read(schedules.parse, text) == meant or country[1] == ","
 

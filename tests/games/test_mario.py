@@ -9,7 +9,10 @@ import pytest
 
 import hotlap
 from hotlap import UsageError
+from hotlap.api import plan
+from hotlap.api.start import Origin
 from hotlap.games import MARIO_STAGES, mario
+from hotlap.runs.config import Config
 
 from helpers import config_of, opened, rows, same_weights, train, weights
 
@@ -171,6 +174,24 @@ def test_starts_vary_with_the_seed_and_filming_changes_nothing(make):
     assert np.array_equal(plain.step(JUMP_RIGHT)[0], filmed.step(JUMP_RIGHT)[0])
     assert [frame.shape for frame in filmed.render()] == [(224, 240, 3)] * 4
     assert "gym_super_mario_bros" not in sys.modules
+
+
+def test_sticky_actions_keep_the_last_frames_buttons_and_follow_the_seed(make):
+    def places(chance, seed=0):
+        (env := make(sticky_actions=chance)).reset(seed=seed)
+        return tuple(env.step(action)[4]["x"] for action in [RUN, RUN, NOOP] * 10)
+
+    assert set(places(1)) == {40}
+    assert places(0.5) == places(0.5)
+    assert len({places(0), places(0.5), places(0.5, seed=1)}) == 3
+
+
+def test_an_earlier_runs_controls_come_before_the_presets():
+    older = Origin.of(Path(__file__).parents[2] / "examples" / "mario-1-1").config
+    request = plan.Request("mario/1-2", "a3c", None)
+    new, begun = (plan.make_plan(Config(), request, origin).source.args for origin in (None, older))
+    assert (new["repeat"], begun["repeat"], begun["actions"]) == (8, 4, ["right"])
+    assert plan.make_plan(older, request._replace(algo="ppo")).source.args["sticky_actions"] == 0
 
 
 def test_a_long_random_start_never_ends_the_episode(make):

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from hotlap.replay.layout import Layout
 from hotlap.replay.memory import ReplayMemory, Shape
+from hotlap.replay.parcels import Receiver, Sender
 from hotlap.runs import stored
 
 from helpers import opened
@@ -102,3 +103,39 @@ def test_a_restored_replay_goes_on_as_the_saved_one_does():
             replay.add(step, np.zeros((2, 1), np.int32))
     samples = [replay.sample(np.random.default_rng(0), 1, 500) for replay in (first, second)]
     assert all(map(np.array_equal, samples[0].arrays, samples[1].arrays))
+
+
+def whole_keys(replay, layout):
+    storage = replay.storage
+    kept = layout.unpack(storage.take(storage.slots_of(storage.oldest, storage.added)))
+    numbers = np.stack([kept.reward, kept.discount], 1)
+    return transition_keys((kept.observation, (*kept.next_observation, numbers), kept.action))
+
+
+@pytest.mark.parametrize(("n_steps", "capacity"), [(1, 2000), (6, 2000), (3, 150), (1, 4)])
+def test_parcels_give_the_transitions_that_steps_do_however_late_they_come(n_steps, capacity):
+    actors = [opened("ALE/Breakout-v5", 2, limit=limit, args={"size": 36}) for limit in (90, 70)]
+    layout, rng = Layout(actors[0].spec), np.random.default_rng(0)
+    replay = ReplayMemory(Shape(layout, capacity, False, 4, n_steps), 0.5)
+    own = [ReplayMemory(Shape(layout, 2000, False, 2, n_steps), 0.5) for _ in actors]
+    senders = [Sender(layout, n_steps, 0.5, 2, 8) for _ in actors]
+    receivers, expected, sent = [Receiver(replay.storage) for _ in actors], [], 0
+    for turn, who in enumerate([0, 1] * 6 + [0] * 12 + [1, 0] * 6):
+        if turn == 30:  # It dies, and another numbers its frames from 0.
+            actors[who].reset([5, 6])
+            senders[who] = Sender(layout, n_steps, 0.5, 2, 8)
+            own[who] = ReplayMemory(Shape(layout, 2000, False, 2, n_steps), 0.5)
+        before = own[who].storage.added
+        for action in rng.integers(4, size=(8, 2, 1), dtype=np.int32):
+            step = actors[who].step(action[:, 0])
+            for taker in (own[who], senders[who]):
+                taker.add(step, action)
+        receivers[who].add(parcel := senders[who].take())
+        expected += whole_keys(own[who], layout)[before:]
+        sent += len(parcel.pictures[0].pixels)
+        assert len(replay.storage)
+        assert whole_keys(replay, layout) == expected[-len(replay.storage) :]
+    assert sent < (1.6 + n_steps / 8) * len(expected), "whole stacks would be 8 for each"
+    if capacity == 2000:
+        assert len(replay.storage) == len(expected)
+        assert replay.storage.save()["frames"][0]["added"] < 1.15 * 36 * 16

@@ -177,6 +177,11 @@ def test_a_failure_in_one_part_stops_the_others_and_is_reported(part, out, spy):
     [
         ("ppo", {"runner": "asl"}, "cannot train PPO. Use --runner sync or ray"),
         ("dqn", {"publish_every": 5}, "is for the asl runner"),
+        ("dqn", {"runner": "asl", "send_every": 5}, "is for DQN, TD3 and SAC on the ray runner"),
+        ("dqn", {"runner": "ray", "actor_device": "cpu"}, "is for the asl runner"),
+        ("a3c", {"runner": "ray", "exchange_every": "epoch"}, "is for PPO and PQN on the ray"),
+        ("ppo", {"runner": "ray", "device": "gpu"}, "PPO on the ray runner works on CPUs"),
+        ("dqn", {"runner": "ray", "device": "gpu"}, "finds no gpu"),
         ("dqn", {"runner": "asl", "actor_device": "gpu"}, "finds no gpu"),
         ("dqn", {"cnn": "small"}, "there is no image"),
         ("ppo", {"norm_images": True}, "no effect without images"),

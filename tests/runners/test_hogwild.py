@@ -32,6 +32,11 @@ def test_workers_share_the_weights_and_adams_state_and_each_is_logged(out):
     assert last["worker/0/steps"] // (4 * 16) + last["worker/1/steps"] // (5 * 16) == run.updates
     assert min(last["worker/0/steps"], last["worker/1/steps"]) > 0
     assert max(row["train/staleness"] for row in rows(out)) > 0
+    both = next(
+        row for row in rows(out) if {"worker/0/value_loss", "worker/1/value_loss"} <= {*row}
+    )
+    low, high = sorted(both[f"worker/{index}/value_loss"] for index in range(2))
+    assert low < both["train/value_loss"] < high
     # A count is lost only when two workers write at the same moment.
     assert 0.7 * run.updates < adams_count(run) <= run.updates + 2
 

@@ -1,13 +1,9 @@
 """The ray runner, on real Ray. Each Ray is in a process of its own, and on loopback."""
 
 import importlib.util
-import ipaddress
-import json
 import os
-import signal
 import subprocess
 import sys
-import tempfile
 import types
 from pathlib import Path
 
@@ -16,128 +12,13 @@ import psutil
 import pytest
 
 import hotlap
+from hotlap import testing
 from hotlap.runners.ray.janitor import MARK
 from hotlap.runs.folder import RunFolder
 
-from helpers import TOYS, command_line, has_ended, rows, run_script, wait_until, weights
-
-TWO_NODES = """
-import os, sys
-os.environ["RAY_TMPDIR"] = sys.argv[1]
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-sizes = {"num_cpus": 1, "object_store_memory": 100_000_000}
-cluster.add_node(include_dashboard=False, **sizes)
-cluster.add_node(**sizes)
-print("address", cluster.address, flush=True)
-sys.stdin.read()
-cluster.shutdown()
-"""
-
-# Two files, which only the laptop has. Each process notes every step that it takes.
-NOTES = """
-import os, pathlib, time
-
-def note(folder):
-    import ray
-    assert "runtime_resources" in __file__
-    with open(f"{folder}/{ray.get_runtime_context().get_node_id()}-{os.getpid()}", "a") as file:
-        file.write(".")
-    if len(os.listdir(folder)) < 3:
-        time.sleep(0.1)
-"""
-MINE = """
-import gymnasium as gym, numpy as np
-import notes
-
-class Mine(gym.Env):
-    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
-    def __init__(self, folder):
-        self.folder = folder
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(1, np.float32), {}
-    def step(self, action):
-        notes.note(self.folder)
-        return np.ones(1, np.float32), float(action), True, False, {}
-"""
+from helpers import TOYS, command_line, has_ended, listening, rows, run_script, wait_until, weights
 
 pytestmark = pytest.mark.usefixtures("ray_token")
-
-
-@pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp") as folder,
-        subprocess.Popen([sys.executable, "-c", TWO_NODES, folder], **pipes) as process,
-    ):
-        yield next(line.split()[1] for line in process.stdout if line.startswith("address"))
-
-
-@pytest.mark.parametrize(
-    "own", [["--algo=a3c", "--set=gradients_per_update=2"], ["--algo=ppo", "--set=n_epochs=1"]]
-)
-def test_on_two_nodes_a_killed_worker_is_replaced_and_every_step_counts_once(
-    own, cluster, tmp_path
-):
-    laptop, notes, out = tmp_path / "laptop", tmp_path / "notes", tmp_path / "run"
-    for folder in (laptop, notes):
-        folder.mkdir()
-    (laptop / "notes.py").write_text(NOTES)
-    (laptop / "mine.py").write_text(MINE)
-    words = "train", f"{laptop}/mine.py:Mine", f"--env-arg=folder={notes}", f"--address={cluster}"
-    sizes = "--envs=2", "--workers=2", "--steps=2400", "--set=n_steps=8", "--set=eval_episodes=0"
-    line = command_line(*words, *sizes, *own, f"--out={out}", "--json")
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
-
-        def under_way():
-            assert run.poll() is None, run.stderr.read()
-            return sum(file.stat().st_size > 20 for file in notes.iterdir()) == 2
-
-        try:
-            wait_until(under_way)
-            nodes, pids = zip(*(file.name.split("-") for file in notes.iterdir()), strict=True)
-            os.kill(int(pids[0]), signal.SIGKILL)
-            printed, said = run.communicate(timeout=240)
-        finally:
-            run.kill()
-    assert run.returncode == 0, said
-    assert len(set(nodes)) == 2
-    assert "died. Another takes its place" in said
-
-    steps, last = json.loads(printed)["steps"], rows(out)[-1]
-    taken = [file.stat().st_size for file in notes.iterdir()]
-    assert len(taken) == 3
-    # Only the rollout that the dead worker had begun is not counted.
-    assert 2400 <= steps <= sum(taken) <= steps + 8
-    assert steps == last["episodes"] == last["worker/0/steps"] + last["worker/1/steps"]
-    assert steps == weights(out)["normaliser.moments.0.samples"]
-    assert hotlap.load(out).probabilities([0])[1] > 0.8
-
-
-def test_seeds_are_spread_over_the_nodes_copied_back_and_resumed_there(cluster, tmp_path):
-    laptop, notes, out = tmp_path / "laptop", tmp_path / "notes", tmp_path / "run"
-    for folder in (laptop, notes):
-        folder.mkdir()
-    (laptop / "notes.py").write_text(NOTES.replace("0.1", "0"))
-    (laptop / "mine.py").write_text(MINE)
-    small = ["--set=hidden=8", "--set=learning_starts=16", "--set=eval_episodes=0", "--algo=dqn"]
-    first = "train", f"{laptop}/mine.py:Mine", f"--env-arg=folder={notes}", f"--out={out}", *small
-    for words in ([*first, "--seeds=2", "--steps=40"], ["resume", out, "--steps=80"]):
-        line = command_line(*words, f"--address={cluster}", "--json")
-        done = subprocess.run(line, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    assert [run["out"] for run in json.loads(done.stdout)["runs"]] == [
-        str(out / f"seed-{s}") for s in (0, 1)
-    ]
-    assert len({file.name.partition("-")[0] for file in notes.iterdir()}) == 2
-    assert sum(file.stat().st_size for file in notes.iterdir()) == 2 * 80
-    for folder in out.glob("seed-*"):
-        assert [row["step"] for row in rows(folder)] == [*range(1, 17), *range(20, 81, 4)]
-        assert RunFolder(folder).checkpoints.steps() == [72, 80]
-        assert RunFolder(folder).checkpoints.to_resume().step == 80
 
 
 def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
@@ -148,20 +29,15 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_after_a_signal(out):
             wait_until(lambda: max(RunFolder(out).checkpoints.steps(), default=0) > 0)
             master = psutil.Process(process.pid)
             family = master.children(recursive=True)
-            listening = [
-                ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
-                for member in [master, *family]
-                for socket in member.net_connections()
-                if socket.status == psutil.CONN_LISTEN
-            ]
+            addresses = listening([master, *family])
             (folder,) = {member.environ().get(MARK) for member in family} - {None}
             reporting = {member.environ().get("RAY_USAGE_STATS_ENABLED", "0") for member in family}
         finally:
             process.terminate()
         said = process.communicate()[1]
     assert process.returncode == 143, said
-    assert len(listening) > 3
-    assert all(address.is_loopback for address in listening)
+    assert len(addresses) > 3
+    assert all(address.is_loopback for address in addresses)
     assert reporting == {"0"}
     assert max(row["train/staleness"] for row in rows(out)) > 0
     wait_until(lambda: all(map(has_ended, family)), seconds=30)
@@ -220,6 +96,30 @@ def test_data_parallel_learning_takes_the_steps_that_sync_would_and_errors_come_
         for name, array in alone.items():
             np.testing.assert_allclose(shared[name], array, atol=1e-5, err_msg=name)
         assert rows(runs / "ray")[-1]["updates"] == 9
+
+
+def test_remote_actors_keep_the_pace_get_each_version_once_and_resume(tmp_path, monkeypatch):
+    body = """
+    puts = []
+    ray.put = lambda value, put=ray.put: puts.append(value[0].tobytes()) or put(value)
+    probe, options = testing.TimeLimit, dict(hidden=[16], batch_size=32, learning_rate=1e-2)
+    options |= dict(n_steps=3, replay="per", tau=0.2, gamma=0.9, learning_starts=200, train_freq=4)
+    options |= dict(envs=3, workers=2, steps=4000, eval_episodes=0, publish_every=100)
+    hotlap.train(probe, "td3", env_args=dict(continuous=True), runner="ray", out="run", **options)
+    assert 9 <= len(set(puts)) == len(puts) <= 10, len(puts)
+    print(hotlap.resume("run", steps=4400, workers=1, learning_rate=1e-4).updates)
+    try:
+        hotlap.resume("run", envs=4)
+    except hotlap.UsageError as error:
+        print(error)
+    """
+    printed, out = on_own_ray(body, tmp_path, monkeypatch)[0], tmp_path / "run"
+    assert printed.startswith(f"{(4400 - 200) // 4}\nenvs cannot change")
+    for row in rows(out):
+        # Two turns of all the actors may be owed, and then one more message comes.
+        assert 0 <= max(row["step"] - 200, 0) // 4 - row["updates"] <= (2 * 3 + 2) * 16 // 4 + 1
+    for seen, value in testing.TimeLimit.values.items():
+        assert hotlap.load(out, "last").value([seen]) == pytest.approx(value, rel=0.05)
 
 
 def test_the_missing_extra_is_named(monkeypatch, out):

@@ -1,33 +1,35 @@
 """Data parallelism: how one update is shared among learners that each hold a part of its batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
-
-from hotlap.nets.statistics import Moments, map_moments
 
 
 class Across(NamedTuple):
-    """`total` adds up a pytree over all the learners. A lone one has none, and nothing is done."""
+    """Each function is one exchange among all the learners. A lone one has none.
+
+    `total` adds up a vector, and `merge` makes one pytree of `Moments` of each learner's own.
+    With `by_epoch`, learners take their own gradient steps, and average their weights.
+    """
 
     total: Callable[[Any], Any] | None = None
+    merge: Callable[[Any], Any] | None = None
+    by_epoch: bool = False
 
     def mean(self, tree: Any, weight: Array) -> Any:
         """The mean over all samples, of which this learner's `tree` is the mean over `weight`."""
         if self.total is None:
             return tree
-        sums, weight = self.total((jax.tree.map(lambda x: x * weight, tree), weight))
-        return jax.tree.map(lambda x: x / jnp.maximum(weight, 1), sums)
+        flat, unravel = ravel_pytree(tree)
+        sums = self.total(jnp.append(flat, 1) * weight)
+        return unravel(sums[:-1] / jnp.maximum(sums[-1], 1))
 
     def pool(self, tree: Any) -> Any:
         """The moments of all the learners' samples, from a pytree of each one's own."""
-        if self.total is None:
-            return tree
-        return map_moments(functools.partial(Moments.pool, total=self.total), tree)
+        return tree if self.merge is None else self.merge(tree)
 
 
 ALONE = Across()

@@ -145,6 +145,10 @@ class Algorithm(Settings, abc.ABC):
         """For one of several learners, whose gradients are averaged at every step."""
         return self
 
+    def rates_of_actor(self, rates: Mapping[str, Any], rows: range, envs: int) -> Mapping[str, Any]:
+        """Those that `noise` takes, for an actor that has only these of the run's environments."""
+        return rates
+
     def refuse_unused(self, given: Set[str], name: str, when: str) -> None:
         if name in given and name in self.changed():
             raise UsageError(f"{name} has no effect {when}. Leave it out.")

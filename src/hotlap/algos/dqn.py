@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Set
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import numpy as np
@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Float
 from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
+from hotlap.algos.td_loss import SettingAndMethod, method_of
 from hotlap.core import limits
+from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -41,7 +43,7 @@ def double_q_target(
 class DQN(OffPolicy):
     """DQN, for one discrete choice. Any setting may also be given as text."""
 
-    name = "dqn"
+    name, exploration = "dqn", "epsilon"
 
     learning_rate: Rate = setting("linear(1e-3, 1e-5)", "Adam's step size.", positive=True)
     n_steps: int = setting(
@@ -73,9 +75,19 @@ class DQN(OffPolicy):
     double: bool = setting(True, "The online network picks the target's action.")
     dueling: bool = setting(False, "Learn a state's value and advantages.", shapes_policy=True)
     noisy: bool = setting(False, "Explore by learned noise in the dense layers.", fixed=True)
+    td_loss: Literal["huber", "mse"] = setting(  # type: ignore[assignment]
+        "huber", "The loss of a TD error: Huber's, or its square."
+    )
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if callable(cls.td_loss):
+            cls.td_loss = SettingAndMethod(cls.td_loss)
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         spec.actions.require_one_choice("DQN")
+        if self.replay == "lap" and self.td_loss == "mse":
+            raise UsageError("replay=lap needs td_loss=huber. Use that, or replay=per.")
         fitted = super().fit(spec, envs, given)
         vectorised = self.exploring_share is not None
         if not vectorised:
@@ -87,9 +99,9 @@ class DQN(OffPolicy):
         return dataclasses.replace(fitted, epsilon=0.0 if self.noisy else 0.01)
 
     def for_runner(self, runner: str, given: Set[str]) -> Self:
-        """On `asl` it explores as that paper does, unless it has been told how to."""
+        """On `asl` and `ray` it explores as that paper does, unless it has been told how to."""
         if (
-            runner != "asl"
+            runner == "sync"
             or self.noisy
             or {"epsilon", "exploring_share"} & (given | self.changed())
         ):
@@ -108,6 +120,12 @@ class DQN(OffPolicy):
         epsilons = np.full(envs, rates["epsilon"], float)
         epsilons[:explorers] = np.linspace(self.highest_epsilon, rates["epsilon"], explorers)
         return epsilons[:, None]
+
+    def rates_of_actor(self, rates: Mapping[str, Any], rows: range, envs: int) -> Mapping[str, Any]:
+        if "exploring_share" not in rates:
+            return rates
+        rest = {name: rate for name, rate in rates.items() if name != "exploring_share"}
+        return rest | {"epsilon": np.asarray(self.epsilons(rates, envs))[rows]}
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Perceptron:
         outputs = spec.actions.width + self.dueling
@@ -170,9 +188,11 @@ class DQN(OffPolicy):
             legal=steps.next_mask,
         )
 
+        td_loss = method_of(type(self))
+
         def loss(model: Perceptron) -> tuple[Array, Array]:
             q = value_of(self._q(model, steps.observation, noise[0]), steps.action)
-            return self.td_loss(target - q, batch.weight, huber=True), q
+            return td_loss(self, target - q, batch.weight, huber=self.td_loss == "huber"), q
 
         (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(state.model)
         return Gradients(grads, {"value_loss": value, "q": q.mean()}, target - q)
@@ -187,3 +207,6 @@ class DQN(OffPolicy):
     def _q(self, model: Perceptron, observation: Any, noise: Any = None) -> Array:
         outputs = model(observation, noise=noise)
         return values.dueling(outputs) if self.dueling else outputs
+
+
+DQN.td_loss = SettingAndMethod(OffPolicy.td_loss)  # type: ignore[assignment]

@@ -3,11 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Set
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from hotlap.algos.on_policy import LambdaReturns
+from hotlap.algos.across import ALONE, Across
+from hotlap.algos.algorithm import Metrics, Rates, State
+from hotlap.algos.on_policy import LambdaReturns, Loop
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
@@ -65,3 +71,25 @@ class Epochs(LambdaReturns):
             return order
         padding = (0, 0), (0, -count % size)
         return np.pad(rng.permuted(order, axis=1), padding, constant_values=-1).reshape(-1, size)
+
+    def _descend(
+        self, loop: Loop, samples: Any, minibatches: Array, rates: Rates, across: Across
+    ) -> tuple[Loop, tuple[Array, Metrics]]:
+        descend = super()._descend
+        if not across.by_epoch:
+            return descend(loop, samples, minibatches, rates, across)
+
+        def epoch(loop: Loop, minibatches: Array) -> Any:
+            (state, stopped), rows = descend(loop, samples, minibatches, rates, ALONE)
+            return (_averaged(state, across), stopped), rows
+
+        return jax.lax.scan(
+            epoch, loop, minibatches.reshape(self.n_epochs, -1, len(minibatches[0]))
+        )
+
+
+def _averaged(state: State, across: Across) -> State:
+    """With the mean of all the learners' weights and Adam's moments: local SGD (Stich, 2019)."""
+    own, counts = eqx.partition((state.model.networks, state.optimiser), eqx.is_inexact_array)
+    networks, optimiser = eqx.combine(across.mean(own, jnp.int32(1)), counts)
+    return state._replace(model=state.model._replace(networks=networks), optimiser=optimiser)

@@ -48,8 +48,10 @@ class Batch(NamedTuple):
 class OffPolicy(Algorithm):
     """Learns from replay. Each update is `prepare`, then some gradient steps."""
 
-    runners = "sync", "asl"
+    runners = "sync", "asl", "ray"
     run_defaults: ClassVar = {"envs": 1}
+    exploration: ClassVar[str | None] = None
+    """The rate that says how much it explores, if one does."""
 
     learning_rate: Rate = setting(3e-4, "Adam's step size.", positive=True)
     gamma: float = setting(0.99, "The discount.", minimum=0, maximum=1, fixed=True)

@@ -29,6 +29,8 @@ from hotlap.nets.statistics import Moments, Normaliser
 
 Series = Float[Array, "time env"]
 Flags = Bool[Array, "time env"]
+Loop = tuple[State, Any]
+"""The state, and whether the rollout's further gradient steps are dropped."""
 
 
 def minibatch(samples: Any, indices: Array) -> Any:
@@ -54,25 +56,34 @@ class OnPolicy(Algorithm):
         state, seen = self.measure(state, batch)
         state = self.begin(state, seen := across.pool(seen))
         samples, rollout_metrics = self.prepare(state, batch)
+        (state, stopped), (ran, rows) = self._descend(
+            (state, np.False_), samples, noise, rates, across
+        )
+        metrics = {name: row.sum() / ran.sum() for name, row in rows.items()} | rollout_metrics
+        return Updated(self.finish(state, seen), ran.sum() - stopped, metrics)
+
+    def _descend(
+        self, loop: Loop, samples: Any, minibatches: Array, rates: Rates, across: Across
+    ) -> tuple[Loop, tuple[Array, Metrics]]:
+        """A gradient step for each minibatch. Gives which ran, and this learner's own metrics."""
 
         @jax.jit  # So that one trace serves both the metrics' names and the loop.
-        def gradients(state: State, indices: Array) -> tuple[Any, Metrics]:
+        def gradients(state: State, indices: Array) -> tuple[Any, Metrics, Metrics]:
             chosen = self._minibatch(state, samples, indices)
-            return across.mean(self.gradients(state, chosen, rates)[:2], chosen.valid.sum())
+            grads, own, _ = self.gradients(state, chosen, rates)
+            grads, metrics = across.mean((grads, own), chosen.valid.sum())
+            return grads, metrics, own
 
         def step(state: State, indices: Array) -> tuple[State, Any, Metrics]:
-            grads, metrics = gradients(state, indices)
+            grads, metrics, own = gradients(state, indices)
             if (stop := self.should_stop(metrics)) is None:
-                return self.apply(state, grads, rates), np.False_, metrics
-            return (
-                jax.lax.cond(stop, lambda: state, lambda: self.apply(state, grads, rates)),
-                stop,
-                metrics,
-            )
+                return self.apply(state, grads, rates), np.False_, own
+            moved = jax.lax.cond(stop, lambda: state, lambda: self.apply(state, grads, rates))
+            return moved, stop, own
 
-        zeros = jax.tree.map(jnp.zeros_like, gradients.eval_shape(state, noise[0])[1])
+        zeros = jax.tree.map(jnp.zeros_like, gradients.eval_shape(loop[0], minibatches[0])[2])
 
-        def unless_stopped(loop: tuple[State, Any], indices: Array) -> Any:
+        def unless_stopped(loop: Loop, indices: Array) -> Any:
             state, stopped = loop
             if self.should_stop(zeros) is None:
                 state, stop, metrics = step(state, indices)
@@ -82,10 +93,7 @@ class OnPolicy(Algorithm):
                 )
             return (state, stop), (~stopped, metrics)
 
-        (state, stopped), (ran, rows) = jax.lax.scan(unless_stopped, (state, np.False_), noise)
-        metrics = {name: row.sum() / ran.sum() for name, row in rows.items()}
-        metrics |= across.mean(rollout_metrics, batch.valid.sum())
-        return Updated(self.finish(state, seen), ran.sum() - stopped, metrics)
+        return jax.lax.scan(unless_stopped, loop, minibatches)
 
     @property
     @abc.abstractmethod

@@ -35,7 +35,7 @@ class _Extra(NamedTuple):
 class TD3(TwinCritics):
     """TD3, for bounded continuous actions. Its noises are shares of each dimension's half-range."""
 
-    name = "td3"
+    name, exploration = "td3", "action_noise"
 
     policy_delay: int = setting(2, "Critic steps for each of the actor and the targets.", minimum=1)
     action_noise: Rate = setting(0.1, "The standard deviation of exploration.", minimum=0)

@@ -51,9 +51,14 @@ class TwinCritics(OffPolicy):
     ) -> np.ndarray:
         return rng.standard_normal((*batch, self._dimensions(model)), np.float32)
 
-    def q_values(self, model: Model, observation: Any, action: Any) -> Array:
+    def critic_values(
+        self, model: Model, observation: Any, action: Any
+    ) -> Float[Array, "batch critic"]:
         action = self.act(model, observation, None, None, None)[0] if action is None else action
-        return both(model.critics, observation, action).min(0)
+        return both(model.critics, observation, action).T
+
+    def q_values(self, model: Model, observation: Any, action: Any) -> Array:
+        return self.critic_values(model, observation, action).min(-1)
 
     def value(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
         return self.q_values(model, observation, None)

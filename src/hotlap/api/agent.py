@@ -1,5 +1,6 @@
 """`hotlap.Agent`."""
 
+import dataclasses
 from typing import Any, Self
 
 import gymnasium as gym
@@ -7,12 +8,14 @@ import jax
 import numpy as np
 
 from hotlap.algos.off_policy import OffPolicy
+from hotlap.algos.twin_critics import TwinCritics
 from hotlap.api import code
 from hotlap.compute import arrays, devices
-from hotlap.core import seeds, usercode
+from hotlap.core import machine, seeds, usercode
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.schedules import Schedules
+from hotlap.core.settings import declared
 from hotlap.envs.actions import Actions
 from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
@@ -67,12 +70,24 @@ class Agent:
         """How many steps have been observed."""
         return self._buffer.steps
 
-    def act(self, observation: Any, mask: Any = None, deterministic: bool = False) -> Any:
-        """An action that explores, as in training, or else the best."""
+    def act(
+        self,
+        observation: Any,
+        mask: Any = None,
+        deterministic: bool = False,
+        *,
+        noise: float | None = None,
+    ) -> Any:
+        """An action that explores, as in training, or else the best.
+
+        `noise` is DQN's `epsilon` or TD3's `action_noise` for this call, also in the warm-up.
+        """
         batch, legal = self._observation(observation), self._mask(mask, observation, "mask")
         self._uses_masks |= mask is not None
         actions = self._spec.actions
-        if self._buffer.warming_up and not deterministic:
+        if noise is not None:
+            action = self._actor.act(batch, legal, self._exploring(noise, deterministic))
+        elif self._buffer.warming_up and not deterministic:
             action = actions.random(self._actor.rng, 1, legal)
         else:
             rates = None if deterministic else self._schedules.at(self.steps)
@@ -105,25 +120,44 @@ class Agent:
         step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
         self._buffer.add([Taken(step, chosen)])
 
-    def learn(self) -> dict[str, float]:
-        """Take the gradient steps that are due. Returns their metrics: none if none was due."""
-        if self._stalling and self.steps > self._run.steps:
+    def learn(
+        self, *, learning_rate: float | None = None, batch_size: int | None = None
+    ) -> dict[str, float]:
+        """Take the gradient steps that are due. Returns their metrics: none if none was due.
+
+        The arguments stand in for the settings of their names, in this call alone.
+        """
+        own = {} if learning_rate is None else self._rate("learning_rate", learning_rate)
+        size = self._algo.batch_size
+        if batch_size is not None:
+            size = declared(type(self._algo))["batch_size"].read(batch_size)
+        if self.steps > self._run.steps and (stalled := set(self._stalling) - own.keys()):
             raise UsageError(
-                f"{self._stalling[0]} has fallen to zero, so nothing is learned after step "
+                f"{min(stalled)} has fallen to zero, so nothing is learned after step "
                 f"{self._run.steps:,}. Give the Agent more steps=, or a rate that ends above zero."
             )
         metrics = {}
         while self._buffer.is_due:
+            if size != self._buffer.batch_size:
+                self._resize_batches(size)
             try:
-                metrics = self._learner.learn(self._schedules.at(self.steps))
+                metrics = self._learner.learn(self._schedules.at(self.steps) | own)
             finally:
                 self._actor.use(self._learner.weights)
         return metrics
 
-    def q_values(self, observation: Any, action: Any = None) -> np.ndarray | float:
-        """The value of `action`. With none: of every discrete action, or of the policy's own."""
+    def q_values(
+        self, observation: Any, action: Any = None, *, both: bool = False
+    ) -> np.ndarray | float:
+        """The value of `action`. With none: of every discrete action, or of the policy's own.
+
+        For TD3 and SAC that is the lower of two critics' values, or with `both`, the pair.
+        """
+        if both and not isinstance(self._algo, TwinCritics):
+            raise UsageError(f"{type(self._algo).__name__} has one critic. Leave out both=True.")
         chosen = None if action is None else self._spec.actions.encode(action)
-        q = self._actor.ask("q_values", self._observation(observation), chosen)[0]
+        method = "critic_values" if both else "q_values"
+        q = self._actor.ask(method, self._observation(observation), chosen)[0]
         return q if q.ndim else float(q)
 
     def save(self, path: PathLike) -> None:
@@ -210,6 +244,25 @@ class Agent:
         self._schedules = Schedules(algo.rates(), dict.fromkeys(algo.rates(), (0, run.steps)))
         self._stalling, self._uses_masks, self._expected = algo.stalling(), False, ()
         self._mask_key: str | None = None
+
+    def _rate(self, name: str, value: Any) -> dict[str, float]:
+        return {name: declared(type(self._algo))[name]._replace(kind=float).read(value)}
+
+    def _exploring(self, noise: Any, deterministic: bool) -> dict[str, float]:
+        if deterministic:
+            raise UsageError("noise has no effect with deterministic=True. Leave one out.")
+        if (name := self._algo.exploration) is None:
+            raise UsageError(
+                f"{type(self._algo).__name__} has no setting for how much it explores, so it "
+                "takes no noise=. Leave it out, or use deterministic=True."
+            )
+        return self._algo.final_rates() | self._rate(name, noise)
+
+    def _resize_batches(self, size: int) -> None:
+        needed = 3 * self._buffer.size * size * (self._spec.observation_bytes + 8)
+        machine.require_memory(needed, f"A batch of {size:,}", {"batch_size": size})
+        self._buffer.batch_size = size
+        self._learner.compile(dataclasses.replace(self._algo, batch_size=size))
 
     def _observation(self, observation: Any) -> Observation:
         batch = self._spec.observations.stack([observation])

@@ -71,6 +71,9 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
         _require_room(
             data.batch_size * data.steps_together(run.envs), spec.observation_bytes, sizes
         )
+        if run.is_distributed:
+            sizes = {"send_every": run.send_every, "envs": run.envs}
+            _require_room(run.send_every * run.envs // int(run.workers), _step_bytes(spec), sizes)
         turn = {"train_freq": data.train_freq}
         _require_room(max(data.train_freq, run.envs), _step_bytes(spec), turn | {"envs": run.envs})
     else:

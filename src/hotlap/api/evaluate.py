@@ -16,7 +16,7 @@ from hotlap.envs.base import Envs
 from hotlap.envs.copies import TooManyCopies
 from hotlap.envs.episodes import Metric, parse_metrics
 from hotlap.envs.source import EnvLike
-from hotlap.policy.episodes import FunctionPlayer, Player, PolicyPlayer, RandomPlayer, play
+from hotlap.policy.episodes import Cuts, FunctionPlayer, Player, PolicyPlayer, RandomPlayer, play
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs import config as configs
@@ -37,6 +37,7 @@ class EvalSettings(Settings):
     workers: int = setting(0, "Processes that step them.", minimum=0)
     max_episode_steps: int | None = setting(None, "The environment's time limit.", minimum=1)
     eval_max_steps: int | None = setting(None, "The cap on an episode.", minimum=1)
+    eval_max_repeats: int | None = setting(None, "The cap on equal actions in a row.", minimum=2)
 
 
 class EvalSetup:
@@ -77,7 +78,7 @@ class EvalSetup:
         if given.get("sample") and not isinstance(self.subject, Policy):
             raise UsageError("sample is for a trained policy. Leave it out.")
 
-        inherited = ("envs", "workers", "max_episode_steps", "eval_max_steps")
+        inherited = ("envs", "workers", "max_episode_steps", "eval_max_steps", "eval_max_repeats")
         chosen = {name: file.settings[name] for name in inherited if name in file.settings}
         if file.settings.get("runner") in DISTRIBUTED or source.backend == "envpool":
             chosen.pop("workers", None)
@@ -93,6 +94,10 @@ class EvalSetup:
     @property
     def metrics(self) -> tuple[Metric, ...]:
         return parse_metrics(self.settings.metrics)
+
+    @property
+    def cuts(self) -> Cuts:
+        return Cuts(self.settings.eval_max_steps, self.settings.eval_max_repeats)
 
     def seeds(self, skip: int = 0) -> list[int]:
         return seeds.env_seeds(self.settings.seed, "test", self.settings.episodes, skip)
@@ -131,6 +136,7 @@ def evaluate(
     metrics: str | Sequence[str] | None = None,
     max_episode_steps: int | str | None = None,
     eval_max_steps: int | str | None = None,
+    eval_max_repeats: int | str | None = None,
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
@@ -142,10 +148,12 @@ def evaluate(
     its own environment and evaluation settings, `sample` among them. `baseline` plays the same
     episodes: a policy, a function, "random" or "FILE.py:function". An episode is cut at
     `eval_max_steps`: by default the environment's time limit, or 10,000 steps if it has none.
+    It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
     `device` is where a run folder's policy is put.
     """
     given = {"episodes": episodes, "seed": seed, "sample": sample, "metrics": metrics}
     given |= {"max_episode_steps": max_episode_steps, "eval_max_steps": eval_max_steps}
+    given |= {"eval_max_repeats": eval_max_repeats}
     setup = EvalSetup(policy, env, env_args, checkpoint, algo, network, device, **given)
     rival = None if baseline is None else setup.player(baseline)
     scores = _score(setup, setup.subject, setup.player(setup.subject))
@@ -159,8 +167,13 @@ def _score(setup: EvalSetup, who: Any, player: Player) -> Scores:
     # A function may keep a memory of its own, so it sees one episode at a time.
     size = 1 if isinstance(player, FunctionPlayer) else min(settings.episodes, settings.envs)
     with setup.open(who, size) as envs:
-        scores = play(player, envs, setup.seeds(), setup.metrics, settings.eval_max_steps)
-    if scores.cut:
+        scores = play(player, envs, setup.seeds(), setup.metrics, setup.cuts)
+    if scores.cut and settings.eval_max_repeats:
+        terminal.say(
+            f"{len(scores.cut)} of {settings.episodes} episodes were cut short, after "
+            f"{settings.eval_max_repeats:,} equal actions in a row or at the cap on steps."
+        )
+    elif scores.cut:
         terminal.say(
             f"{len(scores.cut)} of {settings.episodes} episodes had not ended after "
             f"{max(scores.lengths):,} steps, and were cut there."

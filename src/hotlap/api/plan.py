@@ -23,7 +23,7 @@ from hotlap.runs.config import Config, Record, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
 _DURING_TRAINING = ("best_by", "stop_at", "keep_first", "record_best")
-_EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", *_DURING_TRAINING)
+_EVALUATION = ("eval_every", "eval_sample", "eval_max_steps", "eval_max_repeats", *_DURING_TRAINING)
 _SIZES = {"envs", "buffer_size"}
 """Once a run has recorded these, they are obeyed, wherever they came from."""
 _TERMS = ("eval_episodes", "eval_sample", "eval_max_steps", "max_episode_steps", "best_by")
@@ -74,7 +74,8 @@ class Plan:
 
     @property
     def eval_source(self) -> Source:
-        return self.source.with_args({**self.source.args, **self.eval_env_args})
+        source = self.source.with_args({**self.source.args, **self.eval_env_args})
+        return dataclasses.replace(source, max_episode_steps=self.run.max_episode_steps)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -84,7 +85,9 @@ class Plan:
     def evaluation_terms(self) -> str:
         """Two scores can be compared if they were earned on the same terms."""
         source, settings = self.eval_source, self.settings
-        terms = source.name, stored_arguments(source.args), [settings[name] for name in _TERMS]
+        # Stored runs hold this digest, so a newer term is in it only where it is used.
+        used = [*_TERMS, *["eval_max_repeats"] * bool(self.run.eval_max_repeats)]
+        terms = source.name, stored_arguments(source.args), [settings[name] for name in used]
         return hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()[:16]
 
     def fitted(self, algo: Algorithm, run: RunSettings) -> "Plan":
@@ -146,12 +149,14 @@ def make_plan(file: Config, request: Request, origin: Config | None = None) -> P
     source = source.on_backend(run.backend)
     file = for_source(file, source)
     tuned_args = tuned.env_args(cls.name) if tuned else {}
+    tuned_args = tuning.arguments_giving_way(tuned_args, source, origin)
     recorded, registered = {**tuned_args, **file.env_args}, source.registered_args
     source = source.with_args(arguments(recorded, env_args, "--env-arg", registered))
     beneath = {**registered, **source.args}
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg", beneath)
+    time_limit = run.train_max_episode_steps or run.max_episode_steps
     return Plan(
-        source=dataclasses.replace(source, max_episode_steps=run.max_episode_steps),
+        source=dataclasses.replace(source, max_episode_steps=time_limit),
         eval_env_args=eval_args,
         algo=algorithm,
         network=code.network_of(network, file.network),

@@ -38,6 +38,7 @@ def play(
     sample: bool | None = None,
     env_args: Mapping[str, Any] | None = None,
     eval_max_steps: int | str | None = None,
+    eval_max_repeats: int | str | None = None,
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
@@ -65,6 +66,7 @@ def play(
     if follow and (checkpoint is not None or not is_run):
         raise UsageError("--follow plays the newest checkpoint of a run folder, and no other.")
     given = {"episodes": episodes, "seed": seed, "sample": sample, "eval_max_steps": eval_max_steps}
+    given |= {"eval_max_repeats": eval_max_repeats}
 
     def setup_of(who: Any, which: str | int | None) -> EvalSetup:
         return EvalSetup(who, env, env_args, which, algo, network, device, **given)
@@ -73,10 +75,10 @@ def play(
     scores = None
     with _screen(video, show_observation) as screen, contextlib.suppress(Closed):
         for turn, setup in enumerate(setups):
-            seeds, cap = setup.seeds(turn * setup.settings.episodes), setup.settings.eval_max_steps
+            seeds = setup.seeds(turn * setup.settings.episodes)
             with setup.open(setup.subject, 1, renders=True) as envs:
                 player = setup.player(setup.subject)
-                scores = playing.play(player, envs, seeds, setup.metrics, cap, screen.watch)
+                scores = playing.play(player, envs, seeds, setup.metrics, setup.cuts, screen.watch)
             if follow:
                 terminal.say(f"  {terminal.numbers(scores.means())}")
     return scores

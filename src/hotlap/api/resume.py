@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hotlap.algos.algorithm import Replay
 from hotlap.api import code, curriculum
 from hotlap.api.entry import public
 from hotlap.api.plan import Plan, Request, plan_to_resume, split_settings
@@ -136,9 +137,10 @@ def _starting_point(folder: RunFolder) -> Checkpoint | None:
 
 def _refuse_fixed(plan: Plan, before: Mapping[str, Any]) -> None:
     about = declared(RunSettings) | declared(type(plan.algo))
+    from_replay = isinstance(plan.algo.data(), Replay)
     for name, value in plan.settings.items():
-        # Where episodes always start anew, nothing that is saved depends on how many there are.
-        free = name == "envs" and plan.run.is_distributed
+        # Where episodes always start anew, only a replay depends on how many there are.
+        free = name == "envs" and plan.run.is_distributed and not from_replay
         if about[name].fixed and value != before[name] and not free:
             raise UsageError(
                 f"{name} cannot change from {before[name]} on resume: the saved state depends on "

@@ -8,6 +8,8 @@ from hotlap.algos.algorithm import Algorithm
 from hotlap.api import code
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
+from hotlap.envs import registry
+from hotlap.envs.source import Source
 from hotlap.presets import Preset
 from hotlap.runs import upgrade
 from hotlap.runs.config import Config
@@ -71,3 +73,14 @@ def giving_way(
         for name, value in tuned.items()
         if not (has_network and name in _READS_IMAGES)
     }
+
+
+def arguments_giving_way(
+    tuned: Mapping[str, Any], source: Source, origin: Config | None
+) -> dict[str, Any]:
+    """So do its choices of a game's actions and pictures, to those of an earlier run."""
+    about = declared(source.arguments) if source.arguments else {}
+    same_kind = origin and registry.family_of(origin.env or "") == registry.family_of(source.name)
+    theirs = origin.env_args if origin and same_kind else {}
+    fixed = {name for name in about.keys() & theirs.keys() if about[name].fixed}
+    return {name: theirs[name] if name in fixed else value for name, value in tuned.items()}

@@ -23,6 +23,7 @@ def command(
     ] = None,
     metrics: options.Metric = None,
     eval_max_steps: options.MaxSteps = None,
+    eval_max_repeats: options.MaxRepeats = None,
     env: options.Env = None,
     env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,

@@ -45,6 +45,9 @@ Sample = Annotated[
     bool | None, flag("--sample/--no-sample", "Sample the actions; by default as the run did.")
 ]
 MaxSteps = Annotated[Text, text("--eval-max-steps", "N", "Cut episodes here.")]
+MaxRepeats = Annotated[
+    Text, text("--eval-max-repeats", "N", "Cut an episode after this many equal actions in a row.")
+]
 Device = Annotated[str, text("--device", "cpu|gpu|auto", "Where the policy runs: cpu.")]
 Jobs = Annotated[Text, text("--jobs", "N", "Seeds at once; by default, all that fit.")]
 Quiet = Annotated[bool, flag("--quiet", "Show no progress.")]

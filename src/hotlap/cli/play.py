@@ -25,6 +25,7 @@ def command(
     checkpoint: options.Checkpoint = None,
     sample: options.Sample = None,
     eval_max_steps: options.MaxSteps = None,
+    eval_max_repeats: options.MaxRepeats = None,
     env: options.Env = None,
     env_args: options.EnvArg = None,
     algo: options.OwnAlgo = None,
@@ -34,7 +35,7 @@ def command(
     """Watch a policy in a window, or film it."""
     scores = hotlap.play(run, **options.keywords(locals(), "run"))
     if scores and not follow:
-        cut = f" ({len(scores.cut)} cut at the cap)" if scores.cut else ""
+        cut = f" ({len(scores.cut)} cut short)" if scores.cut else ""
         terminal.say(f"Played {len(scores.returns)}{cut}: {terminal.numbers(scores.means())}")
     if video:
         terminal.say(f"The video is {video}.")

@@ -1,20 +1,22 @@
 """Settings that change over a run, written as `linear(1e-3, 0)`."""
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from hotlap.core import numerals
 
-_NUMBER = r"\s*+([^,()=]++)"
+_NUMBER, _COUNT = r"\s*+([^,()=]++)", r"((?:[^,()=]|,(?!\s*+after))++)"
 _CALL = re.compile(
     rf"(linear|exponential)\s*\({_NUMBER},{_NUMBER}"
-    rf"(?:,(?:\s*+fraction\s*=)?{_NUMBER}|,\s*+steps\s*=([^()=]++))?\)"
+    rf"(?:,(?:\s*+fraction\s*=)?{_NUMBER}|,\s*+(steps|decay)\s*={_COUNT})?"
+    rf"(?:,\s*+after\s*={_COUNT})?\)"
 )
 _USAGE = (
-    "a number, or a schedule such as linear(1e-3, 0), linear(1, 0.05, fraction=0.1) "
-    "or exponential(1e-3, 1e-5)"
+    "a number, or a schedule such as linear(1e-3, 0), linear(1, 0.05, fraction=0.1), "
+    "exponential(1e-3, 1e-5) or exponential(1, 0.05, decay=10k, after=1k)"
 )
 
 Span = tuple[int, int]
@@ -22,20 +24,31 @@ Span = tuple[int, int]
 
 
 class Schedule(NamedTuple):
-    """Moves from `start` to `end` over `steps`, or else a `fraction` of its span. Then it stays."""
+    """Moves from `start` to `end` over `steps`, or else a `fraction` of its span. Then it stays.
+
+    With `decay` it only nears `end`, by a factor of e in that many steps. It begins `after` steps.
+    """
 
     curve: str
     start: float
     end: float
     fraction: float = 1.0
     steps: int | None = None
+    decay: int | None = None
+    after: int = 0
 
     @property
     def lasts_its_span(self) -> bool:
         return self.fraction == 1 and self.steps is None
 
+    @property
+    def reaches_zero(self) -> bool:
+        return self.end == 0 and not self.decay
+
     def at(self, step: int, span: Span) -> float:
-        first, last = span
+        first, last = span[0] + self.after, span[1]
+        if self.decay:
+            return self.end + (self.start - self.end) * math.exp(min(first - step, 0) / self.decay)
         length = self.steps or self.fraction * max(last - first, 1)
         progress = min(max((step - first) / length, 0.0), 1.0)
         if self.curve == "exponential":
@@ -43,8 +56,9 @@ class Schedule(NamedTuple):
         return self.start + (self.end - self.start) * progress
 
     def __str__(self) -> str:
-        length = f", steps={self.steps}" if self.steps else f", fraction={self.fraction}"
-        return f"{self.curve}({self.start}, {self.end}{'' if self.lasts_its_span else length})"
+        own = {name: getattr(self, name) for name in self._field_defaults}
+        named = [f", {k}={v}" for k, v in own.items() if v != self._field_defaults[k]]
+        return f"{self.curve}({self.start}, {self.end}{''.join(named)})"
 
 
 @functools.lru_cache(256)
@@ -58,15 +72,20 @@ def parse(rate: float | str) -> Schedule:
         raise ValueError(_USAGE)
     try:
         start, end, fraction = map(numerals.real, (match[2], match[3], match[4] or 1))
-        steps = numerals.whole(match[5]) if match[5] else None
+        length = {match[5]: numerals.whole(match[6])} if match[5] else {}
+        after = numerals.whole(match[7] or 0)
     except ValueError as wanted:
         raise ValueError(f"a schedule in which each number is {wanted}") from None
-    if steps is not None and steps < 1:
+    if min(length.values(), default=1) < 1:
         raise ValueError("a schedule of at least one step")
-    schedule = Schedule(match[1], start, end, fraction, steps)
+    if after < 0:
+        raise ValueError("a schedule whose after is at least 0")
+    schedule = Schedule(match[1], start, end, fraction, **length, after=after)
     if not 0 < schedule.fraction <= 1:
         raise ValueError("a schedule whose fraction is above 0 and at most 1")
-    if schedule.curve == "exponential" and min(start, end) < 1e-45:
+    if schedule.decay and schedule.curve == "linear":
+        raise ValueError("a linear schedule with steps, or an exponential one with decay")
+    if schedule.curve == "exponential" and not schedule.decay and min(start, end) < 1e-45:
         raise ValueError("an exponential schedule between two positive numbers")
     if max(abs(start), abs(end)) > 3e38:
         raise ValueError("a schedule of numbers that float32 can hold")

@@ -124,7 +124,7 @@ class Settings:
     def stalling(self) -> list[str]:
         """The schedules after whose end nothing would be learned."""
         about, rates = declared(type(self)), self.rates()
-        return [n for n in rates if about[n].positive and schedules.parse(rates[n]).end == 0]
+        return [n for n in rates if about[n].positive and schedules.parse(rates[n]).reaches_zero]
 
     def changed(self) -> set[str]:
         """The names of the settings that differ from their defaults."""

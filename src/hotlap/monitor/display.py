@@ -3,10 +3,8 @@
 import datetime
 import math
 import time
-from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -14,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hotlap.core import terminal
+from hotlap.monitor.history import History
 
 _SECONDS_BETWEEN_FRAMES = 0.2
 _SECONDS_BETWEEN_LINES = 10
@@ -43,25 +42,23 @@ class Display:
         if not self._quiet:
             terminal.say(text)
 
-    def show(self, step: int, rate: float, returns: Sequence[float], last: bool = False) -> None:
-        now = time.monotonic()
+    def show(self, history: History, rate: float, last: bool = False) -> None:
+        now, step = time.monotonic(), history.step
         if self._quiet or (now - self._shown_at < self._pause and not last):
             return
         self._shown_at = now
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / rate)) if rate else "?"
         pace = f"{step:,}/{self._total:,} steps  {rate:,.0f} steps/s  {left} left"
         if self._live is None:
-            terminal.say(f"{pace}  {_describe(returns)}")
+            terminal.say(f"{pace}  {_describe(history)}")
             return
         line = Table.grid(padding=(0, 2))
         line.add_row(ProgressBar(self._total, step, width=24), Text(pace))
-        self._live.update(Group(line, Text(_describe(returns))), refresh=True)
+        self._live.update(Group(line, Text(_describe(history))), refresh=True)
 
 
-def _describe(returns: Sequence[float]) -> str:
-    if not returns:
+def _describe(history: History) -> str:
+    if not (recent := history.recent()):
         return "no episode has ended yet"
-    mean, median, spread = (
-        terminal.number(float(f(returns))) for f in (np.mean, np.median, np.std)
-    )
-    return f"last {len(returns)} returns: mean {mean}, median {median}, sd {spread}"
+    mean, median, spread = (terminal.number(recent[name]) for name in ("mean", "median", "std"))
+    return f"last {len(history.recent_returns)} returns: mean {mean}, median {median}, sd {spread}"

@@ -9,7 +9,7 @@ from hotlap.core import seeds
 from hotlap.envs.base import Envs
 from hotlap.envs.spec import Spec
 from hotlap.media.video import open_video
-from hotlap.policy.episodes import PolicyPlayer, play
+from hotlap.policy.episodes import Cuts, PolicyPlayer, play
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs.settings import RunSettings
@@ -28,6 +28,7 @@ class Evaluator:
     ) -> None:
         self._algo, self._spec, self._settings = algo, spec, settings
         self._envs, self._stage = envs, stage
+        self._cuts = Cuts(settings.eval_max_steps, settings.eval_max_repeats)
 
     def for_selection(self, model: Any) -> Scores:
         """On the episodes that choose the best checkpoint: the same ones each time."""
@@ -45,7 +46,7 @@ class Evaluator:
         player = self._player(model, settings.seed)
         first = seeds.env_seeds(settings.seed, "select", 1)
         with open_video(stem.with_suffix(f".{settings.record_best}")) as video:
-            play(player, self._stage, first, (), settings.eval_max_steps, video.watch)
+            play(player, self._stage, first, (), self._cuts, video.watch)
 
     def _score(self, model: Any, seed: int, purpose: seeds.Purpose) -> Scores:
         settings = self._settings
@@ -54,7 +55,7 @@ class Evaluator:
             self._envs(),
             seeds.env_seeds(seed, purpose, settings.eval_episodes),
             settings.episode_metrics,
-            settings.eval_max_steps,
+            self._cuts,
         )
 
     def _player(self, model: Any, seed: int) -> PolicyPlayer:

@@ -6,6 +6,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from hotlap.envs.episodes import Metric
 from hotlap.monitor.runner import Progress
 
@@ -33,12 +35,12 @@ class History:
         self.updates += progress.updates
         self.episodes += len(episodes)
         self.seconds += seconds
-        for worker, steps in progress.by_worker:
+        for worker, own in progress.by_worker:
             name = f"worker/{worker}/steps"
-            self.latest[name] = self.latest.get(name, 0) + steps
+            self.latest[name] = self.latest.get(name, 0) + own.steps
+            self._sum_rows(f"worker/{worker}", own.metrics, ending="loss")
         self.latest |= progress.latest
-        for name in {name: None for row in progress.metrics for name in row}:
-            self._sum(f"train/{name}", [row[name] for row in progress.metrics if name in row])
+        self._sum_rows("train", progress.metrics)
         if not episodes:
             return
         returns = [episode.score for episode in episodes]
@@ -54,7 +56,19 @@ class History:
         """The counts so far, and the mean of everything since the last row."""
         means = {name: total / count for name, (total, count) in self.sums.items()}
         self.sums = {}
-        return {"updates": self.updates, "episodes": self.episodes, **self.latest, **means}
+        counts = {"updates": self.updates, "episodes": self.episodes}
+        recent = {f"recent/return_{name}": value for name, value in self.recent().items()}
+        return counts | self.latest | means | recent
+
+    def recent(self) -> dict[str, float]:
+        """Statistics of the latest returns: none before the first."""
+        returns = np.array(self.recent_returns)
+        names = ("mean", "median", "std", "min", "max") if len(returns) else ()
+        return {name: float(getattr(np, name)(returns)) for name in names}
+
+    def _sum_rows(self, prefix: str, rows: Sequence[dict[str, float]], ending: str = "") -> None:
+        for name in {name: None for row in rows for name in row if name.endswith(ending)}:
+            self._sum(f"{prefix}/{name}", [row[name] for row in rows if name in row])
 
     def _sum(self, name: str, values: Sequence[float]) -> None:
         if known := [value for value in values if not math.isnan(value)]:

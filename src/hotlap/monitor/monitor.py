@@ -143,8 +143,7 @@ class Monitor:
         self._do_periodic_tasks(before)
         if 0 < self._settings.checkpoint_seconds < now - self._last_save:
             self._save()
-        rate = self.steps_per_second
-        self._display.show(history.step, rate, history.recent_returns, last=self.finished)
+        self._display.show(history, self.steps_per_second, last=self.finished)
 
     def _do_periodic_tasks(self, before: int) -> None:
         """Log, evaluate and save, if the last advance crossed a multiple of their intervals."""
@@ -182,7 +181,7 @@ class Monitor:
         start = time.perf_counter()
         scores = self._evaluator.for_selection(self._runner.model)
         means, step, selection = scores.means(), self.history.step, self._selection
-        cut = f" ({len(scores.cut)} episodes cut at the cap)" if scores.cut else ""
+        cut = f" ({len(scores.cut)} episodes cut short)" if scores.cut else ""
         self._display.note(f"Evaluation at step {step:,}: {terminal.numbers(means)}{cut}")
         if selection.consider(step, means):
             self._folder.require_in_place()

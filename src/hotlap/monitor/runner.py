@@ -20,7 +20,7 @@ class Progress:
     """What has happened since the last one.
 
     `metrics` has a row for each update, and is logged as means; `latest` is logged as it stands.
-    `by_worker` shares the steps among their takers.
+    `by_worker` says whose the steps and the rows of `metrics` are.
     """
 
     steps: int = 0
@@ -28,7 +28,7 @@ class Progress:
     episodes: list[Episode] = dataclasses.field(default_factory=list)
     metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
-    by_worker: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    by_worker: list[tuple[int, "Progress"]] = dataclasses.field(default_factory=list)
     warming_up: bool = False
 
     def include(self, worker: int, own: "Progress") -> None:
@@ -36,7 +36,7 @@ class Progress:
         self.updates += own.updates
         self.episodes += own.episodes
         self.metrics += own.metrics
-        self.by_worker.append((worker, own.steps))
+        self.by_worker.append((worker, Progress(own.steps, metrics=own.metrics)))
 
 
 class Runner(abc.ABC):

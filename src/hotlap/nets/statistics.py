@@ -61,16 +61,6 @@ class Moments(NamedTuple):
         deviation = _norm(own * self.deviation, new * other.deviation, own * new * shift)
         return Moments(self.mean + share * shift, deviation, self.samples + other.samples)
 
-    def pool(self, total: Callable[[Any], Any]) -> "Moments":
-        """Those of several learners' samples, where `total` adds up a pytree over all of them."""
-        share = self.samples / jnp.maximum(samples := total(self.samples), 1)
-        rough = total(share * self.mean)
-        # This makes the mean of equal numbers exact.
-        rest, unit = total((share * (self.mean - rough), _norm(self.deviation, self.mean - rough)))
-        mean, unit = rough + rest, unit + _TINY
-        square = total(share * (_norm(self.deviation, self.mean - mean) / unit) ** 2)
-        return Moments(mean, unit * jnp.sqrt(square), samples)
-
     def standardise(self, x: Array) -> Array:
         return jnp.clip((x - self.mean) / (self.deviation + _TINY), -_CLIP, _CLIP)
 
@@ -140,6 +130,24 @@ def map_moments(function: Callable[..., Moments], *trees: Any) -> Any:
 def merge(first: Any, second: Any) -> Any:
     """Two pytrees of moments, as one."""
     return map_moments(Moments.merge, first, second)
+
+
+def pooled(tree: Any, total: Callable[[Any], Any]) -> Any:
+    """The moments of several learners' samples, on the host. `total` adds up a pytree over all.
+
+    float64 holds the square of any float32, with enough digits for a deviation beside its mean.
+    """
+
+    def sums(own: Moments) -> Moments:
+        mean, deviation, samples = (np.asarray(x, np.float64) for x in own)
+        return Moments(samples * mean, samples * (mean**2 + deviation**2), samples)
+
+    def moments(sums: Moments) -> Moments:
+        mean, square = (x / max(sums.samples, 1) for x in sums[:2])
+        found = mean, np.sqrt(np.maximum(square - mean**2, 0)), sums.samples
+        return Moments(*(np.asarray(x, np.float32) for x in found))
+
+    return map_moments(moments, total(map_moments(sums, tree)))
 
 
 def mean(x: Values, valid: Valid) -> Float[Array, ""]:

@@ -2,8 +2,8 @@
 
 import abc
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,23 @@ DEFAULT_CAP = 10_000
 """The steps after which an episode is cut, in an environment with no known time limit."""
 
 
+class Cuts(NamedTuple):
+    """An episode is cut after this many steps, or after this many equal actions in a row."""
+
+    steps: int | None
+    repeats: int | None
+
+
 class Player(abc.ABC):
     def begin(self, envs: Envs) -> None:  # noqa: B027
         """Every environment has just been reset."""
 
     @abc.abstractmethod
-    def step(self, envs: Envs, playing: np.ndarray) -> Step:
-        """Step every environment. Only the actions of those that are `playing` matter."""
+    def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
+        """A legal action for every environment. Only those that are `playing` matter."""
+
+    def observe(self, step: Step) -> None:  # noqa: B027
+        """What the actions led to."""
 
 
 def play(
@@ -34,32 +44,51 @@ def play(
     envs: Envs,
     seeds: Sequence[int],
     metrics: Sequence[Metric],
-    cap: int | None,
+    cuts: Cuts,
     watch: Callable[[Envs], None] = lambda envs: None,
 ) -> Scores:
     """Play one episode for each seed. `watch` is called after each reset and each step.
 
     Each round gives every environment one episode, so short episodes are not over-counted.
     """
-    episodes: dict[int, Episode] = {}
-    cut = []
+    episodes: list[Episode] = []
+    cut: list[int] = []
     for first in range(0, len(seeds), envs.size):
-        round_seeds = seeds[first : first + envs.size]
-        envs.reset(round_seeds)
-        player.begin(envs)
-        watch(envs)
-        playing = np.arange(envs.size) < len(round_seeds)
-        for _ in range(cap or envs.time_limit or DEFAULT_CAP):
-            for episode in player.step(envs, playing).episodes:
-                episodes[first + episode.env] = episode
+        ends = _play_round(player, envs, seeds[first : first + envs.size], cuts, watch)
+        for episode, was_cut in sorted(ends, key=lambda end: end[0].env):
+            episodes.append(episode)
+            cut += [first + episode.env] * was_cut
+    return Scores.of(episodes, metrics, cut)
+
+
+def _play_round(
+    player: Player, envs: Envs, seeds: Sequence[int], cuts: Cuts, watch: Callable[[Envs], None]
+) -> Iterator[tuple[Episode, bool]]:
+    """Each episode as it ends, and whether it was cut."""
+
+    def leave(episodes: Iterable[Episode], among: np.ndarray, cut: bool) -> Iterator[Any]:
+        for episode in episodes:
+            if playing[episode.env] and among[episode.env]:
                 playing[episode.env] = False
-            watch(envs)
-            if not playing.any():
-                break
-        for episode in envs.unfinished():
-            episodes[first + episode.env] = episode
-            cut.append(first + episode.env)
-    return Scores.of([episodes[index] for index in range(len(seeds))], metrics, cut)
+                yield episode, cut
+
+    envs.reset(seeds)
+    player.begin(envs)
+    watch(envs)
+    playing, last, repeats = np.arange(envs.size) < len(seeds), None, np.zeros(envs.size, int)
+    for _ in range(cuts.steps or envs.time_limit or DEFAULT_CAP):
+        actions = player.act(envs, playing)
+        if cuts.repeats:
+            same = last is not None and (actions == last).reshape(envs.size, -1).all(1)
+            last, repeats = actions.copy(), repeats * same + 1
+        player.observe(step := envs.step(actions))
+        yield from leave(step.episodes, playing, cut=False)
+        if cuts.repeats and (stuck := playing & (repeats >= cuts.repeats)).any():
+            yield from leave(envs.unfinished(), stuck, cut=True)
+        watch(envs)
+        if not playing.any():
+            return
+    yield from leave(envs.unfinished(), playing, cut=True)
 
 
 class PolicyPlayer(Player):
@@ -73,10 +102,11 @@ class PolicyPlayer(Player):
         self._policy.spec.require(envs.spec, "the policy", envs.name)
         self._actor = Actor(self._policy.algo, self._policy._model, self._rng, envs.size)
 
-    def step(self, envs: Envs, playing: np.ndarray) -> Step:
-        actions = self._actor.act(envs.observation, envs.mask, self._rates)
-        self._actor.observe(step := envs.step(envs.spec.actions.decode(actions)))
-        return step
+    def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
+        return envs.spec.actions.decode(self._actor.act(envs.observation, envs.mask, self._rates))
+
+    def observe(self, step: Step) -> None:
+        self._actor.observe(step)
 
 
 class RandomPlayer(Player):
@@ -85,8 +115,8 @@ class RandomPlayer(Player):
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
 
-    def step(self, envs: Envs, playing: np.ndarray) -> Step:
-        return envs.step(envs.random_actions(self._rng))
+    def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
+        return envs.random_actions(self._rng)
 
 
 class FunctionPlayer(Player):
@@ -97,7 +127,7 @@ class FunctionPlayer(Player):
         self._takes_mask = "mask" in inspect.signature(function).parameters
         self._rng = np.random.default_rng(0)
 
-    def step(self, envs: Envs, playing: np.ndarray) -> Step:
+    def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         space = envs.spec.actions
         # A vector environment steps its finished members too, and they need a legal action.
         actions = envs.random_actions(self._rng)
@@ -112,4 +142,4 @@ class FunctionPlayer(Player):
             except BadData as error:
                 name = getattr(self._function, "__name__", "the function")
                 raise UsageError(f"From {name}, {error}.") from None
-        return envs.step(actions)
+        return actions

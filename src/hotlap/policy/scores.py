@@ -23,7 +23,7 @@ class Scores:
     """A value for each episode, in the order of their seeds.
 
     A metric is NaN in an episode that did not report it. `cut` holds the indices of the episodes
-    that were stopped at the cap. `baseline` holds another player's scores on the same episodes.
+    that were cut short. `baseline` holds another player's scores on the same episodes.
     """
 
     returns: list[float]

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import tomllib
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ class Preset(NamedTuple):
     """The first is the one that `hotlap train` uses unless it is told another."""
     fallback: str | None = None
     """An algorithm that was once the first. It still is, for what does not suit today's."""
+    never_run: Sequence[str] = ()
+    """The algorithms whose settings have no score of their own."""
 
     def settings(self, algorithm: str) -> dict[str, Any]:
         if algorithm not in self.algorithms:
@@ -46,7 +49,8 @@ def every() -> tuple[Preset, ...]:
         if file.name.endswith(".toml"):
             tables = tomllib.loads(file.read_text(encoding="utf-8"))
             env, fallback = tables.pop("env"), tables.pop("fallback", None)
-            found.append(Preset(file.name.removesuffix(".toml"), env, tables, fallback))
+            name, never_run = file.name.removesuffix(".toml"), tables.pop("never_run", ())
+            found.append(Preset(name, env, tables, fallback, never_run))
     return tuple(sorted(found, key=lambda preset: preset.name))
 
 

@@ -1,10 +1,12 @@
 """Images, with each frame kept once however many observations hold it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from hotlap.envs.base import Step
 from hotlap.envs.observations import Field
 from hotlap.replay.ring import Ring
 
@@ -43,7 +45,7 @@ class Frames:
         before, after = (x.reshape(len(x), self.depth, -1) for x in (before, after))
         first, second = np.zeros((2, len(before), self.depth), np.int64)
         for env, (old, new) in enumerate(zip(before, after, strict=True)):
-            if self._latest is not None and np.array_equal(self._at(self._latest[env]), old):
+            if self._latest is not None and np.array_equal(self.at(self._latest[env]), old):
                 first[env] = self._latest[env]
             else:
                 first[env] = self._append(old)
@@ -52,12 +54,23 @@ class Frames:
         self._latest = second
         return first, second
 
+    def renew(self, numbers: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
+        """Keep these frames, apart from those that are here already as one of the newest `reach`.
+
+        `numbers` says where each may be, or is -1. Returns where each is.
+        """
+        here = numbers >= max(self._added - reach, 0)
+        here[here] = (self.at(numbers[here]) == pixels[here]).all(1)
+        numbers = numbers.copy()
+        numbers[~here] = [self._put(frame) for frame in pixels[~here]]
+        return numbers
+
     def lend(self, numbers: np.ndarray, transitions: np.ndarray) -> None:
         """Note that these transitions, in rising order, need these frames."""
         self._last_users[numbers % len(self._ring)] = transitions[:, None]
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
-        return self._at(numbers).reshape(*numbers.shape[:-1], *self._shape)
+        return self.at(numbers).reshape(*numbers.shape[:-1], *self._shape)
 
     def save(self) -> dict[str, Any]:
         arrays = {
@@ -71,7 +84,7 @@ class Frames:
         Ring(self._ring, self._added).fill(saved["ring"])
         self._last_users[: self._added] = saved["last_users"]
 
-    def _at(self, numbers: np.ndarray) -> np.ndarray:
+    def at(self, numbers: np.ndarray) -> np.ndarray:
         return self._ring.take(numbers % len(self._ring), axis=0)
 
     def _append(self, frames: np.ndarray) -> list[int]:
@@ -79,9 +92,21 @@ class Frames:
         for index, frame in enumerate(frames):
             # An episode's first stack repeats one frame.
             if not index or not np.array_equal(frame, frames[index - 1]):
-                slot = self._added % len(self._ring)
-                self.lost = max(self.lost, int(self._last_users[slot]) + 1)
-                self._ring[slot], self._last_users[slot] = frame, -1
-                self._added += 1
+                self._put(frame)
             numbers.append(self._added - 1)
         return numbers
+
+    def _put(self, frame: np.ndarray) -> int:
+        slot = self._added % len(self._ring)
+        self.lost = max(self.lost, int(self._last_users[slot]) + 1)
+        self._ring[slot], self._last_users[slot] = frame, -1
+        self._added += 1
+        return self._added - 1
+
+
+def numbered(step: Step, rings: Mapping[int, Frames]) -> Step:
+    """Keep a step's images. Returns it with the numbers of their frames in their places."""
+    before, after = list(step.observation), list(step.next_observation)
+    for place, frames in rings.items():
+        before[place], after[place] = frames.number(before[place], after[place])
+    return step._replace(observation=tuple(before), next_observation=tuple(after))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.base import Step
-from hotlap.replay.frames import Frames
+from hotlap.replay.frames import Frames, numbered
 from hotlap.replay.layout import Arrays, Layout, Transitions
 from hotlap.replay.ring import Ring
 
@@ -19,7 +19,7 @@ class Storage:
 
     def __init__(self, layout: Layout, capacity: int, under_way: int) -> None:
         self.capacity, self.added, self._layout = capacity, 0, layout
-        self.oldest = 0
+        self.under_way, self.oldest = under_way, 0
         """The number of the first transition that is still whole."""
         self._tables = layout.tables(capacity)
         self._views = layout.views(self._tables)
@@ -44,12 +44,18 @@ class Storage:
         return self.added - self.oldest
 
     def number_frames(self, step: Step) -> Step:
-        """Keep a step's images. Returns it with the numbers of their frames in their places."""
-        before, after = list(step.observation), list(step.next_observation)
-        for place, frames in self._frames.items():
-            before[place], after[place] = frames.number(before[place], after[place])
-            self.oldest = max(self.oldest, frames.lost)
-        return step._replace(observation=tuple(before), next_observation=tuple(after))
+        step = numbered(step, self._frames)
+        self._forget_lost()
+        return step
+
+    def renew_frames(self, place: int, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """`Frames.renew`, for up to `under_way` transitions that are about to be added."""
+        frames, field = self._frames[place], self._layout.images[place]
+        # What is used again outlasts these new frames, and then one for each slot.
+        spare = Frames.size_for(field, self.capacity, self.under_way) - self.capacity
+        numbers = frames.renew(numbers, pixels, reach=spare - 2 * frames.depth * self.under_way)
+        self._forget_lost()
+        return numbers
 
     def add(self, transitions: Transitions) -> None:
         """Copy them in. Of more than `capacity`, the last stay."""
@@ -61,9 +67,8 @@ class Storage:
             self._views[column][rows] = cell
         for place, frames in self._frames.items():
             before, after = transitions.observation[place], transitions.next_observation[place]
-            self._numbers[place][rows] = np.stack([before, after], axis=1)
-            # The later image has no frame that is older than all of the earlier one's.
-            frames.lend(before, self.added + np.arange(count))
+            self._numbers[place][rows] = both = np.stack([before, after], axis=1)
+            frames.lend(both.reshape(count, -1), self.added + np.arange(count))
         self.added += count
         self.oldest = max(self.oldest, self.added - self.capacity)
 
@@ -92,7 +97,12 @@ class Storage:
             Ring(table, self.added).fill(rows)
         for frames, own in zip(self._frames.values(), saved["frames"], strict=True):
             frames.restore(own)
-        self.oldest = max([0, self.added - self.capacity, *[f.lost for f in self._frames.values()]])
+        self.oldest = max(0, self.added - self.capacity)
+        self._forget_lost()
+
+    def _forget_lost(self) -> None:
+        for frames in self._frames.values():
+            self.oldest = max(self.oldest, frames.lost)
 
     @property
     def _all_tables(self) -> Arrays:

@@ -62,7 +62,7 @@ class Windows:
         # What is not a row for each environment fails here, and not when its window closes.
         for window in self._windows:
             for part in (*window, *self._end):
-                _rows(part, window.open)
+                rows_of(part, window.open)
 
     def _close(self, start: Any, steps: int, rows: np.ndarray, end: Any) -> list[Transitions]:
         flags, (observation, mask, terminated) = rows.tobytes(), end
@@ -71,14 +71,14 @@ class Windows:
         whole = Transitions._make(
             (*start, self._discounts[steps].take(terminated), observation, mask)
         )
-        return [Transitions(*(_rows(x, rows) for x in whole)) if 0 in flags else whole]
+        return [Transitions(*(rows_of(x, rows) for x in whole)) if 0 in flags else whole]
 
 
 def _copy(observation: Any) -> Any:
     return tuple(map(np.ndarray.copy, observation))
 
 
-def _rows(part: Any, rows: np.ndarray) -> Any:
+def rows_of(part: Any, rows: np.ndarray | slice) -> Any:
     if isinstance(part, tuple):
         return tuple(leaf[rows] for leaf in part)
     return None if part is None else part[rows]

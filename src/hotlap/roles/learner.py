@@ -62,17 +62,24 @@ class Learner(PackedState):
         across: Across = ALONE,
     ) -> None:
         super().__init__(algo, model, placement.device, buffer.envs)
-        self._algo, self._shapes, self._buffer, self._rng = algo, model, buffer, rng
+        self._shapes, self._buffer, self._rng = model, buffer, rng
+        self._placement, self._method, self._across = placement, method, across
         self.updates = self._learned_at = 0
+        self._pool = ThreadPoolExecutor(1, "hotlap-learner")
+        self.compile(algo)
+
+    def compile(self, algo: Algorithm) -> None:
+        """From here on, update by these settings, on batches shaped as the buffer's are now."""
+        placement, buffer, across = self._placement, self._buffer, self._across
         self._rate_names = names = (*algo.rates(), *algo.elapsed(0, 0))
         splits = algo.independent_part and placement.threads > 1 and across == ALONE
         parts = [(False,), (True,)] if splits else [(False, True)]
         placement = placement._replace(threads=placement.threads // len(parts))
-        noise = algo.update_noise(np.random.default_rng(0), model, buffer.size)
+        noise = algo.update_noise(np.random.default_rng(0), self._shapes, buffer.size)
         example = np.zeros(len(names), np.float32), buffer.example(), noise
-        updates = (_Update(method, across, self._packing, names, part) for part in parts)
+        updates = (_Update(self._method, across, self._packing, names, part) for part in parts)
         self._calls = [CompiledCall(each, algo, self.packs, example, placement) for each in updates]
-        self._pool = ThreadPoolExecutor(1, "hotlap-learner")
+        self._algo = algo
         if len(parts) == 1:
             self.packs = self._calls[0].state[: len(self.packs)]  # There is no need for two copies.
 

@@ -15,6 +15,7 @@ from hotlap.envs.episodes import Episode
 from hotlap.envs.spec import Spec
 from hotlap.replay.layout import Layout
 from hotlap.replay.memory import ReplayMemory, Shape
+from hotlap.replay.parcels import Parcel, Receiver
 from hotlap.roles.actor import Taken
 from hotlap.roles.buffer import Buffer
 
@@ -27,32 +28,35 @@ class ReplayBuffer(Buffer):
         self._data, self._layout, self.memory = data, shape.layout, ReplayMemory(shape, data.gamma)
         self.envs, self.size, self.owed = envs, data.steps_together(envs), 0
         self.lock, self._empty_at = threading.RLock(), 0
+        self.batch_size, self._receivers = data.batch_size, dict[int, Receiver]()
         self._count()
         self.takes_joined = self.turn > 1 and data.n_steps == 1 and not shape.layout.images
 
     def example(self) -> Sampled:
-        shape = self.size, self._data.batch_size
+        shape = self.size, self.batch_size
         weights = np.zeros(shape, np.float32) if self._data.weighted else None
         return Sampled(self._layout, self._layout.zeros(*shape), weights)
 
     def add(self, taken: Iterable[Taken]) -> list[Episode]:
-        data, episodes = self._data, []
+        episodes, steps = [], 0
         with self.lock:
-            before = max(self.steps, self._empty_at + data.learning_starts)
             for step, action, _, _, _ in taken:
                 self.memory.add(step, action)
-                self.steps += step.valid.tobytes().count(1)
+                steps += step.valid.tobytes().count(1)
                 episodes += step.episodes
-            if self.steps > before:
-                turns = self.steps // data.train_freq - before // data.train_freq
-                self.owed += turns * data.gradient_steps
-            self._count()
+            self._earn(steps)
         return episodes
+
+    def receive(self, actor: int, parcel: Parcel, steps: int) -> None:
+        """What this many further steps of a remote actor have given."""
+        with self.lock:
+            self._receivers.setdefault(actor, Receiver(self.memory.storage)).add(parcel)
+            self._earn(steps)
 
     def take(self, rng: np.random.Generator, rates: Mapping[str, float]) -> Sampled:
         beta = rates["priority_beta"] if self._data.weighted else None
         with self.lock:
-            self._sample = self.memory.sample(rng, self.size, self._data.batch_size, beta)
+            self._sample = self.memory.sample(rng, self.size, self.batch_size, beta)
         return Sampled(self._layout, self._sample.arrays, self._sample.weights)
 
     def learned(self, output: np.ndarray | None) -> None:
@@ -76,6 +80,15 @@ class ReplayBuffer(Buffer):
             # The policy as it stands fills the replay again, before anything more is learned.
             self.owed, self._empty_at = 0, self.steps
         self.memory.cut(restarted)
+        self._count()
+
+    def _earn(self, steps: int) -> None:
+        data = self._data
+        before = max(self.steps, self._empty_at + data.learning_starts)
+        self.steps += steps
+        if self.steps > before:
+            turns = self.steps // data.train_freq - before // data.train_freq
+            self.owed += turns * data.gradient_steps
         self._count()
 
     def _count(self) -> None:

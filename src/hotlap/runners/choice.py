@@ -1,6 +1,7 @@
 """Which runner goes with which algorithm, and how many workers it gets."""
 
 import dataclasses
+import functools
 from collections.abc import Set
 from typing import Any
 
@@ -12,13 +13,14 @@ from hotlap.core.errors import UsageError
 from hotlap.envs.base import Envs
 from hotlap.envs.processes import LEARNING_WORKER_BYTES, require_room_for
 from hotlap.monitor.runner import Runner
+from hotlap.runners.asl.actors import LocalActor
 from hotlap.runners.asl.runner import ActorSharerLearner
 from hotlap.runners.hogwild import HogwildRunner
 from hotlap.runners.job import Job
 from hotlap.runners.sync import SyncRunner
-from hotlap.runs.settings import ONLY_FOR_ASL, RunSettings
+from hotlap.runs.settings import RunSettings
 
-_ENVS_OF_AN_ACTOR = 16
+_ENVS_OF_THE_ACTORS = 16
 
 
 def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> RunSettings:
@@ -30,18 +32,21 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
         )
     if run.runner == "ray":
         extras.require("ray", "The ray runner")
-    if run.runner != "asl" and (idle := ONLY_FOR_ASL & given & run.changed()):
-        raise UsageError(f"{min(idle)} is for the asl runner. Leave it out, or use --runner asl.")
-    if run.runner == "asl" and run.envs == 1 and "envs" not in given:
-        run = dataclasses.replace(run, envs=_ENVS_OF_AN_ACTOR)
+    from_replay = isinstance(algo.data(), Replay)
+    _refuse_idle(run, algo, given)
+    if from_replay and run.runner != "sync" and run.envs == 1 and "envs" not in given:
+        run = dataclasses.replace(run, envs=_ENVS_OF_THE_ACTORS)
     if run.is_distributed and run.workers == 0:
         raise UsageError(f"The {run.runner} runner needs a worker. Or use --runner sync.")
-    if run.is_distributed and run.device == "gpu":
-        raise UsageError(f"The {run.runner} runner works on CPUs. For a GPU use --runner sync.")
+    if _workers_learn(run, algo) and run.device == "gpu":
+        raise UsageError(
+            f"{type(algo).__name__} on the {run.runner} runner works on CPUs. "
+            "For a GPU use --runner sync."
+        )
     if slow_envs and run.workers == "auto" and run.runner == "sync":
         count = min(machine.cores(), run.envs)
         run = dataclasses.replace(run, workers=count if count > 1 else 0)
-    run = _count_workers(run, run.runner == "ray" and not algo.asynchronous, "envs" in given)
+    run = _count_workers(run, _in_lockstep(run, algo), "envs" in given)
     if run.gradients_per_update > 1 and not (run.runner == "ray" and algo.asynchronous):
         raise UsageError("gradients_per_update is for A3C on the ray runner. Leave it out.")
     if run.gradients_per_update > max(int(run.workers), 1):
@@ -50,6 +55,27 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
             f"are {run.workers} workers. Lower it, or raise --workers."
         )
     return run
+
+
+def _workers_learn(run: RunSettings, algo: Algorithm) -> bool:
+    return run.is_distributed and not isinstance(algo.data(), Replay)
+
+
+def _in_lockstep(run: RunSettings, algo: Algorithm) -> bool:
+    return _workers_learn(run, algo) and not algo.asynchronous
+
+
+def _refuse_idle(run: RunSettings, algo: Algorithm, given: Set[str]) -> None:
+    has_actors = isinstance(algo.data(), Replay) and run.runner != "sync"
+    uses = {
+        "actor_device": (run.runner == "asl", "the asl runner"),
+        "publish_every": (has_actors, "the asl runner, and for DQN, TD3 and SAC on ray"),
+        "send_every": (has_actors and run.is_distributed, "DQN, TD3 and SAC on the ray runner"),
+        "exchange_every": (_in_lockstep(run, algo), "PPO and PQN on the ray runner"),
+    }
+    for name in sorted(uses.keys() & given & run.changed()):
+        if not uses[name][0]:
+            raise UsageError(f"{name} is for {uses[name][1]}. Leave it out, or change --runner.")
 
 
 def _count_workers(run: RunSettings, equal_shares: bool, envs_given: bool) -> RunSettings:
@@ -67,7 +93,7 @@ def _count_workers(run: RunSettings, equal_shares: bool, envs_given: bool) -> Ru
 
 
 def place_for(run: RunSettings, algo: Algorithm, model: Any, given: Set[str]) -> Placement:
-    if run.is_distributed:
+    if _workers_learn(run, algo):
         return devices.choose("cpu", 1 if run.threads == "auto" else run.threads, model)
     place = devices.choose(run.device, run.threads, model, 2 if algo.independent_part else 1)
     if place.device.platform != "cpu" and "threads" in given and run.threads not in ("auto", 1):
@@ -94,13 +120,19 @@ def _make_runner(
     job: Job, model: Any, placement: Placement, envs: Envs, address: str | None
 ) -> Runner:
     name = job.run.runner
-    if not job.run.is_distributed:
-        return (SyncRunner if name == "sync" else ActorSharerLearner)(job, model, envs, placement)
+    if name == "sync":
+        return SyncRunner(job, model, envs, placement)
+    if name == "asl":
+        local = functools.partial(LocalActor, model=model, envs=envs, placement=placement)
+        return ActorSharerLearner(job, model, placement, local)
     job = dataclasses.replace(job, source=job.source.portable(other_machine=name == "ray"))
     if name == "hogwild":
         require_room_for(job.workers, LEARNING_WORKER_BYTES)
         return HogwildRunner(job, model, placement)
-    from hotlap.runners.ray import masters  # Ray is an extra.
+    from hotlap.runners.ray import masters, replay_actors  # Ray is an extra.
 
+    if isinstance(job.algo.data(), Replay):
+        remote = functools.partial(replay_actors.RemoteActors, address=address)
+        return ActorSharerLearner(job, model, placement, remote)
     master = masters.AsynchronousMaster if job.algo.asynchronous else masters.LockstepMaster
     return master(job, model, placement, address)

@@ -61,11 +61,10 @@ class Job:
         placement: Placement,
         branch: tuple[int, ...] = (),
         across: Across = ALONE,
-        actor_device: Any = None,
     ) -> tuple[Collector, Buffer, Learner]:
         """`branch` tells one worker's random numbers from another's."""
         algo, data, seed = self.algo, self.algo.data(), self.run.seed
-        placed = jax.device_put(model, actor_device or placement.device)
+        placed = jax.device_put(model, placement.device)
         buffer: Buffer
         if isinstance(data, Replay):
             buffer = ReplayBuffer(data, self.spec, envs.size)
@@ -73,6 +72,16 @@ class Job:
         else:
             actor = Collector(algo, placed, envs, data.length, seed, *branch)
             buffer = (EpisodeBuffer if data.whole_episodes else RolloutBuffer)(actor.rollout)
-        method = "contribute" if algo.asynchronous and self.run.is_distributed else "update"
-        rng = seeds.generator(seed, "shuffle", *branch)
-        return actor, buffer, Learner(algo, model, placement, buffer, rng, method, across)
+        return actor, buffer, self.learner(model, placement, buffer, branch, across)
+
+    def learner(
+        self,
+        model: Any,
+        placement: Placement,
+        buffer: Buffer,
+        branch: tuple[int, ...],
+        across: Across = ALONE,
+    ) -> Learner:
+        method = "contribute" if self.algo.asynchronous and self.run.is_distributed else "update"
+        rng = seeds.generator(self.run.seed, "shuffle", *branch)
+        return Learner(self.algo, model, placement, buffer, rng, method, across)

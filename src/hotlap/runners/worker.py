@@ -1,6 +1,7 @@
 """Learning in several processes: each worker steps its own environments, on a shared state."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from hotlap.algos.across import ALONE, Across
 from hotlap.compute import devices
 from hotlap.compute.devices import Placement
 from hotlap.core import seeds
+from hotlap.envs.base import Envs
 from hotlap.envs.opening import open_envs
 from hotlap.monitor.runner import Progress, Runner
 from hotlap.roles.buffer import Contributions
@@ -18,27 +20,34 @@ from hotlap.roles.state import PackedState, Packs
 from hotlap.runners.job import Job, options_for
 
 
-class Worker:
-    """`life` counts the workers that died in this one's place."""
+@contextlib.contextmanager
+def setting_up(job: Job, index: int, life: int) -> Iterator[tuple[Envs, Any]]:
+    """A worker's own environments, which are closed if it fails to start, and a new model.
 
+    `life` counts the workers that died in this one's place.
+    """
+    algo, run, rows = job.algo, job.run, job.rows(index)
+    with contextlib.ExitStack() as stack:
+        options = options_for(algo, run, job.spec.revision)
+        envs = stack.enter_context(open_envs(job.source, len(rows), options))
+        earlier = job.first_step + life * run.envs
+        purpose: seeds.Purpose = "restart" if earlier else "train"
+        envs.reset(seeds.env_seeds(run.seed, purpose, len(rows), earlier + rows.start))
+        job.spec.require(envs.spec, "the run", f"worker {index}")
+        with devices.usual_options():
+            model = algo.build(job.spec, seeds.generator(run.seed, "weights"), job.network)
+        yield envs, model
+        stack.pop_all()
+
+
+class Worker:
     def __init__(self, job: Job, index: int, life: int = 0, across: Across = ALONE) -> None:
-        algo, run, rows = job.algo, job.run, job.rows(index)
-        with contextlib.ExitStack() as stack:
-            options = options_for(algo, run, job.spec.revision)
-            envs = stack.enter_context(open_envs(job.source, len(rows), options))
-            earlier = job.first_step + life * run.envs
-            purpose: seeds.Purpose = "restart" if earlier else "train"
-            envs.reset(seeds.env_seeds(run.seed, purpose, len(rows), earlier + rows.start))
-            job.spec.require(envs.spec, "the run", f"worker {index}")
-            with devices.usual_options():
-                rng = seeds.generator(run.seed, "weights")
-                self._model = algo.build(job.spec, rng, job.network)
-            self._placement = devices.choose("cpu", run.threads, self._model)
+        with setting_up(job, index, life) as (envs, self._model):
+            self._placement = devices.choose("cpu", job.run.threads, self._model)
             self._actor, self._buffer, self._learner = job.roles(
                 self._model, envs, self._placement, (index, life, job.first_step), across
             )
-            self._schedules = job.schedules
-            stack.pop_all()
+        self._schedules = job.schedules
 
     def train(self, packs: Packs, step: int) -> tuple[Progress, Any]:
         """Collect with this state, at this step of the run, and learn once: with its output."""

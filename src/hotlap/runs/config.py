@@ -14,7 +14,7 @@ from hotlap.core import tomlfile
 from hotlap.core.errors import UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs.spec import Spec
-from hotlap.runs import files, stored
+from hotlap.runs import files, stored, upgrade
 
 _ARGUMENT_TABLES = ("env_args", "eval_env_args")
 _NAMES = ("env", "algo", "network", "preset")
@@ -131,6 +131,8 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     for name, value in rest.items():
         if isinstance(value, dict):
             raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
+    if "record" in data:
+        tables["env_args"] = upgrade.of_arguments(names["env"], tables["env_args"])
     automatic, inherited = _automatic(data), _inherited(data)
     # A run records the threads that it had. They are for a CPU, and say nothing of a GPU.
     match data:

@@ -12,7 +12,7 @@ Interval = Literal["auto"] | int
 Device = Literal["auto", "cpu", "gpu"]
 
 DISTRIBUTED = ("hogwild", "ray")
-"""The runners whose workers learn from environments of their own."""
+"""The runners whose workers act in environments of their own."""
 
 ONLY_FOR_ASL = {"actor_device", "publish_every"}
 
@@ -50,10 +50,22 @@ class RunSettings(Settings):
         1, "For A3C on ray: the master averages the first this many to arrive.", minimum=1
     )
     publish_every: int = setting(
-        50, "For asl: gradient steps between the actor's copies of the weights.", minimum=1
+        50, "For replay on asl or ray: gradient steps between copies of the weights.", minimum=1
+    )
+    send_every: int = setting(
+        16,
+        "For replay on ray: steps of each environment in an actor's message.",
+        minimum=1,
+        maximum=limits.COUNT,
+    )
+    exchange_every: Literal["minibatch", "epoch"] = setting(
+        "minibatch", "For PPO and PQN on ray: average gradients, or once an epoch the weights."
     )
     max_episode_steps: int | None = setting(
         None, "Truncate episodes here, in place of a registered time limit.", minimum=1
+    )
+    train_max_episode_steps: int | None = setting(
+        None, "The same for training alone, where evaluation has another limit.", minimum=1
     )
     mask: str = setting("auto", "Where action masks are: auto, none or a key.", fixed=True)
     metrics: tuple[str, ...] = setting((), "Numbers from info, as KEY:last|sum|mean|max.")
@@ -66,6 +78,9 @@ class RunSettings(Settings):
     eval_sample: bool = setting(False, "Sample actions in evaluations, rather than take the best.")
     eval_max_steps: int | None = setting(
         None, "Cut evaluation episodes here; else at the time limit, or 10,000.", minimum=1
+    )
+    eval_max_repeats: int | None = setting(
+        None, "Cut an evaluation episode after this many equal actions in a row.", minimum=2
     )
     best_by: str = setting(
         "return", "What the best checkpoint has most of: return, length or a metric; -NAME: least."

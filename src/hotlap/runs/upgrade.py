@@ -10,7 +10,16 @@ State = dict[str, Any]
 
 def of_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With those that a run is too old to have recorded, as they were for it."""
-    return {"subtract_background": False, **settings}
+    added = {"subtract_background": False, "td_loss": "huber", "send_every": 16}
+    added |= {"exchange_every": "minibatch"}
+    added |= dict.fromkeys(("eval_max_repeats", "train_max_episode_steps"), "none")
+    return {**added, **settings}
+
+
+def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for a run's environment."""
+    is_console = (env or "").startswith(("mario/", "retro/", "mame/"))
+    return {"sticky_actions": 0.0, **arguments} if is_console else dict(arguments)
 
 
 def of_run(state: State, version: int) -> State:

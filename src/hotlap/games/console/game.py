@@ -40,6 +40,9 @@ class Arguments(Settings):
         minimum=0,
         maximum=3600,
     )
+    sticky_actions: float = setting(
+        0.0, "The chance, at each frame, that the buttons stay as they were.", minimum=0, maximum=1
+    )
     size: int = setting(
         84, "A frame's height and width.", minimum=MIN_IMAGE_SIDE, maximum=256, fixed=True
     )
@@ -80,6 +83,8 @@ class Game(gym.Env, abc.ABC):
         self.action_names = [move.name for move in built]
         self._moves = [move.frames[:: self.frames_in_a_tick] for move in built]
         self._size, self._random_start = given.size, given.random_start // self.frames_in_a_tick
+        self._sticky_actions = given.sticky_actions
+        self._held: Buttons = frozenset()
         self.action_space = gym.spaces.Discrete(len(built))
         self.observation_space = gym.spaces.Box(0, 255, (_STACK, given.size, given.size), np.uint8)
         self.render_mode = render_mode
@@ -109,7 +114,7 @@ class Game(gym.Env, abc.ABC):
         length = self.np_random.integers(self._random_start + 1)
         while True:
             self._restart()
-            self._screens = []
+            self._screens, self._held = [], frozenset()
             held = (move[index % len(move)] for index in range(length))
             picture, _, ended = self._run([frozenset(), *held])
             if not (ended and length):
@@ -135,7 +140,9 @@ class Game(gym.Env, abc.ABC):
         keeps_all = self.render_mode == "rgb_array_list"
         total, ended, screens = 0.0, False, []
         for index, held in enumerate(frames):
-            reward, ended = self._tick(held)
+            if not (self._sticky_actions and self.np_random.random() < self._sticky_actions):
+                self._held = held
+            reward, ended = self._tick(self._held)
             total += reward
             if index >= len(frames) - 2 or ended or keeps_all:
                 screens.append((index, self._screen()))

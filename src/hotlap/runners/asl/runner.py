@@ -6,37 +6,37 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hotlap.algos.algorithm import Replay
-from hotlap.compute import devices
 from hotlap.compute.devices import Placement
-from hotlap.envs.base import Envs
 from hotlap.monitor.runner import IsDue, Progress, Runner, wait_until
 from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.runners.asl.actors import Actors
 from hotlap.runners.asl.sharer import Sharer
 from hotlap.runners.job import Job
 
-_SECONDS_TO_CLOSE = 5, 30
+_SECONDS_FOR_THE_LEARNER = 30
 
 
 class ActorSharerLearner(Runner):
     runs_in_background = True
 
-    def __init__(self, job: Job, model: Any, envs: Envs, placement: Placement) -> None:
+    def __init__(
+        self,
+        job: Job,
+        model: Any,
+        placement: Placement,
+        actors: Callable[[Job, ReplayBuffer], Actors],
+    ) -> None:
         run, data, self.step = job.run, job.algo.data(), job.first_step
-        wanted = run.device if run.actor_device == "auto" else run.actor_device
-        # On one CPU, acting is a pass forward for each several passes of learning.
-        threads: Any = (
-            max(placement.threads // 4, 1) if placement.device.platform == "cpu" else "auto"
-        )
-        device = devices.choose(wanted, threads, model, role="actor").device
-        self._actor, buffer, self._learner = job.roles(
-            model, envs, placement, (self.step,), actor_device=device
-        )
-        assert isinstance(buffer, ReplayBuffer)
         assert isinstance(data, Replay)
+        buffer = ReplayBuffer(data, job.spec, run.envs)
+        self._learner = job.learner(model, placement, buffer, (self.step,))
         self._run, self._data, self._buffer, self._schedules = run, data, buffer, job.schedules
-        earned = -(-buffer.turn * envs.size // data.train_freq) * data.gradient_steps
-        # While the learner works off one turn of the actor's, the next is ready behind it.
+        self._actors = actors(job, buffer)
+        earned = -(-self._actors.turn * run.envs // data.train_freq) * data.gradient_steps
+        # While the learner works off one turn of the actors', the next is ready behind it.
         self._sharer = Sharer(buffer, self._learner, run.steps, lead=2 * earned)
         self._report = self._sharer.take_report()
         self._threads: list[threading.Thread] = []
@@ -73,7 +73,8 @@ class ActorSharerLearner(Runner):
         return self._report.saved | {"buffer": self._buffer.save() | counts}
 
     def restore(self, saved: dict[str, Any]) -> int:
-        self._buffer.restore(saved["buffer"], self._actor.restore(None, self.step))
+        self._actors.start_anew()
+        self._buffer.restore(saved["buffer"], np.ones(self._run.envs, bool))
         self._learner.restore(saved["learner"])
         self._sharer.waited = saved["waited"]
         self._sharer.publish()
@@ -82,18 +83,15 @@ class ActorSharerLearner(Runner):
 
     def close(self) -> None:
         self._sharer.stop()
-        # The learner's call has to end before Python does. The actor may be stuck for good.
-        for thread, patience in zip(self._threads, _SECONDS_TO_CLOSE, strict=False):
-            thread.join(patience)
+        # The learner's call has to end before Python does.
+        patience = self._actors.seconds_to_stop, _SECONDS_FOR_THE_LEARNER
+        for thread, seconds in zip(self._threads, patience, strict=False):
+            thread.join(seconds)
+        self._actors.close()
 
     def _act(self) -> None:
-        sharer, actor, buffer, version = self._sharer, self._actor, self._buffer, None
-        while sharer.wait_to_act():
-            if (weights := sharer.weights).version != version:
-                version = weights.version
-                actor.use(weights.packs)
-            taken = actor.collect(buffer.turn, self._schedules.at(buffer.steps), buffer.warming_up)
-            sharer.give(list(taken), weights.version)
+        while self._sharer.wait_to_act():
+            self._actors.act(self._sharer)
 
     def _learn(self) -> None:
         sharer, learner = self._sharer, self._learner

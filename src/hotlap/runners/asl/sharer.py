@@ -1,14 +1,14 @@
 """What the actor and the learner share: the replay, the newest weights, and the pace."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotlap.monitor.runner import Progress
-from hotlap.roles.actor import Taken
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer
 
@@ -60,9 +60,11 @@ class Sharer:
                 self._wait("actor", lambda: buffer.owed <= self._lead or not buffer.is_due)
             return not (self.stopped or self.has_all_steps)
 
-    def give(self, taken: Sequence[Taken], version: int) -> None:
+    @contextlib.contextmanager
+    def giving(self, version: int) -> Iterator[Progress]:
+        """For adding to the replay, and to the progress, what was collected with these weights."""
         with self.changed:
-            self._progress.episodes += self._buffer.add(taken)
+            yield self._progress
             self._progress.metrics.append({"staleness": self._learner.updates - version})
             self.changed.notify_all()
 

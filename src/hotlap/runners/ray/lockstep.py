@@ -1,15 +1,17 @@
 """A worker whose update stops at each sum over all workers, until the master has added it up."""
 
+import functools
 import queue
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
-from jax.flatten_util import ravel_pytree
 
 from hotlap.algos.across import Across
+from hotlap.nets import statistics
 from hotlap.roles.state import Packs
 from hotlap.runners.job import Job
 from hotlap.runners.worker import Worker
@@ -21,7 +23,12 @@ class LockstepWorker(Worker):
     def __init__(self, job: Job, index: int, life: int) -> None:
         self._given: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sums: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
-        super().__init__(job, index, life, Across(self._total))
+        across = Across(
+            total=functools.partial(_on_the_host, self._total),
+            merge=functools.partial(_on_the_host, lambda x: statistics.pooled(x, self._total)),
+            by_epoch=job.run.exchange_every == "epoch",
+        )
+        super().__init__(job, index, life, across)
 
     def begin(self, packs: Packs, step: int) -> Any:
         self._collect(packs, step)
@@ -45,10 +52,16 @@ class LockstepWorker(Worker):
         return given
 
     def _total(self, tree: Any) -> Any:
-        def exchange(own: Any) -> np.ndarray:
-            self._given.put(np.array(own))
-            return self._sums.get()
+        leaves, structure = jax.tree.flatten(tree)
+        self._given.put(np.concatenate(leaves, axis=None))
+        sums = np.split(self._sums.get(), np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int))
+        pairs = zip(sums, leaves, strict=True)
+        return jax.tree.unflatten(structure, [x.reshape(own.shape) for x, own in pairs])
 
-        flat, unravel = ravel_pytree(tree)
-        shape = jax.ShapeDtypeStruct(flat.shape, flat.dtype)
-        return unravel(io_callback(exchange, shape, flat, ordered=True)) if flat.size else tree
+
+def _on_the_host(exchange: Callable[[Any], Any], tree: Any) -> Any:
+    """From compiled code. `exchange` gives a pytree like the one that it takes."""
+    if not jax.tree.leaves(tree):
+        return tree
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    return io_callback(lambda own: exchange(jax.device_get(own)), shapes, tree, ordered=True)

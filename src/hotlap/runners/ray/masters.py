@@ -3,7 +3,6 @@
 A rollout's steps count when its update has reached the master, so each counts once or not at all.
 """
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -13,7 +12,6 @@ from hotlap.compute.devices import Placement
 from hotlap.monitor.runner import IsDue, Progress
 from hotlap.roles.state import PackedState
 from hotlap.runners.job import Job
-from hotlap.runners.ray import connection
 from hotlap.runners.ray.lockstep import LockstepWorker
 from hotlap.runners.ray.pool import WorkerPool
 from hotlap.runners.worker import Parent, Worker, absorbing
@@ -24,12 +22,7 @@ class _Master(Parent):
         self, kind: type[Worker], job: Job, state: PackedState, address: str | None
     ) -> None:
         super().__init__(job, state)
-        self._pool = WorkerPool(kind, job)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(connection.connected(address, job.workers))
-            stack.callback(self._pool.close)
-            self._pool.start()
-            self._open = stack.pop_all()
+        self._pool = WorkerPool(kind, job, address)
 
     def advance(self, is_due: IsDue) -> Progress:
         progress, first = Progress(), self._steps
@@ -46,7 +39,7 @@ class _Master(Parent):
         raise NotImplementedError
 
     def close(self) -> None:
-        self._open.close()
+        self._pool.close()
 
 
 class AsynchronousMaster(_Master):
@@ -93,7 +86,5 @@ class LockstepMaster(_Master):
             answers = pool.ask(answers, "go_on", np.sum(list(answers.values()), axis=0))
         for order, (index, (own, new)) in enumerate(answers.items()):
             # They have all made the same update.
-            progress.include(
-                index, dataclasses.replace(own, updates=0, metrics=[]) if order else own
-            )
+            progress.include(index, dataclasses.replace(own, updates=0) if order else own)
             self._state.load(new[: len(packs)])

@@ -4,8 +4,9 @@ Ray is not asked to restart an actor or to retry a call, which could deliver a g
 """
 
 import collections
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,8 +19,8 @@ from hotlap.core import terminal
 from hotlap.core.errors import RunError
 from hotlap.envs.processes import recipe_for
 from hotlap.runners.job import Job
+from hotlap.runners.ray import connection
 from hotlap.runners.ray.actor import Actor
-from hotlap.runners.worker import Worker
 
 _DEATHS = (
     exceptions.RayActorError,
@@ -41,7 +42,8 @@ _WORTH_SHARING = 100_000
 
 
 class WorkerPool:
-    def __init__(self, kind: type[Worker], job: Job) -> None:
+    def __init__(self, kind: Callable[[Job, int, int], Any], job: Job, address: str | None) -> None:
+        """It is connected to Ray until it is closed. `kind` takes a job, a place and a life."""
         self._kind, self._job = kind, job
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, int] = {}
@@ -49,16 +51,18 @@ class WorkerPool:
         self._lives: collections.Counter[int] = collections.Counter()
         self._deaths: collections.Counter[int] = collections.Counter()
         self._class: Any = ray.remote(Actor)
-        self._group: Any = None
-
-    def start(self) -> None:
-        """A CPU for each worker is asked for all at once, so two runs never hold half each.
-
-        Until the cluster has them, the workers reserve none, and an autoscaler sees the request.
-        """
-        self._group = placement_group([{"CPU": 1}] * self._job.workers, strategy="SPREAD")
-        self._granted = self._group.ready()
-        self._hire_all(reserved=bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0]))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(connection.connected(address, job.workers))
+            # A CPU for each worker is asked for all at once, so two runs never hold half each.
+            self._group = placement_group([{"CPU": 1}] * job.workers, strategy="SPREAD")
+            stack.callback(remove_placement_group, self._group)
+            stack.callback(self._dismiss)
+            # Until the cluster has them, workers reserve none, and an autoscaler sees the request.
+            self._granted = self._group.ready()
+            self._hire_all(reserved=bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0]))
+            while self._starting:
+                self.receive()
+            self._open = stack.pop_all()
 
     def move_in(self) -> None:
         """Between updates: onto the CPUs that were asked for, if they have been granted since."""
@@ -71,6 +75,11 @@ class WorkerPool:
     @property
     def idle(self) -> list[int]:
         return sorted(self._actors.keys() - self._calls.values())
+
+    @property
+    def busy(self) -> set[int]:
+        """Those that have yet to answer what they were sent."""
+        return set(self._calls.values()) - self._starting
 
     def send(self, index: int, method: str, *arguments: Any) -> None:
         self._calls[self._actors[index].call.remote(method, *arguments)] = index
@@ -108,9 +117,7 @@ class WorkerPool:
         return dict(sorted(answers.items()))
 
     def close(self) -> None:
-        self._dismiss()
-        if self._group:
-            remove_placement_group(self._group)
+        self._open.close()
 
     def _dismiss(self) -> None:
         ready = [actor for index, actor in self._actors.items() if index not in self._starting]
@@ -125,8 +132,6 @@ class WorkerPool:
         self._reserved = reserved
         for index in range(self._job.workers):
             self._hire(index, reserved)
-        while self._starting:
-            self.receive()
 
     def _hire(self, index: int, reserved: bool) -> None:
         worker = functools.partial(self._kind, self._job, index, self._lives[index])

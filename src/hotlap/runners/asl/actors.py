@@ -1,0 +1,62 @@
+"""Where the steps come from: an actor in this process, or on Ray several elsewhere."""
+
+import abc
+from typing import Any
+
+import jax
+
+from hotlap.compute import devices
+from hotlap.compute.devices import Placement
+from hotlap.envs.base import Envs
+from hotlap.roles.actor import Collector
+from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.runners.asl.sharer import Sharer
+from hotlap.runners.job import Job
+
+
+class Actors(abc.ABC):
+    turn: int
+    """The most steps of each environment that are collected at once."""
+
+    seconds_to_stop: float
+    """How long to wait for `act` at the end."""
+
+    @abc.abstractmethod
+    def act(self, sharer: Sharer) -> None:
+        """Collect with the sharer's weights, and give it what is ready."""
+
+    def start_anew(self) -> None:  # noqa: B027
+        """The run is being resumed, and has seen the episodes that it began with."""
+
+    def close(self) -> None:  # noqa: B027
+        """After the last `act`."""
+
+
+class LocalActor(Actors):
+    seconds_to_stop = 5  # An environment may be stuck for good.
+
+    def __init__(
+        self, job: Job, buffer: ReplayBuffer, *, model: Any, envs: Envs, placement: Placement
+    ) -> None:
+        run, self._step, self.turn = job.run, job.first_step, buffer.turn
+        wanted = run.device if run.actor_device == "auto" else run.actor_device
+        # On one CPU, acting is a pass forward for each several passes of learning.
+        threads: Any = (
+            max(placement.threads // 4, 1) if placement.device.platform == "cpu" else "auto"
+        )
+        placed = jax.device_put(model, devices.choose(wanted, threads, model, role="actor").device)
+        self._actor = Collector(job.algo, placed, envs, self.turn, run.seed, self._step)
+        self._buffer, self._schedules, self._version = buffer, job.schedules, -1
+
+    def act(self, sharer: Sharer) -> None:
+        actor, buffer = self._actor, self._buffer
+        if (weights := sharer.weights).version != self._version:
+            self._version = weights.version
+            actor.use(weights.packs)
+        rates = self._schedules.at(buffer.steps)
+        taken = list(actor.collect(buffer.turn, rates, buffer.warming_up))
+        with sharer.giving(weights.version) as progress:
+            progress.episodes += buffer.add(taken)
+
+    def start_anew(self) -> None:
+        self._actor.restore(None, self._step)

@@ -1,0 +1,102 @@
+"""Actor-Sharer-Learner with its actors on Ray, each with environments and exploration of its own.
+
+An actor has one order at a time, so no queue can grow. Its steps count when they reach the
+replay, so each counts once or not at all.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import ray
+
+from hotlap.algos.algorithm import Replay
+from hotlap.compute import devices
+from hotlap.monitor.runner import Progress
+from hotlap.replay.layout import Layout
+from hotlap.replay.parcels import Parcel, Sender
+from hotlap.roles.actor import Collector
+from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.runners.asl.actors import Actors
+from hotlap.runners.asl.sharer import Sharer, Weights
+from hotlap.runners.job import Job
+from hotlap.runners.ray.pool import WorkerPool
+from hotlap.runners.worker import setting_up
+
+
+class Order(NamedTuple):
+    """Take `length` steps of each environment. `weights` refers to those of `version`."""
+
+    length: int
+    at_random: bool
+    rates: Mapping[str, Any]
+    version: int
+    weights: Any
+
+
+class ReplayActor:
+    def __init__(self, job: Job, index: int, life: int) -> None:
+        run, data, self._version = job.run, job.algo.data(), -1
+        assert isinstance(data, Replay)
+        with setting_up(job, index, life) as (envs, model):
+            placed = jax.device_put(model, devices.choose("cpu", 1, model).device)
+            branch = index, life, job.first_step
+            self._actor = Collector(job.algo, placed, envs, run.send_every, run.seed, *branch)
+            layout = Layout(job.spec)
+            self._sender = Sender(layout, data.n_steps, data.gamma, envs.size, run.send_every)
+
+    def collect(self, order: Order) -> tuple[Progress, Parcel]:
+        if order.version != self._version and not order.at_random:
+            self._version = order.version
+            self._actor.use(ray.get(order.weights))
+        progress = Progress()
+        for _ in range(order.length if order.at_random else 1):
+            for step, action, *_ in self._actor.collect(order.length, order.rates, order.at_random):
+                self._sender.add(step, action)
+                progress.steps += int(np.count_nonzero(step.valid))
+                progress.episodes += step.episodes
+        return progress, self._sender.take()
+
+    def close(self) -> None:
+        self._actor.envs.close()
+
+
+class RemoteActors(Actors):
+    seconds_to_stop = 30  # `act` waits for no environment, and must not outlive the connection.
+
+    def __init__(self, job: Job, buffer: ReplayBuffer, *, address: str | None) -> None:
+        data = job.algo.data()
+        assert isinstance(data, Replay)
+        self._job, self._buffer, self._warm_up = job, buffer, data.learning_starts
+        self.turn, self._schedules = job.run.send_every, job.schedules
+        self._orders: dict[int, Order] = {}
+        self._published: tuple[int, Any] = -1, None
+        self._pool = WorkerPool(ReplayActor, job, address)
+
+    def act(self, sharer: Sharer) -> None:
+        pool, job = self._pool, self._job
+        pool.move_in()
+        step = self._buffer.steps
+        step += sum(self._orders[index].length * len(job.rows(index)) for index in pool.busy)
+        for index in pool.idle:
+            if step < job.run.steps:
+                self._orders[index] = order = self._order(job.rows(index), step, sharer.weights)
+                pool.send(index, "collect", order)
+                step += order.length * len(job.rows(index))
+        for index, (own, parcel) in pool.receive().items():
+            with sharer.giving(self._orders[index].version) as progress:
+                self._buffer.receive(index, parcel, own.steps)
+                progress.include(index, own)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _order(self, rows: range, step: int, weights: Weights) -> Order:
+        """`step` is where the run will stand, when all the earlier orders have been filled."""
+        algo, run, at_random = self._job.algo, self._job.run, step < self._warm_up
+        left = (self._warm_up if at_random else run.steps) - step
+        if weights.version != self._published[0]:
+            self._published = weights.version, ray.put(weights.packs)
+        rates = algo.rates_of_actor(self._schedules.at(step), rows, run.envs)
+        return Order(min(self.turn, -(-left // len(rows))), at_random, rates, *self._published)

@@ -12,6 +12,7 @@ import pytest
 import hotlap
 from hotlap import DQN
 from hotlap.algos import dqn
+from hotlap.algos.algorithm import State
 from hotlap.algos.off_policy import Batch
 from hotlap.nets import layers, values
 from hotlap.replay.layout import Transitions
@@ -157,7 +158,8 @@ def loss_of(algo):
     """Of one transition whose error is 3."""
     model, seen = with_q(algo, [0, 0, 0, 0]), (np.zeros((1, 1), np.float32),)
     steps = Transitions(seen, np.zeros((1, 1), int), np.float32([3]), np.zeros(1), seen, None)
-    return algo.gradients(algo.init(model, 1), Batch(steps, None, None), {}).metrics["value_loss"]
+    learned = jax.jit(algo.gradients)(State(model, None, model), Batch(steps, None, None), {})
+    return learned.metrics["value_loss"]
 
 
 def test_td_loss_is_a_setting_and_still_the_method_that_variants_call_and_override():
@@ -175,8 +177,8 @@ def test_td_loss_is_a_setting_and_still_the_method_that_variants_call_and_overri
     assert [algo.td_loss(np.float32([3]), None, huber=True) for algo in algos[1:3]] == [2.5, 5]
     copy = pickle.loads(pickle.dumps(dataclasses.replace(algos[1], gamma=0.5)))
     assert (copy.td_loss, copy.changed()) == ("mse", {"td_loss", "gamma"})
-    with pytest.raises(hotlap.UsageError, match="lap needs td_loss=huber"):
-        DQN(td_loss="mse", replay="lap").fit(opened(Masked).spec, 1, set())
+    with pytest.raises(hotlap.UsageError, match="td_loss has no effect with replay=lap"):
+        DQN(td_loss="mse", replay="lap").fit(opened(Masked).spec, 1, {"td_loss"})
 
 
 def test_remote_actors_have_their_own_parts_of_one_spread_of_epsilons():

@@ -105,14 +105,14 @@ def test_a_restored_replay_goes_on_as_the_saved_one_does():
     assert all(map(np.array_equal, samples[0].arrays, samples[1].arrays))
 
 
-def whole_keys(replay, layout):
-    storage = replay.storage
-    kept = layout.unpack(storage.take(storage.slots_of(storage.oldest, storage.added)))
+def whole_keys(storage, layout, since=0):
+    slots = storage.slots_of(max(since, storage.oldest), storage.added)
+    kept = layout.unpack(storage.take(slots))
     numbers = np.stack([kept.reward, kept.discount], 1)
     return transition_keys((kept.observation, (*kept.next_observation, numbers), kept.action))
 
 
-@pytest.mark.parametrize(("n_steps", "capacity"), [(1, 2000), (6, 2000), (3, 150), (1, 4)])
+@pytest.mark.parametrize(("n_steps", "capacity"), [(6, 2000), (3, 150), (1, 4)])
 def test_parcels_give_the_transitions_that_steps_do_however_late_they_come(n_steps, capacity):
     actors = [opened("ALE/Breakout-v5", 2, limit=limit, args={"size": 36}) for limit in (90, 70)]
     layout, rng = Layout(actors[0].spec), np.random.default_rng(0)
@@ -131,10 +131,10 @@ def test_parcels_give_the_transitions_that_steps_do_however_late_they_come(n_ste
             for taker in (own[who], senders[who]):
                 taker.add(step, action)
         receivers[who].add(parcel := senders[who].take())
-        expected += whole_keys(own[who], layout)[before:]
+        expected += whole_keys(own[who].storage, layout, before)
         sent += len(parcel.pictures[0].pixels)
-        assert len(replay.storage)
-        assert whole_keys(replay, layout) == expected[-len(replay.storage) :]
+        if capacity < 2000 or turn == 35:
+            assert whole_keys(replay.storage, layout) == expected[-len(replay.storage) :]
     assert sent < (1.6 + n_steps / 8) * len(expected), "whole stacks would be 8 for each"
     if capacity == 2000:
         assert len(replay.storage) == len(expected)

@@ -13,7 +13,6 @@ from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
 from hotlap.algos.td_loss import SettingAndMethod, method_of
 from hotlap.core import limits
-from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.spec import Spec
@@ -86,8 +85,8 @@ class DQN(OffPolicy):
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         spec.actions.require_one_choice("DQN")
-        if self.replay == "lap" and self.td_loss == "mse":
-            raise UsageError("replay=lap needs td_loss=huber. Use that, or replay=per.")
+        if self.replay == "lap":
+            self.refuse_unused(given, "td_loss", "with replay=lap, which needs Huber's")
         fitted = super().fit(spec, envs, given)
         vectorised = self.exploring_share is not None
         if not vectorised:

@@ -19,6 +19,7 @@ from hotlap.envs.observations import REVISION
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
 from hotlap.runners.job import options_for
+from hotlap.runs import upgrade
 from hotlap.runs.config import Config, Record, Unrecorded, stored_arguments
 from hotlap.runs.settings import RunSettings
 
@@ -87,7 +88,9 @@ class Plan:
         source, settings = self.eval_source, self.settings
         # Stored runs hold this digest, so a newer term is in it only where it is used.
         used = [*_TERMS, *["eval_max_repeats"] * bool(self.run.eval_max_repeats)]
-        terms = source.name, stored_arguments(source.args), [settings[name] for name in used]
+        unused = upgrade.of_arguments(source.name, {}).items()
+        own = {name: value for name, value in source.args.items() if (name, value) not in unused}
+        terms = source.name, stored_arguments(own), [settings[name] for name in used]
         return hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()[:16]
 
     def fitted(self, algo: Algorithm, run: RunSettings) -> "Plan":
@@ -154,9 +157,9 @@ def make_plan(file: Config, request: Request, origin: Config | None = None) -> P
     source = source.with_args(arguments(recorded, env_args, "--env-arg", registered))
     beneath = {**registered, **source.args}
     eval_args = arguments(file.eval_env_args, eval_env_args, "--eval-env-arg", beneath)
-    time_limit = run.train_max_episode_steps or run.max_episode_steps
+    limits = filter(None, (run.max_episode_steps, run.train_max_episode_steps))
     return Plan(
-        source=dataclasses.replace(source, max_episode_steps=time_limit),
+        source=dataclasses.replace(source, max_episode_steps=min(limits, default=None)),
         eval_env_args=eval_args,
         algo=algorithm,
         network=code.network_of(network, file.network),

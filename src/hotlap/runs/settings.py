@@ -65,7 +65,7 @@ class RunSettings(Settings):
         None, "Truncate episodes here, in place of a registered time limit.", minimum=1
     )
     train_max_episode_steps: int | None = setting(
-        None, "The same for training alone, where evaluation has another limit.", minimum=1
+        None, "A shorter time limit, for training alone.", minimum=1
     )
     mask: str = setting("auto", "Where action masks are: auto, none or a key.", fixed=True)
     metrics: tuple[str, ...] = setting((), "Numbers from info, as KEY:last|sum|mean|max.")

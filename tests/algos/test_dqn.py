@@ -172,8 +172,14 @@ def test_td_loss_is_a_setting_and_still_the_method_that_variants_call_and_overri
     class Squared(DQN):
         td_loss: str = "mse"
 
+    class Static(DQN):
+        td_loss = staticmethod(lambda errors, weight, huber: errors.sum())
+
+    class Mixed(type("Plain", (DQN,), {}), Doubled):
+        pass
+
     algos = DQN(), DQN(td_loss="MSE"), Doubled(), Doubled(td_loss="mse"), Squared()
-    assert [loss_of(algo) for algo in algos] == [2.5, 9, 5, 18, 9]
+    assert [loss_of(algo) for algo in (*algos, Static(), Mixed())] == [2.5, 9, 5, 18, 9, 3, 5]
     assert [algo.td_loss(np.float32([3]), None, huber=True) for algo in algos[1:3]] == [2.5, 5]
     copy = pickle.loads(pickle.dumps(dataclasses.replace(algos[1], gamma=0.5)))
     assert (copy.td_loss, copy.changed()) == ("mse", {"td_loss", "gamma"})

@@ -89,6 +89,7 @@ def test_a_bad_value_is_refused_with_what_would_do(name, value, says):
         ("exponential(1, 0, decay=1,000, after=1k)", 3100, 0.135335283),
         ("linear(1, 0, after=20)", 140, 0.75),
         ("linear(1, 0, 0.5, after=20)", 140, 0.5),
+        ("linear(1, 0, fraction=0.5, after=1,000)", 140, 1),
         ("linear(1, 0, steps=10, after=20)", 119, 1),
         ("linear(1, 0, steps=10,after=20)", 124, 0.6),
     ],

@@ -89,6 +89,7 @@ def planned(env, origin=None, algo=None, network=None, file=None, **settings):
         *((asked, "ppo") for asked in [{}, {"envs": "1"}, {"envs": 2, "batch_size": 256}]),
         *((asked, "dqn") for asked in [{"buffer_size": 99}, {"runner": "ASL"}, {"n_steps": 3}]),
         ({"publish_every": 5}, "dqn"),
+        ({"runner": "ray", "send_every": 5}, "dqn"),
     ],
 )
 def test_pong_is_still_played_by_dqn_where_only_that_suits(settings, algo):
@@ -132,3 +133,12 @@ def test_the_missing_extra_is_named(monkeypatch, out):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r'pip install "\.\[envpool\]"'):
         train("ALE/Pong-v5", out)
+
+
+def test_an_older_runs_file_does_not_get_its_presets_newer_settings():
+    request = plan.Request("ALE/Pong-v5", None, None)
+    files = (Config(preset="atari-paper", is_of_a_run=older) for older in (False, True))
+    new, old = (plan.make_plan(file, request) for file in files)
+    assert (new.algo.td_loss, new.source.max_episode_steps) == ("mse", 12_500)
+    assert (old.algo.td_loss, old.source.max_episode_steps) == ("huber", None)
+    assert new.eval_source.max_episode_steps is None

@@ -190,7 +190,7 @@ def test_an_earlier_runs_controls_come_before_the_presets():
     older = Origin.of(Path(__file__).parents[2] / "examples" / "mario-1-1").config
     request = plan.Request("mario/1-2", "a3c", None)
     new, begun = (plan.make_plan(Config(), request, origin).source.args for origin in (None, older))
-    assert (new["repeat"], begun["repeat"], begun["actions"]) == (8, 4, ["right"])
+    assert (new["repeat"], begun["repeat"], begun["stuck_after"]) == (8, 4, 200)
     assert plan.make_plan(older, request._replace(algo="ppo")).source.args["sticky_actions"] == 0
 
 

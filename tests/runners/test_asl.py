@@ -183,6 +183,8 @@ def test_a_failure_in_one_part_stops_the_others_and_is_reported(part, out, spy):
         ("ppo", {"runner": "ray", "device": "gpu"}, "PPO on the ray runner works on CPUs"),
         ("dqn", {"runner": "ray", "device": "gpu"}, "finds no gpu"),
         ("dqn", {"runner": "asl", "actor_device": "gpu"}, "finds no gpu"),
+        ("dqn", {"epsilon": "linear(1, 0, after=1M)"}, "would not move"),
+        ("dqn", {"train_max_episode_steps": 3, "max_episode_steps": 2}, "no effect above"),
         ("dqn", {"cnn": "small"}, "there is no image"),
         ("ppo", {"norm_images": True}, "no effect without images"),
         ("dqn", {"highest_epsilon": 0.5}, "without exploring_share"),

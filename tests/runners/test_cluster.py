@@ -167,8 +167,8 @@ def test_a_killed_node_is_replaced_and_every_step_counts_once(algo, own, cluster
     assert nodes == ["head", "head", "other"]
 
     steps, last = json.loads(printed)["steps"], rows(out)[-1]
-    # Only the rollout that the dead worker had begun is not counted.
-    assert 1600 <= steps <= sum(file.stat().st_size for file in notes.iterdir()) <= steps + 8
+    # Only the rollouts under way at the death, and at the end, are not counted.
+    assert 1600 <= steps <= sum(file.stat().st_size for file in notes.iterdir()) <= steps + 2 * 8
     assert steps == last["episodes"] == last["worker/0/steps"] + last["worker/1/steps"]
     assert hotlap.load(out).probabilities([0, 0])[1] > 0.8
     if algo == "dqn":

@@ -114,7 +114,8 @@ def test_remote_actors_keep_the_pace_get_each_version_once_and_resume(tmp_path, 
         print(error)
     """
     printed, out = on_own_ray(body, tmp_path, monkeypatch)[0], tmp_path / "run"
-    assert printed.startswith(f"{(4400 - 200) // 4}\nenvs cannot change")
+    assert printed.startswith(f"{(rows(out)[-1]['step'] - 200) // 4}\nenvs cannot change")
+    assert 4400 <= rows(out)[-1]["step"] < 4403
     for row in rows(out):
         # Two turns of all the actors may be owed, and then one more message comes.
         assert 0 <= max(row["step"] - 200, 0) // 4 - row["updates"] <= (2 * 3 + 2) * 16 // 4 + 1

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from hotlap.algos.algorithm import Gradients, Rates, State
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
-from hotlap.algos.td_loss import SettingAndMethod, method_of
+from hotlap.algos.td_loss import method_of, share_the_name
 from hotlap.core import limits
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
@@ -80,8 +80,7 @@ class DQN(OffPolicy):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if callable(cls.td_loss):
-            cls.td_loss = SettingAndMethod(cls.td_loss)
+        share_the_name(cls)
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
         spec.actions.require_one_choice("DQN")
@@ -187,11 +186,9 @@ class DQN(OffPolicy):
             legal=steps.next_mask,
         )
 
-        td_loss = method_of(type(self))
-
         def loss(model: Perceptron) -> tuple[Array, Array]:
             q = value_of(self._q(model, steps.observation, noise[0]), steps.action)
-            return td_loss(self, target - q, batch.weight, huber=self.td_loss == "huber"), q
+            return method_of(self)(target - q, batch.weight, huber=self.td_loss == "huber"), q
 
         (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(state.model)
         return Gradients(grads, {"value_loss": value, "q": q.mean()}, target - q)
@@ -208,4 +205,4 @@ class DQN(OffPolicy):
         return values.dueling(outputs) if self.dueling else outputs
 
 
-DQN.td_loss = SettingAndMethod(OffPolicy.td_loss)  # type: ignore[assignment]
+share_the_name(DQN)

@@ -1,6 +1,6 @@
 """DQN's setting `td_loss` has the name of a method, which released variants call and override."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -14,23 +14,36 @@ class _CallableText(str):
         return str, (str(self),)
 
 
-class SettingAndMethod:
+class _SettingAndMethod:
     """On an instance it is the setting's value, and can be called. On a class it is the method."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
+    def __init__(self, method: Any) -> None:
+        self.method = method
 
     def __set__(self, algo: Any, value: Any) -> None:
         vars(algo)["td_loss"] = value
 
     def __get__(self, algo: Any, owner: type) -> Any:
         if algo is None:
-            return self._method
+            return self.method.__get__(None, owner)
         value = _CallableText(vars(algo)["td_loss"])
-        value.method = self._method.__get__(algo)
+        value.method = self.method.__get__(algo, owner)
         return value
 
 
-def method_of(cls: type) -> Callable[..., Any]:
-    """A variant that gives the setting another default has its parent's method."""
-    return next(filter(callable, (getattr(each, "td_loss", None) for each in cls.__mro__)))
+def share_the_name(cls: Any) -> None:
+    """For DQN, and for each subclass, which may bring a method of its own."""
+    found = next(_definitions(cls))
+    if not isinstance(found, _SettingAndMethod):
+        cls.td_loss = _SettingAndMethod(found)
+
+
+def method_of(algo: Any) -> Callable[..., Any]:
+    """While an update is traced, the attribute is only the setting's value."""
+    return next(_definitions(type(algo))).method.__get__(algo, type(algo))
+
+
+def _definitions(cls: type) -> Iterator[Any]:
+    """In the order of inheritance, and without the setting's defaults."""
+    found = (vars(each).get("td_loss", "") for each in cls.__mro__)
+    return (each for each in found if not isinstance(each, str))

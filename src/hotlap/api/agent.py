@@ -261,8 +261,12 @@ class Agent:
     def _resize_batches(self, size: int) -> None:
         needed = 3 * self._buffer.size * size * (self._spec.observation_bytes + 8)
         machine.require_memory(needed, f"A batch of {size:,}", {"batch_size": size})
-        self._buffer.batch_size = size
-        self._learner.compile(dataclasses.replace(self._algo, batch_size=size))
+        before, self._buffer.batch_size = self._buffer.batch_size, size
+        try:
+            self._learner.compile(dataclasses.replace(self._algo, batch_size=size))
+        except BaseException:
+            self._buffer.batch_size = before
+            raise
 
     def _observation(self, observation: Any) -> Observation:
         batch = self._spec.observations.stack([observation])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hotlap.algos.algorithm import Replay, Rollouts
 from hotlap.api.plan import Plan
-from hotlap.core import machine, seeds, terminal
+from hotlap.core import machine, schedules, seeds, terminal
 from hotlap.core.errors import UsageError
 from hotlap.envs import copies
 from hotlap.envs.base import Envs, Options
@@ -60,6 +60,12 @@ def _fit(plan: Plan, run: RunSettings, spec: Spec) -> Plan:
         remedy = "To be evaluated during training, give a function that builds it."
         run = _evaluated_at_the_end(plan, run, why, remedy)
     algo = plan.algo.for_runner(run.runner, plan.given).fit(spec, run.envs, plan.given)
+    for name, rate in algo.rates().items():
+        if name in plan.given and schedules.parse(rate).after >= run.steps:
+            raise UsageError(
+                f"{name} is {rate}, which would not move within the run's {run.steps:,} steps. "
+                "Lower its after, or raise --steps."
+            )
     if isinstance(data := algo.data(), Replay):
         if data.learning_starts >= run.steps:
             raise UsageError(

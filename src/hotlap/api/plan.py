@@ -56,6 +56,9 @@ class Plan:
                 idle -= {"eval_every"}
             if idle := idle | (self.given & {"eval_env_args"}):
                 raise UsageError(f"{min(idle)} has no effect with eval_episodes=0. Leave one out.")
+        own_limit = "train_max_episode_steps" in self.given and self.run.train_max_episode_steps
+        if own_limit and own_limit != self.source.max_episode_steps:
+            raise UsageError("train_max_episode_steps has no effect above max_episode_steps.")
         if self.run.eval_every == 0 and self.needs_evaluations:
             name = min(self.needs_evaluations)
             raise UsageError(f"{name} has no effect with eval_every=0. Leave one out.")
@@ -139,6 +142,9 @@ def make_plan(file: Config, request: Request, origin: Config | None = None) -> P
         cls = code.algorithm_class(algo, usual)
         tuned = tuning.preset_for(source.name, preset, cls.name)
     preset, layer = (tuned.name, tuned.settings(cls.name)) if tuned else ("none", {})
+    if file.is_of_a_run:
+        # A setting that the run is too old to have recorded does not come from today's preset.
+        layer |= {k: v for k, v in upgrade.of_settings({}).items() if k in layer}
     earlier = origin or (file if file.is_of_a_run else None)
     untuned = {name: value for name, value in own.items() if name not in layer}
     layer = untuned | tuning.giving_way(layer, cls, bool(network or file.network), earlier)

@@ -11,9 +11,10 @@ from hotlap.core.settings import declared
 from hotlap.envs import registry
 from hotlap.envs.source import Source
 from hotlap.presets import Preset
+from hotlap.runners import choice
 from hotlap.runs import upgrade
 from hotlap.runs.config import Config
-from hotlap.runs.settings import ONLY_FOR_ASL, RunSettings
+from hotlap.runs.settings import RunSettings
 
 _READS_IMAGES = {"cnn", "subtract_background"}
 
@@ -55,8 +56,8 @@ def usual_algorithm(preset: Preset, asked: Mapping[str, Any], origin: Config | N
         fills_a_batch = "n_epochs" not in chosen or (
             chosen["envs"] * chosen["n_steps"] >= chosen["batch_size"]
         )
-        has_runner = chosen["runner"] == "asl" or not ONLY_FOR_ASL & asked.keys()
-        return fills_a_batch and has_runner and chosen["runner"] in cls.runners
+        idle = choice.idle_settings(chosen["runner"], cls()).keys() & asked.keys()
+        return fills_a_batch and not idle and chosen["runner"] in cls.runners
 
     first = next(iter(preset.algorithms))
     return next(filter(suits, [first, preset.fallback]), first) if preset.fallback else first
@@ -78,9 +79,11 @@ def giving_way(
 def arguments_giving_way(
     tuned: Mapping[str, Any], source: Source, origin: Config | None
 ) -> dict[str, Any]:
-    """So do its choices of a game's actions and pictures, to those of an earlier run."""
-    about = declared(source.arguments) if source.arguments else {}
-    same_kind = origin and registry.family_of(origin.env or "") == registry.family_of(source.name)
-    theirs = origin.env_args if origin and same_kind else {}
-    fixed = {name for name in about.keys() & theirs.keys() if about[name].fixed}
-    return {name: theirs[name] if name in fixed else value for name, value in tuned.items()}
+    """Where an earlier run's game had other controls or pictures, its arguments are all kept."""
+    if not (origin and source.arguments):
+        return dict(tuned)
+    about, theirs = declared(source.arguments), origin.env_args
+    shared = tuned.keys() & theirs.keys() & about.keys()
+    same_kind = registry.family_of(origin.env or "") == registry.family_of(source.name)
+    differs = any(about[name].fixed and theirs[name] != tuned[name] for name in shared)
+    return {**tuned, **{name: theirs[name] for name in shared if same_kind and differs}}

@@ -68,7 +68,8 @@ def parse(rate: float | str) -> Schedule:
         return Schedule("linear", rate, rate)
     match = _CALL.fullmatch(text := rate.strip().lower())
     # In linear(1, 0,1), one of the commas may be a decimal point.
-    if match is None or (match[4] and ", " in text and re.search(r"\d,\d+\s*[,)]", text)):
+    has_decimal_comma = re.search(r"\d,\d+\s*[,)]", text.partition("after")[0]) and ", " in text
+    if match is None or (match[4] and has_decimal_comma):
         raise ValueError(_USAGE)
     try:
         start, end, fraction = map(numerals.real, (match[2], match[3], match[4] or 1))

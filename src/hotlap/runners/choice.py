@@ -32,8 +32,10 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
         )
     if run.runner == "ray":
         extras.require("ray", "The ray runner")
+    for name, where in idle_settings(run.runner, algo).items():
+        if name in given & run.changed():
+            raise UsageError(f"{name} is for {where}. Leave it out, or change --runner.")
     from_replay = isinstance(algo.data(), Replay)
-    _refuse_idle(run, algo, given)
     if from_replay and run.runner != "sync" and run.envs == 1 and "envs" not in given:
         run = dataclasses.replace(run, envs=_ENVS_OF_THE_ACTORS)
     if run.is_distributed and run.workers == 0:
@@ -46,9 +48,7 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
     if slow_envs and run.workers == "auto" and run.runner == "sync":
         count = min(machine.cores(), run.envs)
         run = dataclasses.replace(run, workers=count if count > 1 else 0)
-    run = _count_workers(run, _in_lockstep(run, algo), "envs" in given)
-    if run.gradients_per_update > 1 and not (run.runner == "ray" and algo.asynchronous):
-        raise UsageError("gradients_per_update is for A3C on the ray runner. Leave it out.")
+    run = _count_workers(run, _in_lockstep(run.runner, algo), "envs" in given)
     if run.gradients_per_update > max(int(run.workers), 1):
         raise UsageError(
             f"gradients_per_update={run.gradients_per_update} would wait for ever, because there "
@@ -57,25 +57,28 @@ def fit(run: RunSettings, algo: Algorithm, given: Set[str], slow_envs: bool) -> 
     return run
 
 
+def idle_settings(runner: str, algo: Algorithm) -> dict[str, str]:
+    """Those of a run that have no effect here, and where each has one."""
+    on_ray, from_replay = runner == "ray", isinstance(algo.data(), Replay)
+    uses = {
+        "actor_device": (runner == "asl", "the asl runner"),
+        "publish_every": (
+            from_replay and runner != "sync",
+            "the asl runner, and for DQN, TD3 and SAC on ray",
+        ),
+        "send_every": (from_replay and on_ray, "DQN, TD3 and SAC on the ray runner"),
+        "exchange_every": (_in_lockstep(runner, algo), "PPO and PQN on the ray runner"),
+        "gradients_per_update": (algo.asynchronous and on_ray, "A3C on the ray runner"),
+    }
+    return {name: where for name, (is_used, where) in uses.items() if not is_used}
+
+
 def _workers_learn(run: RunSettings, algo: Algorithm) -> bool:
     return run.is_distributed and not isinstance(algo.data(), Replay)
 
 
-def _in_lockstep(run: RunSettings, algo: Algorithm) -> bool:
-    return _workers_learn(run, algo) and not algo.asynchronous
-
-
-def _refuse_idle(run: RunSettings, algo: Algorithm, given: Set[str]) -> None:
-    has_actors = isinstance(algo.data(), Replay) and run.runner != "sync"
-    uses = {
-        "actor_device": (run.runner == "asl", "the asl runner"),
-        "publish_every": (has_actors, "the asl runner, and for DQN, TD3 and SAC on ray"),
-        "send_every": (has_actors and run.is_distributed, "DQN, TD3 and SAC on the ray runner"),
-        "exchange_every": (_in_lockstep(run, algo), "PPO and PQN on the ray runner"),
-    }
-    for name in sorted(uses.keys() & given & run.changed()):
-        if not uses[name][0]:
-            raise UsageError(f"{name} is for {uses[name][1]}. Leave it out, or change --runner.")
+def _in_lockstep(runner: str, algo: Algorithm) -> bool:
+    return runner == "ray" and not (algo.asynchronous or isinstance(algo.data(), Replay))
 
 
 def _count_workers(run: RunSettings, equal_shares: bool, envs_given: bool) -> RunSettings:

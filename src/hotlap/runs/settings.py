@@ -14,8 +14,6 @@ Device = Literal["auto", "cpu", "gpu"]
 DISTRIBUTED = ("hogwild", "ray")
 """The runners whose workers act in environments of their own."""
 
-ONLY_FOR_ASL = {"actor_device", "publish_every"}
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
@@ -65,7 +63,7 @@ class RunSettings(Settings):
         None, "Truncate episodes here, in place of a registered time limit.", minimum=1
     )
     train_max_episode_steps: int | None = setting(
-        None, "A shorter time limit, for training alone.", minimum=1
+        None, "The same for training alone. It cannot be above `max_episode_steps`.", minimum=1
     )
     mask: str = setting("auto", "Where action masks are: auto, none or a key.", fixed=True)
     metrics: tuple[str, ...] = setting((), "Numbers from info, as KEY:last|sum|mean|max.")

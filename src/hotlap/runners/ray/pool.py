@@ -60,17 +60,15 @@ class WorkerPool:
             # Until the cluster has them, workers reserve none, and an autoscaler sees the request.
             self._granted = self._group.ready()
             self._hire_all(reserved=bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0]))
-            while self._starting:
-                self.receive()
             self._open = stack.pop_all()
 
-    def move_in(self) -> None:
+    def move_in(self, wait: bool = True) -> None:
         """Between updates: onto the CPUs that were asked for, if they have been granted since."""
         if not self._reserved and ray.wait([self._granted], timeout=0)[0]:
             terminal.say("The cluster now has a CPU for each worker. They move, with new episodes.")
             self._dismiss()
             self._lives.update(range(self._job.workers))
-            self._hire_all(reserved=True)
+            self._hire_all(reserved=True, wait=wait)
 
     @property
     def idle(self) -> list[int]:
@@ -128,10 +126,12 @@ class WorkerPool:
             ray.kill(self._actors.popitem()[1])
         self._calls.clear()
 
-    def _hire_all(self, reserved: bool) -> None:
+    def _hire_all(self, reserved: bool, wait: bool = True) -> None:
         self._reserved = reserved
         for index in range(self._job.workers):
             self._hire(index, reserved)
+        while wait and self._starting:
+            self.receive()
 
     def _hire(self, index: int, reserved: bool) -> None:
         worker = functools.partial(self._kind, self._job, index, self._lives[index])

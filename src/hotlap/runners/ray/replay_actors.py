@@ -76,14 +76,10 @@ class RemoteActors(Actors):
 
     def act(self, sharer: Sharer) -> None:
         pool, job = self._pool, self._job
-        pool.move_in()
-        step = self._buffer.steps
-        step += sum(self._orders[index].length * len(job.rows(index)) for index in pool.busy)
+        pool.move_in(wait=False)
         for index in pool.idle:
-            if step < job.run.steps:
-                self._orders[index] = order = self._order(job.rows(index), step, sharer.weights)
-                pool.send(index, "collect", order)
-                step += order.length * len(job.rows(index))
+            self._orders[index] = self._order(job.rows(index), sharer.weights)
+            pool.send(index, "collect", self._orders[index])
         for index, (own, parcel) in pool.receive().items():
             with sharer.giving(self._orders[index].version) as progress:
                 self._buffer.receive(index, parcel, own.steps)
@@ -92,10 +88,12 @@ class RemoteActors(Actors):
     def close(self) -> None:
         self._pool.close()
 
-    def _order(self, rows: range, step: int, weights: Weights) -> Order:
-        """`step` is where the run will stand, when all the earlier orders have been filled."""
-        algo, run, at_random = self._job.algo, self._job.run, step < self._warm_up
-        left = (self._warm_up if at_random else run.steps) - step
+    def _order(self, rows: range, weights: Weights) -> Order:
+        algo, run, step = self._job.algo, self._job.run, self._buffer.steps
+        coming = sum(self._orders[i].length * len(self._job.rows(i)) for i in self._pool.busy)
+        at_random = step + coming < self._warm_up
+        # The run's end waits for no order, since one may never be filled.
+        left = self._warm_up - step - coming if at_random else run.steps - step
         if weights.version != self._published[0]:
             self._published = weights.version, ray.put(weights.packs)
         rates = algo.rates_of_actor(self._schedules.at(step), rows, run.envs)

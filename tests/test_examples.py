@@ -76,6 +76,12 @@ def test_the_readmes_commands_work(follow):
     assert all(map(Path.exists, map(Path, ["runs/mine/policy.onnx", "curves.png"])))
 
 
-def test_the_mario_policy_clears_its_stage():
+def test_the_mario_policies_clear_their_stage():
     # Another processor rounds otherwise, which may lose an episode.
     assert hotlap.evaluate(EXAMPLES / "mario-1-1", episodes=3).means()["flag"] > 0.5
+    # This one samples its actions, which are sticky, and clears it seven times in ten.
+    flags = (
+        hotlap.evaluate(EXAMPLES / "mario-1-1-a3c", episodes=1, seed=seed).means()["flag"]
+        for seed in range(6)
+    )
+    assert any(flags)

@@ -145,6 +145,16 @@ def test_the_reward_of_a_frame(moved, ticks, points, outcome, expected):
     assert reward == pytest.approx(expected)
 
 
+def test_the_reward_for_progress_ignores_points_and_deaths(make):
+    assert mario.progress_reward(moved=3, ticks=1, points=200, outcome=None) == pytest.approx(0.2)
+    assert mario.progress_reward(moved=1, ticks=0, points=0, outcome="flag") == pytest.approx(5.1)
+    env, ended = make(reward="progress"), False
+    while not ended:
+        _, reward, ended, _, info = env.step(RUN)
+    assert info["death"]
+    assert reward >= 0
+
+
 def test_a_step_sums_its_frames_and_shows_the_brighter_of_the_last_two(make):
     single, fourfold = make(repeat=1, size=240), make(size=240)
     for _ in range(20):

@@ -94,6 +94,8 @@ def kill(node):
 def cluster(laptop, monkeypatch):
     """Its address, and the node that is not its head."""
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Ray takes 15 seconds to give a node up. A slow answer still has its usual ten.
+    monkeypatch.setenv("RAY_health_check_period_ms", "300")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
         Path(folder, "sitecustomize.py").write_text(BLIND.format(laptop=str(laptop)))
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
@@ -46,6 +46,9 @@ class Arguments(game.Arguments):
     stuck_after: int | None = setting(
         200, "An episode is cut after this many steps that get no further.", minimum=1
     )
+    reward: Literal["shaped", "progress"] = setting(
+        "shaped", "With progress, points earn nothing and a death costs only what it cuts short."
+    )
 
 
 def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
@@ -55,6 +58,11 @@ def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -
     return (reward + (0 if outcome is None else 50 if outcome == "flag" else -50)) / 10
 
 
+def progress_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
+    """Standing safely before a gap, or in a dead end with coins, is no better than trying."""
+    return shaped_reward(moved=moved, ticks=ticks, points=0, outcome=None) + 5 * (outcome == "flag")
+
+
 class Mario(EmulatedGame):
     _stuck_for = 0
 
@@ -62,6 +70,7 @@ class Mario(EmulatedGame):
         given = Arguments(**arguments)
         self._world, self._stage = map(int, stage.split("-"))
         self._stuck_after = given.stuck_after
+        self._reward = shaped_reward if given.reward == "shaped" else progress_reward
         self.console = emulator.Console(_rom(given.rom))
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
@@ -95,7 +104,7 @@ class Mario(EmulatedGame):
         self._distance = max(self._distance, self._travelled)
         self._outcome = outcome = self._judge()
         ticks, points = max(clock - self._clock, 0), max(self._score - score, 0)
-        reward = shaped_reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
+        reward = self._reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
         return reward, outcome is not None
 
     def _info(self) -> dict[str, Any]:

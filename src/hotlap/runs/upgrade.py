@@ -18,8 +18,9 @@ def of_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The same for a run's environment."""
-    is_console = (env or "").startswith(("mario/", "retro/", "mame/"))
-    return {"sticky_actions": 0.0, **arguments} if is_console else dict(arguments)
+    family = (env or "").partition("/")[0]
+    added: dict[str, Any] = {"sticky_actions": 0.0} if family in ("mario", "retro", "mame") else {}
+    return added | ({"reward": "shaped"} if family == "mario" else {}) | dict(arguments)
 
 
 def of_run(state: State, version: int) -> State:

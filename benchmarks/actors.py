@@ -76,7 +76,10 @@ def messages(name, env, algorithm, preset):
     order = Order(run.send_every, False, rates, 0, ray.put(learner.weights))
 
     def deliver():
-        own, parcel = pool.ask([0], "collect", order)[0]
+        pool.send(0, "collect", order)
+        while not (answers := pool.receive()):
+            pass
+        own, parcel = answers[0]
         buffer.receive(0, parcel, own.steps)
         parcels[:] = [parcel]
 
@@ -103,7 +106,7 @@ def messages(name, env, algorithm, preset):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["scaling", "messages"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     # Ray would otherwise write a token into the user's home.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -87,10 +87,7 @@ def features():
     flags += " --set=learning_starts=10k --set=train_freq=8 --set=gradient_steps=8"
     yield ours("Hopper-v5", flags, seeds=1)
     yield ours("CartPole-v1", "--algo=dqn --set=replay=per")
-    for algo in ("td3", "sac"):
-        yield ours("Pendulum-v1", f"--algo={algo} --runner=ray")
-    yield ours("CartPole-v1", "--algo=dqn --runner=ray")
-    yield ours("CartPole-v1", "--runner=ray --set=exchange_every=epoch")
+    yield ours("Pendulum-v1", "--algo=sac --runner=ray")
     env = "hotlap/JobScheduling-v0"
     for rule in (scheduling.first_free, scheduling.random_legal):
         yield Case(f"{env} {rule.__name__}", lambda _, rule=rule: score(rule, env, 100), seeds=1)

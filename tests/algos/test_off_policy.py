@@ -40,6 +40,7 @@ OTHER_VALUES = {
     "double": False,
     "dueling": True,
     "noisy": True,
+    "td_loss": "mse",
     "policy_delay": 3,
     "action_noise": 0.5,
     "target_policy_noise": 0.01,

@@ -54,8 +54,9 @@ def test_running_moments_match_all_the_valid_samples_far_from_zero():
     valid = rng.random((40, 50)) < 0.8
     valid[3] = False
     moments = Moments.of_nothing((2,))
+    include = jax.jit(lambda old, *new: old.merge(Moments.of(*new)))
     for batch in zip(x, valid, strict=True):
-        moments = jax.jit(lambda old, *new: old.merge(Moments.of(*new)))(moments, *batch)
+        moments = include(moments, *batch)
     np.testing.assert_allclose(moments.mean, x[valid].mean(0, float), atol=5e-4)
     np.testing.assert_allclose(moments.variance, x[valid].var(0, float), rtol=0.01)
 

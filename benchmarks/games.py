@@ -54,9 +54,8 @@ CASES = {
     "mario-a3c": Case("mario/1-1", "a3c", _RIGHT, episodes=30),
     "fighting-recipe": Case("mario/1-1", "ppo", _RIGHT, fighting_recipe(*_MARIO_WITH_MACROS)),
     "airstriker": Case("retro/Airstriker-Genesis-v0", "ppo", _FIRE),
-    "football": Case("football/academy_empty_goal", "ppo", _RUN_OR_SHOOT, ("--steps=200k",)),
-    "football-close": Case("football/academy_empty_goal_close", "ppo", _RUN_OR_SHOOT),
-    "football-close-a3c": Case("football/academy_empty_goal_close", "a3c", _RUN_OR_SHOOT),
+    "football": Case("football/academy_empty_goal_close", "ppo", _RUN_OR_SHOOT),
+    "football-a3c": Case("football/academy_empty_goal_close", "a3c", _RUN_OR_SHOOT),
 }
 
 

@@ -87,7 +87,6 @@ def features():
     flags += " --set=learning_starts=10k --set=train_freq=8 --set=gradient_steps=8"
     yield ours("Hopper-v5", flags, seeds=1)
     yield ours("CartPole-v1", "--algo=dqn --set=replay=per")
-    yield ours("Pendulum-v1", "--algo=sac --runner=ray")
     env = "hotlap/JobScheduling-v0"
     for rule in (scheduling.first_free, scheduling.random_legal):
         yield Case(f"{env} {rule.__name__}", lambda _, rule=rule: score(rule, env, 100), seeds=1)

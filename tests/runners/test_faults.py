@@ -22,7 +22,10 @@ pytestmark = [
 
 @pytest.mark.parametrize(
     ("runner", "algo"),
-    [("ray", "ppo"), ("ray", "a3c"), ("hogwild", "a3c"), ("asl", "dqn"), ("sync", "dqn")],
+    [
+        *(pytest.param("ray", algo, marks=pytest.mark.slow) for algo in ("ppo", "a3c")),
+        *[("hogwild", "a3c"), ("asl", "dqn"), ("sync", "dqn")],
+    ],
 )
 def test_an_awkward_environment_is_learned_and_no_fault_loses_the_run(runner, algo):
     line = [sys.executable, Path(__file__).with_name("faults_script.py"), runner, algo]

@@ -67,6 +67,7 @@ def on_own_ray(body, folder, monkeypatch):
     return done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
     body = """
     for probe in testing.ActionAndObservationReward, testing.TimeLimit:

@@ -142,6 +142,23 @@ def test_seeds_count_the_memory_of_the_device_in_use(platform, jobs, tmp_path, m
     assert Scheduler(plan_to_train(Request(Counter)), 8, options, None)._jobs == jobs
 
 
+@pytest.mark.parametrize(
+    ("stats", "untaken", "free"),
+    [
+        ({"bytes_limit": 75, "bytes_in_use": 10, "pool_bytes": 16}, 84, 65),
+        ({"bytes_limit": 75, "bytes_in_use": 10, "pool_bytes": 16}, 20, 26),
+        ({"bytes_limit": 75, "bytes_in_use": 10, "pool_bytes": 75}, 0, 65),
+        ({"bytes_limit": 75, "bytes_in_use": 10}, None, 65),
+        (None, 20, 20),
+    ],
+    ids=["alone", "beside others", "preallocated", "no nvidia-smi", "another allocator"],
+)
+def test_free_memory_counts_jaxs_pool_and_other_processes(stats, untaken, free, monkeypatch):
+    monkeypatch.setattr(machine, "free_gpu_memory", {1: untaken}.get)
+    gpu = mock.Mock(platform="gpu", local_hardware_id=1, memory_stats=lambda: stats)
+    assert devices.free_memory(gpu) == free
+
+
 def test_without_jaxlibs_private_client_the_default_one_serves(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib.xla_client", None)
     assert devices.cpu.__wrapped__(3, "learner") == jax.devices("cpu")[0]

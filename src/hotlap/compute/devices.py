@@ -9,7 +9,7 @@ import jax
 
 from hotlap.compute.mesh import Mesh
 from hotlap.compute.signals import blocked
-from hotlap.core import variables
+from hotlap.core import machine, variables
 from hotlap.core.errors import UsageError
 from hotlap.core.machine import cores
 
@@ -77,6 +77,22 @@ def several(name: str, count: int, compiler: str) -> Placement:
         )
     _chosen[first] = Placement(first, 1, compiler)
     return Placement(first, 1, "xla", tuple(visible[:count]))
+
+
+def free_memory(device: Any) -> int:
+    """The bytes that this process can still take on a device: on a CPU, of the RAM.
+
+    JAX counts only its own arrays. The driver counts other processes too, and takes all of JAX's
+    pool for used. If neither says anything, there is no known limit.
+    """
+    if device.platform == "cpu":
+        return machine.usable_memory()
+    own = device.memory_stats() or {}
+    used = own.get("bytes_in_use", 0)
+    free = [own.get("bytes_limit", 2**63) - used]
+    if (untaken := machine.free_gpu_memory(device.local_hardware_id)) is not None:
+        free.append(untaken + own.get("pool_bytes", used) - used)
+    return max(min(free), 0)
 
 
 def placement_on(device: Any) -> Placement:

@@ -81,15 +81,11 @@ def sparing_the_gpu() -> Iterator[None]:
         yield
 
 
-def free_gpu_memory() -> int | None:
-    """That of the first NVIDIA GPU that CUDA may see. None if it is not known."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    query = [
-        "nvidia-smi",
-        f"--id={first}",
-        "--query-gpu=memory.free",
-        "--format=csv,noheader,nounits",
-    ]
+def free_gpu_memory(number: int = 0) -> int | None:
+    """What no process has taken of an NVIDIA GPU, numbered as CUDA does. None if not known."""
     with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        which = f"--id={visible.split(',')[number].strip() if visible else number}"
+        query = ["nvidia-smi", which, "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
         return int(subprocess.run(query, capture_output=True, timeout=10).stdout.split()[0]) * 2**20
     return None

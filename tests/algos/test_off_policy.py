@@ -37,6 +37,7 @@ OTHER_VALUES = {
     "activation_fn": "tanh",
     "target_update_interval": 8,
     "epsilon": 1,
+    "noise_repeat": 8,
     "exploring_share": 0,
     "highest_epsilon": 0,
     "double": False,

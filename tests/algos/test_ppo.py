@@ -37,6 +37,7 @@ OTHER_VALUES = {
     "recurrent": "gru",
     "previous_action": True,
     "noisy": True,
+    "noise_repeat": 8,
 }
 
 

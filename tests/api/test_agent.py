@@ -60,7 +60,7 @@ def test_an_agent_works_in_the_environments_own_units(cls):
     [
         ("Taxi-v4", DQN(replay="per", n_steps=3, noisy=True, epsilon="linear(1, 0)", **SMALL)),
         ("Pendulum-v1", TD3(replay="lap", buffer_size=30, **SMALL)),
-        ("Pendulum-v1", SAC(**SMALL)),
+        ("Pendulum-v1", SAC(noise_repeat=100, **SMALL)),
     ],
 )
 def test_a_loaded_agent_goes_on_exactly_as_the_saved_one_does(name, algo, tmp_path):

@@ -39,7 +39,7 @@ from jax_envs import Corridor, Slider, in_jax
 
 EVERYTHING = {"recurrent": "lstm", "recurrent_size": 8, "hidden": [8], "previous_action": True}
 EVERYTHING |= {"noisy": True, "metrics": "cell:max", "steps": 128, "eval_episodes": 0}
-EVERYTHING |= {"log_every": 32, "checkpoint_every": 32, "threads": 1}
+EVERYTHING |= {"noise_repeat": 20, "log_every": 32, "checkpoint_every": 32, "threads": 1}
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +137,7 @@ LOOPS = {
     "pqn": (PQN(n_steps=4, batch_size=8, n_epochs=2, hidden=[8]), Corridor),
     "dqn": (DQN(**FROM_REPLAY, replay="per", train_freq=3, target_update_interval=50), Corridor),
     "td3": (TD3(**FROM_REPLAY, replay="lap", n_steps=2, train_freq=8), Slider),
-    "sac": (SAC(**FROM_REPLAY, train_freq=4), Slider),
+    "sac": (SAC(**FROM_REPLAY, train_freq=4, noise_repeat=20), Slider),
 }
 
 

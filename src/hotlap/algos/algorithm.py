@@ -12,7 +12,8 @@ from hotlap import presets
 from hotlap.algos.records import Across, Gradients, Rates, Replay, Rollouts, State, Updated
 from hotlap.core import schedules
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import FRACTION, Settings
+from hotlap.core.settings import COUNT, FRACTION, Settings, setting
+from hotlap.core.values import Rate
 from hotlap.nets.distributions import NO_PROBABILITIES
 from hotlap.nets.encoders import Network
 from hotlap.nets.noise import Rng
@@ -43,6 +44,10 @@ class Algorithm(Settings, abc.ABC):
     preset: str | None = dataclasses.field(default=None, compare=False, repr=False)
     """The preset that this came from, which also gives the run's steps and environments."""
 
+    noise_repeat: Rate | None = setting(
+        None, "Repeat each draw of the exploration noise for up to this many steps.", **COUNT
+    )
+
     @classmethod
     def from_preset(cls, env: str, **changes: Any) -> Self:
         """The tuned settings for an environment's id or a preset's name."""
@@ -65,7 +70,7 @@ class Algorithm(Settings, abc.ABC):
 
     def final_rates(self) -> dict[str, float]:
         """Where each schedule ends, which is how much a trained policy explores."""
-        return {name: schedules.parse(rate).end for name, rate in self.rates().items()}
+        return {k: schedules.parse(x).end for k, x in self.rates().items() if k != "noise_repeat"}
 
     def rates_of_actor(self, rates: Rates, rows: range, envs: int) -> Rates:
         """Those that `noise` takes, for an actor that has only these of the run's environments."""

@@ -196,7 +196,7 @@ class Agent:
             "uses_masks": self._uses_masks,
             "mask_key": self._mask_key,
             "expected": self._expected,
-            "random_state": self._actor.rng.bit_generator.state,
+            **self._actor.save_noise(),
             "model": arrays.name_arrays(self._learner.model),
         }
         return state | self._roles()
@@ -230,7 +230,7 @@ class Agent:
     def _restore(self, saved: dict[str, Any]) -> None:
         self._buffer.restore(saved["buffer"], np.zeros(1, bool))
         self._learner.restore(saved["learner"])
-        self._actor.rng.bit_generator.state = saved["random_state"]
+        self._actor.restore_noise(saved)
         self._uses_masks, self._mask_key = saved["uses_masks"], saved["mask_key"]
         self._expected = self._spec.refit(saved["expected"])
 

@@ -15,6 +15,7 @@ from hotlap.compute.programs import CompiledCall
 from hotlap.core import seeds
 from hotlap.envs.base import Envs, Rollout, Step, goes_on
 from hotlap.nets.cells import masked_carry
+from hotlap.roles import exploration
 from hotlap.roles.state import Packs, packing_of
 
 
@@ -46,6 +47,7 @@ class Actor:
         self._packing = packing_of(model, algo.independent_part, "model")
         self._weights: Packs = self._packing.pack(model)
         self._calls: dict[tuple[Any, ...], CompiledCall] = {}
+        self.last_noise = exploration.start(algo, model, size)
         self.reset()
 
     def reset(self) -> None:
@@ -59,7 +61,19 @@ class Actor:
             call.load(weights)
 
     def noise(self, rates: Rates, *batch: int) -> np.ndarray:
-        return self._algo.noise(self.rng, self._model, rates, *batch)
+        drawn = exploration.draw(self._algo, self.rng, self._model, rates, self.last_noise, *batch)
+        noise, self.last_noise = drawn
+        return noise
+
+    def save_noise(self) -> dict[str, Any]:
+        return {"random_state": self.rng.bit_generator.state, "last_noise": self.last_noise}
+
+    def restore_noise(self, saved: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = saved["random_state"]
+        # A resume may have changed `noise_repeat`, or made room for more entities to pick from.
+        last: Any = saved.get("last_noise")
+        if np.shape(last) == np.shape(self.last_noise):
+            self.last_noise = last
 
     def choose(self, observation: Any, mask: Any, carry: Any, rates: Rates | None) -> Any:
         """Actions and the next carry. It explores at these rates, or with None is greedy."""
@@ -111,13 +125,12 @@ class Explorer(Actor):
         self.seconds_acting = 0.0
 
     def save(self) -> dict[str, Any]:
-        state = {"random_state": self.rng.bit_generator.state, "carry": self.carry}
-        return state | {"envs": self.envs.save()}
+        return self.save_noise() | {"carry": self.carry, "envs": self.envs.save()}
 
     def restore(self, saved: dict[str, Any] | None, step: int) -> np.ndarray:
         """Returns which episodes could not be brought back, and start anew: with None, all."""
         saved = saved or self.save() | {"envs": [None] * self._size}
-        self.rng.bit_generator.state = saved["random_state"]
+        self.restore_noise(saved)
         fresh = seeds.env_seeds(self._seed, "restart", self._size, skip=step)
         exact = np.array(self.envs.restore(saved["envs"], fresh))
         if self.carry is not None:

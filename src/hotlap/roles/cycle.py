@@ -17,6 +17,7 @@ from hotlap.envs.base import Rollout
 from hotlap.jaxenvs.batch import Batch, Report, Running
 from hotlap.nets.cells import masked_carry
 from hotlap.nets.noise import KeyedGenerator
+from hotlap.roles import exploration
 from hotlap.roles.device_buffers import DeviceBuffer
 
 MOST_UPDATES = 2
@@ -33,6 +34,7 @@ class TrainState(NamedTuple):
     acting: Acting
     buffer: Any
     key: Any
+    last_noise: Any
 
 
 class Hyper(NamedTuple):
@@ -108,7 +110,8 @@ class Cycle:
         rng, model, data = KeyedGenerator(key), state.learner.model, algo.data()
         shape = self.length, self.batch.size
         held = algo.held_noise(rng, model, self.batch.size)
-        noise = algo.noise(rng, model, self._rates(hyper, 0), *shape)
+        rates = self._rates(hyper, 0)
+        noise, last = exploration.draw(algo, rng, model, rates, state.last_noise, *shape)
         draws = rng.random((*shape, self.batch.spec.actions.width))
         warm_up = (hyper.at_random, draws) if data.warm_up else None
         acting = self.across.split(state.acting)
@@ -136,7 +139,7 @@ class Cycle:
         names = learn.eval_shape(hyper.updates, state.learner, stored)[2]
         first = state.learner, stored, dict.fromkeys(names, jnp.zeros(MOST_UPDATES))
         learner, stored, metrics = jax.lax.fori_loop(0, hyper.updates, update, first)
-        return TrainState(learner, acting, stored, state.key), report, metrics
+        return TrainState(learner, acting, stored, state.key, last), report, metrics
 
     def _rates(self, hyper: Hyper, update: Any) -> dict[str, Array]:
         return dict(zip(self.rate_names, hyper.rates[update], strict=True))

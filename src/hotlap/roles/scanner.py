@@ -41,7 +41,9 @@ class Scanner(Explorer):
 
     def __init__(self, algo: Algorithm, model: Any, envs: JaxEnvs, length: int, *seed: int) -> None:
         super().__init__(algo, model, envs, *seed)
-        example = self.carry, *self._draw(np.random.default_rng(0), algo.final_rates(), length)
+        spare = np.random.default_rng(0)
+        noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
+        example = self.carry, noise, algo.held_noise(spare, model, envs.size)
         function, state = _Collect(envs.batch, self._packing), [*self._weights, *envs.packs]
         placement = placement_of(model)._replace(compiler="xla")
         self._calls["collect",] = self._call = CompiledCall(
@@ -51,7 +53,9 @@ class Scanner(Explorer):
 
     def collect(self, length: int, rates: Rates, at_random: bool) -> Iterator[ActorStep]:
         """One row stands for the whole turn, and has only its episodes."""
-        self.carry, rollout, report = self._call(self.carry, *self._draw(self.rng, rates, length))
+        held = self._algo.held_noise(self.rng, self._model, self._size)
+        noise = self.noise(rates, length, self._size)
+        self.carry, rollout, report = self._call(self.carry, noise, held)
         self.envs.packs = self._call.state[len(self._weights) :][: len(self.envs.packs)]
         for place, array in zip(*map(jax.tree.leaves, (self.rollout, rollout)), strict=True):
             place[...] = array
@@ -62,7 +66,3 @@ class Scanner(Explorer):
         restarted = super().restore(saved, step)
         self._call.load([None] * len(self._weights) + self.envs.packs)
         return restarted
-
-    def _draw(self, rng: np.random.Generator, rates: Rates, length: int) -> tuple[Any, Any]:
-        held = self._algo.held_noise(rng, self._model, self._size)
-        return self._algo.noise(rng, self._model, rates, length, self._size), held

@@ -120,10 +120,10 @@ class CompiledRunner(SyncRunner):
 
     def save(self) -> dict[str, Any]:
         if self.population:
-            learner, acting, stored, _ = self.population.fetch(self, lambda state: state)
+            learner, acting, stored, _, last = self.population.fetch(self, lambda state: state)
             self._learner.replace(learner)
             self._envs.packs = self._envs.batch.packing.pack(acting.envs)
-            self._actor.carry = acting.carry
+            self._actor.carry, self._actor.last_noise = acting.carry, last
             saved = self._on_device.to_host(self.algo.data(), stored, self._buffer.save())
             self._buffer.restore(saved, np.zeros(self._envs.size, bool))
         return super().save()
@@ -135,7 +135,9 @@ class CompiledRunner(SyncRunner):
     def state(self) -> TrainState:
         acting = Acting(self._envs.batch.packing.unpack(self._envs.packs), self._actor.carry)
         stored = self._on_device.from_host(self.algo.data(), self._buffer.save(), self._end)
-        return TrainState(self._learner.unpacked(), acting, stored, self._key)
+        return TrainState(
+            self._learner.unpacked(), acting, stored, self._key, self._actor.last_noise
+        )
 
     def write_plan(self, plan: Hyper, most: int, is_due: IsDue) -> list[_Counts]:
         """The next cycles, up to a task or a change of pace. Gives the counts around each."""

@@ -17,6 +17,7 @@ _ADDED = {
     **{"compiler": "auto", "policy_lag": 0, "devices": 1},
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
     "critic_hidden": "none",
+    "noise_repeat": "none",
     **{name: [] for name in ("ignore", "critic_only", "grids", "norm_obs_keys")},
 }
 

@@ -52,7 +52,7 @@ def test_every_preset_is_valid_for_a_registered_id(preset):
     assert preset.is_for(source.name)
     for name in preset.algorithms:
         source.with_args(preset.env_args(name))
-        settings = preset.settings(name)
+        settings = preset.settings(name) | preset.for_gpu(name)
         assert split_settings(ALGORITHMS[name], settings)[1].steps == settings["steps"]
 
 

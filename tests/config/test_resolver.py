@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from hotlap import A3C, DQN, PPO, UsageError, presets
 from hotlap.config import resolver
+from hotlap.config.code import ALGORITHMS
 from hotlap.config.plan import Request, plan_to_resume, plan_to_train
 from hotlap.config.resolver import Facts, SetBy
 from hotlap.runs import config as configs
@@ -18,6 +19,7 @@ from helpers import TINY, config_of
 from toy_envs import Counter, name_the_sign
 
 SPEC = Spec.of(Box(-1, 1, (1,)), Discrete(2), USUAL)
+GIVEN_BY = [set_by for set_by in SetBy if set_by != SetBy.GPU]  # The resolver makes that layer.
 
 
 def planned(env=None, **options):
@@ -44,7 +46,7 @@ def resolved(cls, set_by=SetBy.FLAGS, facts=None, **values):
     return resolver.resolve(cls, layers, Facts(spec=SPEC, **facts or {}))
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.pairwise(SetBy)))
+@pytest.mark.parametrize(("first", "second"), list(itertools.pairwise(GIVEN_BY)))
 def test_the_last_layer_wins_and_each_value_keeps_its_source(first, second):
     layers = [(first, {"gamma": 0.5, "vf_coef": 2}), (second, {"gamma": "0.75"})]
     found = resolver.resolve(PPO, layers, Facts(spec=SPEC))
@@ -53,7 +55,7 @@ def test_the_last_layer_wins_and_each_value_keeps_its_source(first, second):
     assert sources == [second, first, SetBy.DEFAULT, SetBy.SPACES]
 
 
-@pytest.mark.parametrize("set_by", SetBy)
+@pytest.mark.parametrize("set_by", GIVEN_BY)
 @pytest.mark.parametrize("values", [{"recurrent_size": 8}, {"actor_device": "cpu"}])
 def test_only_what_the_user_gives_now_is_refused_for_having_no_effect(values, set_by):
     if set_by in (SetBy.FILE, SetBy.FLAGS):
@@ -156,3 +158,82 @@ def test_a_clones_own_spread_is_not_refused_on_discrete_actions():
 def test_another_librarys_name_for_an_algorithm_leads_to_ours(name, hint):
     with pytest.raises(UsageError, match=hint):
         planned("CartPole-v1", algo=name)
+
+
+def on_a_gpu(env="gymnax/Pendulum-v1", **options):
+    own = {name: options.pop(name) for name in options.keys() & set(Request._fields)}
+    return plan_to_train(Request(env, **own, set=options)).knowing(has_gpu=True)
+
+
+def of_the_gpu(plan):
+    return {name: plan.settings[name] for name, by in plan.set_by.items() if by == SetBy.GPU}
+
+
+def gradient_steps(plan):
+    own = plan.settings
+    if "train_freq" in own:
+        return own["steps"] * own["gradient_steps"] / own["train_freq"]
+    rollout = own["envs"] * own["n_steps"]
+    return own["steps"] * own.get("n_epochs", 1) / own.get("batch_size", rollout)
+
+
+def test_a_gpu_gets_its_own_environments_batch_and_rate():
+    plan = on_a_gpu(steps="50M")
+    sizes = {"envs": 4096, "n_steps": 32, "batch_size": 16_384, "n_epochs": 4}
+    assert of_the_gpu(plan) == sizes | {"learning_rate": plan.algo.learning_rate}
+    assert plan.algo.final_rates()["learning_rate"] == 2 * PPO().final_rates()["learning_rate"]
+    assert plan.knowing(spec=SPEC).run.envs == 4096
+    assert plan.knowing(has_gpu=False).settings == planned_for_a_cpu(steps="50M").settings
+    assert not of_the_gpu(on_a_gpu("Pendulum-v1", steps="50M"))
+    assert not of_the_gpu(on_a_gpu(steps="50M", runner="ray"))
+    assert not of_the_gpu(on_a_gpu(steps="50M", algo=PPO()))
+
+
+def planned_for_a_cpu(algo=None, **settings):
+    return plan_to_train(Request("gymnax/Pendulum-v1", algo, set=settings))
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_run_of_any_length_keeps_enough_updates_on_a_gpu(algo):
+    for steps in (2000, 50_000, 10**6, 10**7, 10**9):
+        plan, usual = on_a_gpu(algo=algo, steps=steps), planned_for_a_cpu(algo, steps=steps)
+        assert gradient_steps(plan) >= min(gradient_steps(usual), 6400)
+        assert plan.algo.data().warm_up < steps
+        assert steps > 2000 or not of_the_gpu(plan)
+    assert plan.run.envs >= 128
+
+
+@pytest.mark.parametrize(
+    ("algo", "own"),
+    [
+        ("ppo", {"envs": 256}),
+        ("ppo", {"n_steps": 512, "learning_rate": 1e-4}),
+        ("ppo", {"batch_size": 64}),
+        ("sac", {"train_freq": 1}),
+        ("sac", {"envs": 4, "batch_size": 32}),
+    ],
+)
+def test_what_the_user_set_wins_over_a_gpus_values_and_the_others_fit_it(algo, own):
+    plan = on_a_gpu(algo=algo, steps="50M", **own)
+    assert own.items() <= plan.settings.items()
+    assert of_the_gpu(plan).keys() - own.keys()
+    assert algo == "sac" or 8 * plan.algo.batch_size <= plan.run.envs * plan.algo.n_steps <= 250_000
+
+
+def test_a_preset_has_its_own_table_for_a_gpu_or_else_grows_with_the_run():
+    table = presets.named("atari").for_gpu("ppo")
+    assert of_the_gpu(on_a_gpu("ALE/Pong-v5")) == table
+    assert table["policy_lag"] == 1
+    assert on_a_gpu("ALE/Pong-v5", policy_lag=0).algo.policy_lag == 0
+    assert not of_the_gpu(on_a_gpu("ALE/Pong-v5", runner="ray"))
+    assert not of_the_gpu(on_a_gpu("gymnax/CartPole-v1"))
+    assert of_the_gpu(on_a_gpu("gymnax/CartPole-v1", steps="100M")).keys() == {"envs", "batch_size"}
+
+
+@pytest.mark.parametrize("began_on_one", [False, True])
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_resume_keeps_its_sizes_on_any_device(algo, began_on_one):
+    plan = on_a_gpu(algo=algo, steps="5M").knowing(has_gpu=began_on_one, spec=SPEC)
+    for has_gpu in False, True:
+        later = resumed(plan, steps="500M").knowing(has_gpu=has_gpu)
+        assert (later.algo, later.run.envs) == (plan.algo, plan.run.envs)

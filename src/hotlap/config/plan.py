@@ -178,8 +178,13 @@ def make_plan(
     metrics = arguments.metrics_of(source, tuned.get("metrics", ()), values.get("metrics", ()))
     layers.append((set_by.get("metrics", SetBy.DEFAULT), {"metrics": metrics}))
     source = arguments.on_backend(source, values)
+    for_gpu = preset.for_gpu(cls.name) if preset else {}
     facts = resolver.Facts(
-        machine.cores(), source.backend, source.is_slow, teacher and teacher.kind
+        machine.cores(),
+        source.backend,
+        source.is_slow,
+        teacher and teacher.kind,
+        for_gpu=None if isinstance(request.algo, Algorithm) else for_gpu,
     )
     found = resolver.resolve(cls, layers, facts)
 

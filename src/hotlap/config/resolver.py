@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.imitation import for_imitation
-from hotlap.config import sb3_names
+from hotlap.config import gpu, sb3_names
 from hotlap.core import schedules
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared, tagged
@@ -25,6 +25,8 @@ class SetBy(enum.IntEnum):
     SPACES = enum.auto()
     """Worked out from the spaces, the runner or the machine."""
     PRESET = enum.auto()
+    GPU = enum.auto()
+    """A preset's table for a GPU, or the sizes that suit environments in JAX on one."""
     INIT_FROM = enum.auto()
     RUN = enum.auto()
     """Recorded by a run that had it from a preset. It is obeyed, but may have no effect."""
@@ -45,6 +47,10 @@ class Facts(NamedTuple):
     is_slow: bool = False
     teacher: str | None = None
     """A "function", or "logged" episodes."""
+    for_gpu: Mapping[str, Any] | None = {}
+    """The preset's table. None for an algorithm that is given as an object, and used as it is."""
+    has_gpu: bool = False
+    """Whether there is one that the run may use."""
     spec: Spec | None = None
     defaults: Mapping[str, Any] = {}
     """The values that suit the environments better than the usual ones."""
@@ -93,6 +99,7 @@ def chosen(layers: Sequence[Layer], least: SetBy) -> set[str]:
 
 def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Resolved:
     """Raises `UsageError` for a chosen value that cannot be obeyed, or would have no effect."""
+    layers = _for_device(cls, [layer for layer in layers if layer[0] != SetBy.GPU], facts)
     algo, run = split_settings(cls, merged(layers)[0])
     asked = run.as_dict() | algo.as_dict()
     given, kept, tuned = (chosen(layers, by) for by in (SetBy.FILE, SetBy.RESUMED, SetBy.PRESET))
@@ -118,6 +125,23 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
         algo = algo.fit(facts.spec, run.envs, given | (kept - algo.changed()))
         _require_enough_steps(algo, run.steps, given)
     return dataclasses.replace(found, algo=algo, run=run)
+
+
+def _for_device(cls: type[Algorithm], layers: list[Layer], facts: Facts) -> list[Layer]:
+    """With a GPU's layer just above the preset's, so that all that the user set wins over it."""
+    if not facts.has_gpu or facts.for_gpu is None:
+        return layers
+    algo, run = split_settings(cls, merged(layers)[0])
+    now = run.as_dict() | algo.as_dict()
+    tuned, kept = chosen(layers, SetBy.PRESET), chosen(layers, SetBy.RUN)
+    if run.runner != "sync" and (run.runner != "hogwild" or kept & {"runner", "workers"}):
+        return layers
+    own = facts.for_gpu or (
+        gpu.scaled(cls.name, now, tuned, kept) if facts.backend == "jax" else {}
+    )
+    at = next((i for i, (set_by, _) in enumerate(layers) if set_by > SetBy.GPU), len(layers))
+    layer = SetBy.GPU, {name: value for name, value in own.items() if value != now[name]}
+    return [*layers[:at], layer, *layers[at:]]
 
 
 def split_settings(

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from hotlap.compute import devices
 from hotlap.config import resolver
 from hotlap.config.plan import Plan
 from hotlap.core import machine, seeds, terminal
@@ -28,7 +29,10 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 
     Where workers build their own, one is built here only to be looked at, and is closed.
     """
-    plan = plan.knowing(cores=machine.cores(), backend=plan.source.backend)
+    # Only a run whose settings depend on it looks for a GPU before it has a model.
+    may_scale = plan.source.backend == "jax" or bool(plan.facts.for_gpu)
+    has_gpu = may_scale and devices.find(plan.run.device).platform != "cpu"
+    plan = plan.knowing(cores=machine.cores(), backend=plan.source.backend, has_gpu=has_gpu)
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hotlap.core.errors import UsageError, suggest
 
-_ARGS = "env_args"
+_TABLES = _ARGS, _GPU = "env_args", "gpu"
 
 
 class Preset(NamedTuple):
@@ -27,10 +27,14 @@ class Preset(NamedTuple):
                 f"The preset {self.name} has settings for {', '.join(self.algorithms)}, "
                 f"not for {algorithm}. Use one of those, or --preset none."
             )
-        return {key: value for key, value in self.algorithms[algorithm].items() if key != _ARGS}
+        return {k: value for k, value in self.algorithms[algorithm].items() if k not in _TABLES}
 
     def env_args(self, algorithm: str) -> dict[str, Any]:
         return dict(self.algorithms[algorithm].get(_ARGS, {}))
+
+    def for_gpu(self, algorithm: str) -> dict[str, Any]:
+        """The settings that differ there."""
+        return dict(self.algorithms[algorithm].get(_GPU, {}))
 
     def is_for(self, env: str) -> bool:
         return fnmatch.fnmatchcase(_family(env), _family(self.env))

@@ -1,0 +1,70 @@
+"""Larger batches for environments in JAX on a GPU, as far as a run's steps allow.
+
+A GPU takes about as long for thousands of rows as for ten. But a run learns by its updates, so
+each rule keeps enough of those, and a short run stays as it would be on a CPU.
+"""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+from hotlap.core import schedules
+
+Values = Mapping[str, Any]
+
+_MOST_ENVS, _ROLLOUT_LENGTH, _EPOCHS, _MINIBATCHES = 4096, 32, 4, 8
+_LEAST_ROLLOUTS, _LEAST_SINGLE_UPDATES, _LEAST_REPLAY_UPDATES = 200, 10_000, 200_000
+_STEPS_EACH_IN_REPLAY, _WARM_UP_EACH = 4000, 64
+
+
+def scaled(algorithm: str, now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
+    """`now` are the settings on a CPU. The user's are `chosen`; `tuned` has a preset's too."""
+    rule = _RULES.get(algorithm)
+    return rule(now, tuned, chosen) if rule else {}
+
+
+def _with_epochs(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
+    """Shorter rollouts of more environments, in fewer and larger steps at twice the rate."""
+    rate = schedules.parse(now["learning_rate"])
+    new: dict[str, Any] = {
+        "n_steps": min(now["n_steps"], _ROLLOUT_LENGTH),
+        "n_epochs": min(now["n_epochs"], _EPOCHS),
+        "learning_rate": str(rate._replace(start=2 * rate.start, end=2 * rate.end)),
+    }
+    new = {} if "batch_size" in tuned else {k: v for k, v in new.items() if k not in tuned}
+    length = new.get("n_steps", now["n_steps"])
+    most = _power_of_two(now["steps"] / _LEAST_ROLLOUTS / length)
+    envs = now["envs"] if "envs" in chosen else max(now["envs"], min(most, _MOST_ENVS))
+    size = min(envs, most) * length // _MINIBATCHES
+    return new | {"envs": envs, "batch_size": size} if size > now["batch_size"] else {}
+
+
+def _with_one_update(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
+    most = _power_of_two(now["steps"] / _LEAST_SINGLE_UPDATES / now["n_steps"])
+    return {} if now["whole_episodes"] else {"envs": max(now["envs"], min(most, _MOST_ENVS))}
+
+
+def _from_replay(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
+    """More environments, for as many updates. Only a long run gets fewer, of twice the size."""
+    most = _power_of_two(min(now["steps"], now["buffer_size"]) / _STEPS_EACH_IN_REPLAY)
+    envs = now["envs"] if "envs" in tuned else max(now["envs"], min(most, _MOST_ENVS))
+    new = {
+        "envs": envs,
+        "learning_starts": max(now["learning_starts"], _WARM_UP_EACH * min(envs, most)),
+    }
+    updates = now["steps"] * now["gradient_steps"] / now["train_freq"]
+    fewer = _power_of_two(min(updates / _LEAST_REPLAY_UPDATES, envs / now["train_freq"]))
+    if fewer > 1 and not tuned & {"train_freq", "gradient_steps"}:
+        factors = {"train_freq": fewer, "target_update_interval": fewer, "batch_size": 2}
+        new |= {name: now[name] * factors[name] for name in factors.keys() & now.keys()}
+    return {name: value for name, value in new.items() if name not in tuned}
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << max(int(most).bit_length() - 1, 0)
+
+
+_RULES = {
+    **dict.fromkeys(["ppo", "pqn"], _with_epochs),
+    **dict.fromkeys(["dqn", "td3", "sac"], _from_replay),
+    "a3c": _with_one_update,
+}

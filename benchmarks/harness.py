@@ -60,6 +60,11 @@ def run_rejax(job, device):
     return last_json([python, HERE / "peer_rejax.py", json.dumps(job)])
 
 
+def run_brax(job):
+    """It comes with the playground extra, so both sides have the same JAX and the same physics."""
+    return last_json([sys.executable, HERE / "peer_brax.py", json.dumps(job)])
+
+
 def run_peer_once(name, job):
     """For a job that takes minutes. Its result is kept with the peers, for this kind of machine."""
     peers_python()

@@ -167,15 +167,17 @@ class Source:
         maker = self._loaded() if other_machine else self.maker
         return dataclasses.replace(self, maker=maker, registrations=registry.export())
 
-    def shared(self, make: Callable[[], Any]) -> Any:
+    def shared(self, make: Callable[[], Any], can_share: Callable[[Any], bool]) -> Any:
         """What `make` gives, once for all the copies of this source that have its arguments."""
         # An object's text may leave most of it out. Keeping the arguments keeps their ids apart.
         known = {
             k: x if isinstance(x, str | int | float) else [id(x)] for k, x in self.args.items()
         }
         with self._shared.lock:
-            if (key := repr((known, self.max_episode_steps))) not in self._shared:
-                self._shared[key] = make(), self.args
+            if (key := repr((known, self.max_episode_steps, self.renders))) not in self._shared:
+                if not can_share(made := make()):
+                    return made
+                self._shared[key] = made, self.args
             return self._shared[key][0]
 
     def build(self) -> Any:

@@ -16,12 +16,10 @@ from hotlap.compute.traces import is_key
 from hotlap.core.errors import RunError, UsageError
 from hotlap.envs.base import Options
 from hotlap.jaxenvs import words
-from hotlap.jaxenvs.interfaces import Functions, Outcome
+from hotlap.jaxenvs.interfaces import KEY, Functions, Outcome
 from hotlap.spaces import masks
 from hotlap.spaces.fields import BadData, NotFinite, follow
 from hotlap.spaces.spec import Spec
-
-KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class EpisodeState(NamedTuple):
@@ -36,11 +34,15 @@ class EpisodeState(NamedTuple):
 
 
 class Running(NamedTuple):
-    """An environment's random numbers follow from its `key`, and the `steps` that it has taken."""
+    """An environment's random numbers follow from its `key`, and the `steps` that it has taken.
+
+    With domain randomisation, it keeps a `model` of its own from one episode to the next.
+    """
 
     episode: EpisodeState
     key: Array
     steps: Array
+    model: tuple[Any, ...]
 
 
 class Report(NamedTuple):
@@ -78,7 +80,7 @@ class Batch:
     def first(self) -> Outcome:
         """The shapes of a reset."""
         with self._own_code():
-            return self.functions.traced[0].eval_shape(KEY)
+            return self.functions.traced[0].eval_shape(KEY, *self.functions.model_shapes)
 
     @cached_property
     def spec(self) -> Spec:
@@ -111,7 +113,8 @@ class Batch:
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.first.state)
         with self._own_code():
             action, length = jax.eval_shape(self._typed, zeros), jax.ShapeDtypeStruct((), np.int32)
-            later = self.functions.traced[1].eval_shape(KEY, state, action, length)
+            model = self.functions.model_shapes
+            later = self.functions.traced[1].eval_shape(KEY, state, action, length, *model)
             masks.refuse_late(
                 masks.late_keys(self.options.mask, spec.actions, spec.mask), later.info
             )
@@ -156,8 +159,8 @@ class Batch:
     def reset(self, keys: Array) -> tuple[Running, Array]:
         """And the fault of each."""
         with self._own_code():
-            episodes, faults = jax.vmap(self._begin)(keys)
-        return Running(episodes, keys, jnp.zeros(self.size, np.uint32)), faults
+            episodes, faults = jax.vmap(self._begin)(keys, models := self.functions.models(keys))
+        return Running(episodes, keys, jnp.zeros(self.size, np.uint32), models), faults
 
     def look(self, episodes: EpisodeState) -> tuple[Any, Any]:
         """The observations and masks, as a policy reads them."""
@@ -171,25 +174,26 @@ class Batch:
     def step(self, running: Running, actions: Any, sparing: bool) -> tuple[Running, Stepped]:
         """`actions` are the environment's own. If `sparing`, a reset is worked out only if needed.
 
-        That saves time on a CPU. A GPU would have to ask the host which way to go.
+        That saves time on a CPU. A GPU has to ask the host which way to go, which pays only where
+        a reset is slow: that of Playground's cheetah takes 200 steps.
         """
-        before, keys, count = running
+        before, keys, count, models = running
         folded = partial(jax.vmap(jax.random.fold_in), keys)
         with self._own_code():
-            after, stepped = jax.vmap(self._advance)(folded(2 * count), before, actions)
+            after, stepped = jax.vmap(self._advance)(folded(2 * count), before, actions, models)
         ended, fault = stepped.report.ended, stepped.report.fault
 
         def start_again() -> tuple[EpisodeState, Array]:
             with self._own_code():
-                begun, faults = jax.vmap(self._begin)(folded(2 * count + 1))
+                begun, faults = jax.vmap(self._begin)(folded(2 * count + 1), models)
             return _where(ended, begun, after), jnp.where(ended & (faults < 0), faults, fault)
 
-        if self.options.autoreset and sparing:
-            after, fault = jax.lax.cond(ended.any(), start_again, lambda kept=(after, fault): kept)
+        if self.options.autoreset and (sparing or self.functions.has_slow_reset):
+            after, fault = jax.lax.cond(_any(ended), start_again, lambda kept=(after, fault): kept)
         elif self.options.autoreset:
             after, fault = start_again()
         report = stepped.report._replace(fault=fault)
-        return Running(after, keys, count + 1), stepped._replace(report=report)
+        return Running(after, keys, count + 1, models), stepped._replace(report=report)
 
     def decode(self, actions: Array) -> Any:
         """From an algorithm's to the environment's own."""
@@ -199,21 +203,21 @@ class Batch:
     def _own_code(self) -> Iterator[None]:
         """It is traced in the environment's precision, and only 32 bits come out of it."""
         try:
-            with jax.enable_x64(self.functions.x64):
+            with self.functions.own_options():
                 yield
         except BadData as error:
             raise RunError(f"In {self.functions.name}, {error}.") from None
 
-    def _begin(self, key: Array) -> tuple[EpisodeState, Array]:
+    def _begin(self, key: Array, model: Any) -> tuple[EpisodeState, Array]:
         zeros: Any = np.int32(0), np.float32(0), [np.float32(0)] * len(self.metrics)
-        kept, sound = self._kept(self.functions.traced[0](key))
+        kept, sound = self._kept(self.functions.traced[0](key, *model))
         return EpisodeState(*kept, *zeros), -_first_false([True] * (1 + len(self.metrics)) + sound)
 
     def _advance(
-        self, key: Array, before: EpisodeState, action: Any
+        self, key: Array, before: EpisodeState, action: Any, model: Any
     ) -> tuple[EpisodeState, Stepped]:
         length, (state, seen) = before.length + 1, self.native(before)
-        outcome = self.functions.traced[1](key, state, self._typed(action), length)
+        outcome = self.functions.traced[1](key, state, self._typed(action), length, *model)
         reward = _one(outcome.reward, "the reward", np.float32)
         terminated = _one(outcome.terminated, "the flag of an episode's end", bool)
         truncated = _one(outcome.truncated, "the flag of a time-out", bool)
@@ -262,6 +266,15 @@ class Batch:
     def _stored(self, seen: Any) -> tuple[Array, ...]:
         fields = self.spec.observations.fields
         return tuple(x.to_stored(jnp.asarray(x.pick(seen))).astype(x.dtype) for x in fields)
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: Array) -> Array:
+    """Under a `vmap` of seeds it is one answer for all, or else a `cond` would take both ways."""
+    return flags.any()
+
+
+_any.def_vmap(lambda _, __, flags: (_any(flags), False))
 
 
 def _first_false(checks: list[Any]) -> Array:

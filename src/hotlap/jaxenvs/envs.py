@@ -1,7 +1,7 @@
 """JAX environments as a back end like any other: stepped from Python, or from a scan."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +17,13 @@ from hotlap.envs.check import notices
 from hotlap.envs.episodes import Episode
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source, jax_has_64_bits
+from hotlap.jaxenvs import libraries
 from hotlap.jaxenvs.batch import Batch, Report, Running
-from hotlap.jaxenvs.interfaces import Functions, adapt
+from hotlap.jaxenvs.interfaces import Brax, Functions, adapt
 from hotlap.spaces.fields import NotFinite
+
+_PRIVILEGED = "privileged_state"
+"""Playground's key for what a simulator knows, and a robot does not."""
 
 
 class _Reset(NamedTuple):
@@ -55,9 +59,9 @@ class JaxEnvs(Envs):
     packs: list[Any]
 
     def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
-        """Having no state, one environment serves all the batches of a source."""
-        self.name, self.size = source.label, size
-        functions = source.shared(lambda: _functions(source, built))
+        """Having no state, an environment without cameras serves all the batches of a source."""
+        self.name, self.size, source = source.label, size, libraries.for_batch(source, size)
+        functions = source.shared(lambda: _functions(source, built), lambda x: not x.worlds)
         with devices.usual_options():
             self.batch, self.time_limit = Batch(functions, options, size), functions.time_limit
             self.spec, info = self.batch.spec, self.batch.first.info
@@ -65,7 +69,11 @@ class JaxEnvs(Envs):
             self.facts = {"episode limit": f"{self.time_limit:,} steps, or set max_episode_steps"}
         space = functions.observed(options.reading.revision)
         self.notices = notices.find([functions.env], space, self.spec, options.mask, info)
-        self._placement = devices.choose("cpu", 1, None, role="environments", compiler="xla")
+        seen = [field.path for field in self.spec.observations.fields]
+        if seen[1:] and (_PRIVILEGED,) in seen and isinstance(functions, Brax):
+            self.defaults = {"critic_only": (_PRIVILEGED,)}
+        device = "auto" if functions.is_warp else "cpu"  # Warp has chosen its device by itself.
+        self._placement = devices.choose(device, 1, None, role="environments", compiler="xla")
         self._step: CompiledCall | None = None
         self._idle = np.zeros(size, bool)
 
@@ -73,6 +81,11 @@ class JaxEnvs(Envs):
         if placement.device.platform != "cpu":
             self.packs, self._step = list(map(np.array, self.packs)), None
             self._placement = placement._replace(compiler="xla")
+
+    def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
+        super().refuse_unused(chosen)
+        if "devices" in chosen and self.batch.functions.is_warp:
+            raise UsageError("Warp steps its batch on one device. Use impl=jax, or devices=1.")
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._idle = np.arange(self.size) >= len(seeds)
@@ -134,7 +147,10 @@ class JaxEnvs(Envs):
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
         self.reset(seeds)
         try:
-            running = arrays.fill(self._running(), (saved[0] or {})["arrays"])
+            # Earlier formats also stored the parts of a state that no step reads.
+            kept, stored = arrays.names(self._running()), (saved[0] or {})["arrays"].items()
+            own = {k: x for k, x in stored if k in kept or not k.startswith("episode.state.")}
+            running = arrays.fill(self._running(), own)
         except (KeyError, UsageError):  # Its arguments or its metrics have changed.
             return [False] * self.size
         self._take(self.batch.packing.pack(running))

@@ -1,9 +1,10 @@
 """The interfaces of gymnax, Brax, MuJoCo Playground and Gymnasium's FuncEnv, as one."""
 
 import abc
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,6 +14,12 @@ import numpy as np
 
 from hotlap.core.errors import UsageError
 from hotlap.envs.source import Source, jax_has_64_bits, kind_of, layers, modules_of, time_limit
+from hotlap.jaxenvs import physics
+
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+
+_LAST = np.uint32(2**32 - 1)
+"""An environment's steps fold their numbers into its key, from 0 up. Its model has this one."""
 
 _BRAX_EPISODE = 1000
 """The time limit that Brax's own trainers give every task."""
@@ -23,7 +30,7 @@ _FALLS_AS_TIME_OUTS = (
 )
 """The tasks of these modules set `time_out` at every end."""
 
-_RESETTING = ("AutoReset", "Episode", "Vmap", "Eval")
+_RESETTING = ("AutoReset", "Episode", "Vmap", "Eval", "DomainRandomization")
 """The names of Brax's and Playground's wrappers for training."""
 
 
@@ -45,16 +52,32 @@ class Functions(abc.ABC):
     action_space: gym.Space
     time_limit: int | None
     frame_rate: float = 10
-    has_assumed_limit = False
+    has_assumed_limit = has_slow_reset = False
+    model_shapes: tuple[Any, ...] = ()
+    is_warp = False
+    """Warp steps a batch as a whole, on one device."""
+    worlds: int | None = None
+    """That its cameras film at once."""
 
     def __init__(self, env: Any, source: Source) -> None:
         self.env, self.name, self.time_limit = env, source.label, source.max_episode_steps
         self.x64 = jax_has_64_bits()
+        self._precision = jax.default_matmul_precision.value or "highest"
+
+    @contextlib.contextmanager
+    def own_options(self) -> Iterator[None]:
+        """Its arithmetic does not follow the networks', nor a GPU's default of TF32."""
+        with jax.enable_x64(self.x64), jax.default_matmul_precision(self._precision):
+            yield
+
+    def models(self, keys: Any) -> tuple[Any, ...]:
+        """Further arguments of `reset` and `step`, with a row for each environment."""
+        return ()
 
     def observed(self, revision: int) -> gym.Space:
         return self.observation_space
 
-    @functools.cached_property
+    @cached_property
     def traced(self) -> tuple[Any, Any]:
         """Its reset and its step, traced only once, because a physics engine takes seconds."""
         return jax.jit(self.reset), jax.jit(self.step)
@@ -135,9 +158,21 @@ class Brax(Functions):
         self.has_assumed_limit = not (is_declared or modules[0].startswith("brax."))
         self.time_limit, self._time_outs = self.time_limit or own, ["truncation"]
         self._time_outs += [] if {*modules} & {*_FALLS_AS_TIME_OUTS} else ["time_out"]
-        self._reset = jax.jit(env.reset)  # So that it is traced once.
-        self._seen = self._reset.eval_shape(jax.ShapeDtypeStruct((2,), np.uint32)).obs
         self.action_space = gym.spaces.Box(-1, 1, (env.action_size,))
+        self._randomiser = getattr(env, "domain_randomize", None) and physics.Randomiser(env)
+        self.has_slow_reset = hasattr(env, "mjx_model") or hasattr(env, "sys")
+        self.worlds = physics.worlds_rendered(env)
+        self._reset, self._step = jax.jit(self._own_reset), jax.jit(self._own_step)
+        with self.own_options():
+            models = jax.eval_shape(self.models, jax.ShapeDtypeStruct((1, 2), np.uint32))
+            model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), models)
+            self.model_shapes, first = model, self._reset.eval_shape(KEY, *model).state
+            self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
+            shared = physics.shared_by_warp(first)
+            self._kept, self.is_warp = set(physics.leaves_of(first)) - shared, bool(shared)
+            if not (self.is_warp or source.renders):
+                self._kept = physics.read_by(self._any_step, self._shapes)
+            self._seen = self.traced[0].eval_shape(KEY, *model).observation
 
     def observed(self, revision: int) -> gym.Space:
         return _space_like(self._seen, has_bytes=revision > 3)
@@ -146,23 +181,58 @@ class Brax(Functions):
     def frame_rate(self) -> float:  # type: ignore[override]
         return 1 / float(getattr(self.env, "dt", 0.1) * self._repeat)
 
-    def reset(self, key: Any) -> Outcome:
-        state = self._reset(key)
+    def models(self, keys: Any) -> tuple[Any, ...]:
+        if not self._randomiser:
+            return ()
+        return (self._randomiser.draw(jax.vmap(lambda x: jax.random.fold_in(x, _LAST))(keys)),)
+
+    def reset(self, key: Any, *model: Any) -> Outcome:
+        return self._lean(self._own_reset if self.worlds else self._reset, key, *model)
+
+    def step(self, key: Any, state: Any, action: Any, length: Any, *model: Any) -> Outcome:
+        step = self._own_step if self.worlds else self._step
+        return self._lean(lambda kept, *rest: step(self._whole(kept), *rest), state, action, *model)
+
+    def draw(self, state: Any) -> Any:
+        shown = getattr(whole := self._whole(state), "pipeline_state", whole)
+        return self.env.render([shown])[0] if hasattr(self.env, "render") else None
+
+    def _lean(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        """The outcome's state has only the arrays that are kept."""
+
+        def call(*arguments: Any) -> Outcome:
+            outcome = function(*arguments)
+            leaves = physics.leaves_of(outcome.state)
+            return outcome._replace(state={name: leaves[name] for name in self._kept})
+
+        return (physics.in_batches_of(self.worlds, call) if self.worlds else call)(*arguments)
+
+    def _whole(self, kept: Any) -> Any:
+        return physics.with_leaves(_zeros(self._shapes), kept)
+
+    def _any_step(self, state: Any) -> tuple[Any, Any]:
+        action = jnp.zeros(self.env.action_size, np.float32)
+        after, *results = self._step(state, action, *_zeros(self.model_shapes))
+        return after, results
+
+    def _own_reset(self, key: Any, *model: Any) -> Outcome:
+        with self._using(*model):
+            state = self.env.reset(key)
         return Outcome(state, state.obs, {**state.info, **state.metrics})
 
-    def step(self, key: Any, state: Any, action: Any, length: Any) -> Outcome:
+    def _own_step(self, state: Any, action: Any, *model: Any) -> Outcome:
         reward, done, is_cut = jnp.float32(0), jnp.bool(False), jnp.bool(False)
         for _ in range(self._repeat):
-            state = self.env.step(state, action)
+            with self._using(*model):
+                state = self.env.step(state, action)
             for key in state.info.keys() & self._time_outs:
                 is_cut |= ~done & (state.done > 0) & (state.info[key] > 0)
             reward, done = reward + jnp.where(done, 0, state.reward), done | (state.done > 0)
         info = {**state.info, **state.metrics}
         return Outcome(state, state.obs, info, reward, done & ~is_cut, is_cut)
 
-    def draw(self, state: Any) -> Any:
-        shown = getattr(state, "pipeline_state", state)
-        return self.env.render([shown])[0] if hasattr(self.env, "render") else None
+    def _using(self, *model: Any) -> Any:
+        return self._randomiser.using(*model) if self._randomiser else contextlib.nullcontext()
 
 
 class Func(Functions):
@@ -212,10 +282,17 @@ def adapt(env: Any, source: Source) -> Functions:
 
 
 def _wrapped(source: Source, wrapper: Any) -> UsageError:
+    name = type(wrapper).__name__
     return UsageError(
-        f"{source.label} is inside {type(wrapper).__name__}, which the compiled loop cannot keep. "
+        f"{source.label} is inside {name}, which the compiled loop cannot keep. "
         "Give the bare environment: Hotlap batches it, resets it and applies max_episode_steps."
+        + " Put the randomiser in its attribute domain_randomize."
+        * ("Randomization" in name)
     )
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, shapes)
 
 
 def _limited(params: Any, limit: int) -> Any:

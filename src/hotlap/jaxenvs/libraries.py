@@ -5,13 +5,21 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import math
 import operator
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hotlap.core import extras
+from hotlap.core.errors import UsageError
 from hotlap.envs.registry import choose_id
 from hotlap.envs.source import Source, require_known
+
+_SUITES = "dm_control_suite", "locomotion", "manipulation"
+
+_FEW = 128
+"""A smaller batch gets room for the contacts of this many, since it may be far from the mean."""
 
 
 def find(text: str) -> Source:
@@ -39,18 +47,68 @@ def _make_gymnax(name: str, /, **args: Any) -> Any:
     return env, dataclasses.replace(params, **{key: args[key] for key in args.keys() - own})
 
 
-def _make_brax(name: str, /, **args: Any) -> Any:
-    return _library("brax").get_environment(name, **args)
+def _make_brax(name: str, /, domain_randomization: Any = False, **args: Any) -> Any:
+    randomiser = _randomiser(name, domain_randomization, lambda _: None)
+    env = _library("brax").get_environment(name, **args)
+    env.domain_randomize = randomiser
+    return env
 
 
-def _make_playground(name: str, /, **args: Any) -> Any:
-    """Its default, Warp, keeps contacts for all environments together, and needs a GPU."""
+def _make_playground(name: str, /, domain_randomization: Any = False, **args: Any) -> Any:
     registry = _library("playground").registry
     config = registry.get_default_config(name)
-    require_known(name, args, config)
-    config.update({"impl": "jax"} | args)
+    require_known(name, (key.partition(".")[0] for key in args), [*config, "domain_randomization"])
+    config.update({"impl": _impl_on_a_cpu(args)} | args)
+    if config.get("vision") and config.impl != "warp":
+        raise UsageError(f"Only Warp renders the cameras of {name}. Use --env-arg impl=warp.")
     with contextlib.redirect_stdout(sys.stderr):
-        return registry.load(name, config)
+        randomiser = _randomiser(name, domain_randomization, registry.get_domain_randomizer)
+        env = registry.load(name, config)
+    env.domain_randomize = randomiser
+    return env
+
+
+def _randomiser(name: str, asked: Any, registered: Callable[[str], Any]) -> Any:
+    """Text is never taken for code, since a run folder could then have it run."""
+    found = registered(name) if asked is True else asked
+    if asked is not False and not callable(found):
+        raise UsageError(
+            (f"{name} has no randomiser of its own. " if asked is True else "")
+            + "domain_randomization is true, false, or in Python a function. From the command "
+            "line, name a factory that sets the environment's attribute domain_randomize."
+        )
+    return found or None
+
+
+def _impl_on_a_cpu(args: Mapping[str, Any]) -> str:
+    """JAX is many times as fast as Warp there, but it has no cameras."""
+    return "warp" if args.get("vision") else "jax"
+
+
+def for_device(source: Source, has_one_gpu: Callable[[], bool]) -> Source:
+    """With Playground's `impl` among its arguments, so that a run records and keeps it."""
+    if not source.name.startswith("playground/") or "impl" in source.args or ":" in source.name:
+        return source
+    own = _library("playground").registry.get_default_config(source.name.partition("/")[2])
+    impl = own.impl if has_one_gpu() else _impl_on_a_cpu(source.args)
+    return source.with_args({"impl": impl, **source.args})
+
+
+def for_batch(source: Source, size: int) -> Source:
+    """Warp's room for contacts, and its cameras, are for all the environments together."""
+    name, args = source.name.removeprefix("playground/"), dict(source.args)
+    if name == source.name or ":" in name or args.get("impl", _impl_on_a_cpu(args)) != "warp":
+        return source
+    library = _library("playground")
+    suite = next(x for x in _SUITES if name in getattr(library, x).ALL_ENVS)
+    tuned = importlib.import_module(f"mujoco_playground.config.{suite}_params")
+    usual = library.registry.get_default_config(name).naconmax
+    with contextlib.suppress(ValueError):  # It has no settings for this task.
+        each = math.ceil(usual / tuned.brax_ppo_config(name).num_envs)
+        args.setdefault("naconmax", each * max(size, _FEW))
+    if args.get("vision") and "nworld" not in args.get("vision_config", ()):
+        args["vision_config.nworld"] = size
+    return dataclasses.replace(source, args=args)
 
 
 _LIBRARIES = {

@@ -46,6 +46,8 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
         if envs.backend == "jax" != run.backend:  # A factory shows only now what it builds.
             source = plan.source.on_backend("jax")
             return open_for_training(dataclasses.replace(plan, source=source), stack)
+        if (suited := plan.knowing(defaults=dict(envs.defaults))).options != plan.options:
+            return open_for_training(suited, stack)
         envs.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
         if isinstance(envs, VectorEnvs) and run.workers:
             raise UsageError(NO_WORKERS_FOR_VECTORS)

@@ -87,7 +87,8 @@ class CompiledRunner(SyncRunner):
     @property
     def terms(self) -> Any:
         cadence = self._counts, self._buffer.filled_at, self._end, tuple(self._spans.items())
-        return self.algo, self.cycle(False), self.placement, cadence
+        alone = self._envs.batch.functions.is_warp and id(self)
+        return self.algo, self.cycle(False), self.placement, cadence, alone
 
     @property
     def model(self) -> Any:

@@ -32,6 +32,7 @@ def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any
     family = (env or "").partition("/")[0]
     added: dict[str, Any] = {"sticky_actions": 0.0} if family in ("mario", "retro", "mame") else {}
     added |= {"actions": ["all"], "repeat": 1} if family == "football" else {}
+    added |= {"impl": "jax"} if family == "playground" and ":" not in (env or "") else {}
     added |= {"mode": "none", "difficulty": "none"} if family == "ALE" else {}
     return added | ({"reward": "shaped"} if family == "mario" else {}) | dict(arguments)
 

@@ -31,7 +31,7 @@ def _with_epochs(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
         "learning_rate": str(rate._replace(start=2 * rate.start, end=2 * rate.end)),
     }
     new = {} if "batch_size" in tuned else {k: v for k, v in new.items() if k not in tuned}
-    length = new.get("n_steps", now["n_steps"])
+    length = {**now, **new}["n_steps"]
     most = _power_of_two(now["steps"] / _LEAST_ROLLOUTS / length)
     envs = now["envs"] if "envs" in chosen else max(now["envs"], min(most, _MOST_ENVS))
     size = min(envs, most) * length // _MINIBATCHES

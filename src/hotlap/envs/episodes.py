@@ -50,10 +50,13 @@ class Metric(NamedTuple):
                 return xp.where(count == 1, value, xp.maximum(total, value))
         return value
 
+    @property
+    def absent(self) -> float:
+        """An event that never happened sums to 0 and has no mean."""
+        return 0.0 if self.reduction == "sum" else math.nan
+
     def column(self, episodes: Iterable[Episode]) -> list[float]:
-        """The value in each episode. An event that never happened sums to 0 and has no mean."""
-        absent = 0.0 if self.reduction == "sum" else math.nan
-        return [episode.metrics.get(self.name, absent) for episode in episodes]
+        return [episode.metrics.get(self.name, self.absent) for episode in episodes]
 
 
 def parse_metrics(texts: Iterable[str]) -> tuple[Metric, ...]:

@@ -56,7 +56,6 @@ class JaxEnvs(Envs):
     """They are on the CPU until they are placed elsewhere. Their state is in `packs`."""
 
     backend = "jax"
-    packs: list[Any]
 
     def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
         """Having no state, an environment without cameras serves all the batches of a source."""
@@ -75,7 +74,7 @@ class JaxEnvs(Envs):
         device = "auto" if functions.is_warp else "cpu"  # Warp has chosen its device by itself.
         self._placement = devices.choose(device, 1, None, role="environments", compiler="xla")
         self._step: CompiledCall | None = None
-        self._idle = np.zeros(size, bool)
+        self._idle, self.packs = np.zeros(size, bool), list[Any]()
 
     def place(self, placement: Any) -> None:
         if placement.device.platform != "cpu":

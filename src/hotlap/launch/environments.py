@@ -53,7 +53,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
             raise UsageError(NO_WORKERS_FOR_VECTORS)
         if envs.size != size and "envs" in obeyed:
             raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
-        reset(envs, run.seed, "train")
+        reset(_placed(envs, plan), run.seed, "train")
         if room := _room_for_lists(plan, envs):
             plan = dataclasses.replace(plan, reading=dataclasses.replace(plan.reading, room=room))
             if envs.size == 1 and not run.is_distributed:
@@ -71,6 +71,13 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
     plan = plan.knowing(spec=envs.spec, defaults=dict(envs.defaults), opened=sizes)
     algo = fit_to_memory(plan.algo, envs.spec, plan.run.envs, obeyed)
     return dataclasses.replace(plan, algo=algo), envs
+
+
+def _placed(envs: Envs, plan: Plan) -> Envs:
+    """Before their first reset, which a CPU would compile too, and take long over."""
+    if plan.facts.has_gpu and not plan.run.is_distributed:
+        envs.place(devices.placement_on(devices.find(plan.run.device)))
+    return envs
 
 
 def _room_for_lists(plan: Plan, envs: Envs) -> int | None:
@@ -112,7 +119,7 @@ def for_evaluation(
             why = "The one vector environment is busy with training."
             remedy = "To be evaluated during training, give a function that builds it."
             return _evaluated_at_the_end(plan, why, remedy), lambda: envs
-        reset(envs, run.seed, "select")
+        reset(_placed(envs, plan), run.seed, "select")
         spec.require(envs.spec, "training", "evaluation")
         return plan, lambda: envs
 

@@ -9,6 +9,7 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm
 from hotlap.core.terminal import number
 from hotlap.envs.episodes import Episode
+from hotlap.monitor.runner import FIRST_EPISODES
 from hotlap.policy.scores import Estimate
 from hotlap.spaces.spec import Spec
 
@@ -17,7 +18,7 @@ _LARGE_OBSERVATION, _LARGE_VALUE = 1000, 100
 _NATS_LOST = 2.5
 """By each continuous dimension, whose standard deviation is then a twelfth of what it was."""
 
-_ENOUGH_EPISODES, _ENOUGH_TO_BE_EQUAL = 20, 5
+_ENOUGH_EPISODES, _ENOUGH_TO_BE_EQUAL = FIRST_EPISODES, 5
 _SECONDS_TO_JUDGE, _DOMINANT = 5, 0.7
 _SPEED_REMEDIES = {
     "environment": "For a slow environment in Python, --workers N steps it on N cores.",
@@ -42,11 +43,12 @@ class Diagnosis:
         self._largest_return = self._largest_value = 0.0
         self._returns_vary = False
 
-    def see(self, episodes: Sequence[Episode]) -> None:
+    def see(self, episodes: Sequence[Episode], extremes: Sequence[float] = ()) -> None:
         self._first += [x.score for x in episodes[: _ENOUGH_EPISODES - len(self._first)]]
         self._latest = [*self._latest, *episodes[-_ENOUGH_EPISODES:]][-_ENOUGH_EPISODES:]
-        self._largest_return = max([self._largest_return, *(abs(x.score) for x in episodes)])
-        self._returns_vary = self._returns_vary or any(x.score != self._first[0] for x in episodes)
+        returns = [*extremes, *(episode.score for episode in episodes)]
+        self._largest_return = max([self._largest_return, *map(abs, returns)])
+        self._returns_vary = self._returns_vary or any(x != self._first[0] for x in returns)
         for episode in self._latest if self._gamma is not None else ():
             repeats = max(1 / max(1 - (self._gamma or 0), 1e-6) / max(episode.length, 1), 1)
             self._largest_value = max(self._largest_value, abs(episode.score) * repeats)

@@ -10,7 +10,7 @@ from hotlap.media.video import open_video
 from hotlap.monitor import budget
 from hotlap.monitor.budget import Allowance
 from hotlap.monitor.history import History
-from hotlap.policy.episodes import DEFAULT_CAP, Cuts, PolicyPlayer, play
+from hotlap.policy.episodes import Cuts, PolicyPlayer, play
 from hotlap.policy.openings import RandomOpening
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
@@ -37,7 +37,7 @@ class Evaluator(NamedTuple):
 
     @property
     def longest(self) -> int:
-        return self.run.eval_max_steps or self.envs().time_limit or DEFAULT_CAP
+        return Cuts(self.run.eval_max_steps, None).steps_in(self.envs())
 
     def allowance(self, history: History, is_last: bool) -> Allowance | None:
         """For the evaluation that is due, if it is to be made."""

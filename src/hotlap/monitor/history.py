@@ -1,18 +1,16 @@
 """What a run has done: its counts, its latest returns, and the sums for its next row of metrics."""
 
 import dataclasses
-import functools
-import math
-import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from hotlap.core.errors import RunError
-from hotlap.envs.episodes import COMMON, Episode, Metric
-from hotlap.monitor.runner import Progress
+from hotlap.envs.episodes import COMMON, Metric
+from hotlap.monitor.runner import LATEST_EPISODES, Progress, Tally
 
-_RECENT, _BLOW_UP_WINDOW = 100, 1000
+_BLOW_UP_WINDOW = 1000
 _BLOW_UPS, _RATE = "episode/blow_ups", "episode/blow_up_rate"
 
 
@@ -37,10 +35,10 @@ class History:
     sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     def add(self, progress: Progress, metrics: Sequence[Metric], seconds: float) -> None:
-        episodes = progress.episodes
+        tally = progress.tally or Tally.of(progress.episodes, metrics)
         self.step += progress.steps
         self.updates += progress.updates
-        self.episodes += len(episodes)
+        self.episodes += int(tally.sound.sum() + tally.blow_ups.sum())
         self.seconds += seconds
         for worker, own in progress.by_worker:
             name = f"worker/{worker}/steps"
@@ -48,27 +46,29 @@ class History:
             self._sum_rows(f"worker/{worker}", own.metrics, ending="loss")
         self.latest |= progress.latest
         self._sum_rows("train", progress.metrics)
-        if not (episodes := [episode for episode in episodes if not episode.blow_up]):
+        for name, column in progress.columns.items():
+            self._sum(f"train/{name}", column)
+        if not (episodes := [episode for episode in progress.episodes if not episode.blow_up]):
             return
         returns = [episode.score for episode in episodes]
-        self.recent_returns = (self.recent_returns + returns)[-_RECENT:]
-        self._sum("episode/return", returns)
-        self._sum("episode/length", [episode.length for episode in episodes])
-        for metric in metrics:
-            self._sum(f"episode/{metric.name}", metric.column(episodes))
+        self.recent_returns = (self.recent_returns + returns)[-LATEST_EPISODES:]
+        absent = {metric.name: metric.absent for metric in metrics}
+        for name in "return", "length", *absent:
+            self._sum(f"episode/{name}", tally.sums.get(name, absent.get(name)), tally.sound)
         reported = {name for episode in episodes for name in episode.metrics}
         self.reported_metrics = sorted(reported.union(self.reported_metrics))
 
-    def count_blow_ups(self, episodes: Sequence[Episode], envs: int) -> None:
+    def count_blow_ups(self, tally: Tally, first: str, envs: int) -> None:
         """Before they are added. Their rate is a moving mean, which starts with those under way."""
-        if _BLOW_UPS not in self.latest and not any(episode.blow_up for episode in episodes):
+        if _BLOW_UPS not in self.latest and not first:
             return
         count, rate = (self.latest.get(name, 0) for name in (_BLOW_UPS, _RATE))
-        for number, blow_up in enumerate((x.blow_up for x in episodes), self.episodes + envs):
-            rate += (bool(blow_up) - rate) / min(number, max(envs, _BLOW_UP_WINDOW))
-            count += bool(blow_up)
-            if blow_up and rate > COMMON:
-                raise RunError(f"{blow_up} Such numbers end over {COMMON:.0%} of the episodes.")
+        number, window = self.episodes + envs - 1, max(envs, _BLOW_UP_WINDOW)
+        for sound, blow_ups in zip(tally.sound.tolist(), tally.blow_ups.tolist(), strict=True):
+            number, count = number + (ended := sound + blow_ups), count + blow_ups
+            rate += (blow_ups - ended * rate) / max(min(number, window), ended, 1)
+            if blow_ups and rate > COMMON:
+                raise RunError(f"{first} Such numbers end over {COMMON:.0%} of the episodes.")
         self.latest |= {_BLOW_UPS: count, _RATE: rate}
 
     def take_row(self) -> dict[str, float]:
@@ -89,8 +89,11 @@ class History:
         for name in {name: None for row in rows for name in row if name.endswith(ending)}:
             self._sum(f"{prefix}/{name}", [row[name] for row in rows if name in row])
 
-    def _sum(self, name: str, values: Sequence[float]) -> None:
-        if known := [value for value in values if not math.isnan(value)]:
+    def _sum(self, name: str, values: Any, counts: Any = 1) -> None:
+        """Each of the `values` is a sum of as many as its count."""
+        values, counts = np.broadcast_arrays(np.asarray(values, float), counts)
+        if (known := ~np.isnan(values) & (counts > 0)).any():
             total, count = self.sums.get(name, (0.0, 0))
             # One by one, so that the sum does not depend on how the values came in blocks.
-            self.sums[name] = [functools.reduce(operator.add, known, total), count + len(known)]
+            total = np.append(total, values[known]).cumsum()[-1]
+            self.sums[name] = [float(total), count + int(counts[known].sum())]

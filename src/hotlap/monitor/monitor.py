@@ -23,7 +23,7 @@ from hotlap.monitor.display import Display
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback, Event, Kind
 from hotlap.monitor.history import History
-from hotlap.monitor.runner import Progress, Runner
+from hotlap.monitor.runner import Progress, Runner, Tally
 from hotlap.monitor.selection import Selection
 from hotlap.monitor.signals import StopRequest
 from hotlap.policy.openings import opening_moves
@@ -171,11 +171,13 @@ class Monitor:
         seconds, self._clock = clock - self._clock, clock
         self._out_of_time = now > self._end
         is_first = "episode/blow_ups" not in history.latest
-        history.count_blow_ups(progress.episodes, self._settings.envs)
-        if is_first and (first := next(filter(None, (x.blow_up for x in progress.episodes)), "")):
+        tally = progress.tally = progress.tally or Tally.of(progress.episodes, self._metrics)
+        first = next(filter(None, (x.blow_up for x in progress.episodes)), "")
+        history.count_blow_ups(tally, first, self._settings.envs)
+        if is_first and first:
             self._display.note(f"{first} Such episodes are left out: see episode/blow_ups.")
         history.add(progress, self._metrics, seconds)
-        self._diagnosis.see(progress.episodes)
+        self._diagnosis.see(progress.episodes, tally.extreme_returns)
         self._diagnosis.seconds.update({} if progress.warming_up else progress.seconds)
         if self._warming_up and not progress.warming_up:
             self._steps_timed, self._seconds_timed = 0, 0.0

@@ -4,16 +4,41 @@ import abc
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hotlap.datasets.demonstrations import Demonstrations
-from hotlap.envs.episodes import Episode
+from hotlap.envs.episodes import Episode, Metric
 
 IsDue = Callable[[int], bool]
 """Whether the monitor has something to do, at this step of the run."""
 
 _POLL_SECONDS = 0.01
+
+FIRST_EPISODES, LATEST_EPISODES = 20, 100
+"""The monitor looks at this many one by one. Of the others it needs only a `Tally`."""
+
+
+class Tally(NamedTuple):
+    """Episodes in groups, with an entry for each group. Blow-ups are in no sum or extreme.
+
+    `sums` has the return, the length and the metrics, which are NaN where none was reported.
+    """
+
+    sound: np.ndarray
+    blow_ups: np.ndarray
+    sums: dict[str, Any]
+    extreme_returns: list[float]
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], metrics: Sequence[Metric]) -> "Tally":
+        blow_ups = np.array([bool(episode.blow_up) for episode in episodes], int)
+        sums = {"return": [x.score for x in episodes], "length": [x.length for x in episodes]}
+        sums |= {metric.name: metric.column(episodes) for metric in metrics}
+        returns = [episode.score for episode in episodes if not episode.blow_up]
+        return cls(1 - blow_ups, blow_ups, sums, [min(returns), max(returns)] if returns else [])
 
 
 @dataclasses.dataclass
@@ -21,13 +46,16 @@ class Progress:
     """What has happened since the last one.
 
     `metrics` has a row for each update, and is logged as means; `latest` is logged as it stands.
-    `by_worker` says whose the steps and the rows of `metrics` are.
+    `by_worker` says whose the steps and the rows of `metrics` are. A compiled loop gives its
+    metrics as `columns`, and has a `tally` of its episodes, of which only a few are listed.
     """
 
     steps: int = 0
     updates: int = 0
     episodes: list[Episode] = dataclasses.field(default_factory=list)
     metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    tally: Tally | None = None
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
     by_worker: list[tuple[int, "Progress"]] = dataclasses.field(default_factory=list)
     warming_up: bool = False

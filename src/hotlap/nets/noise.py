@@ -45,7 +45,25 @@ class KeyedGenerator:
         return jax.random.permutation(self._next(), x, axis)
 
     def permuted(self, x: Any, *, axis: int) -> Array:
-        return jax.random.permutation(self._next(), x, axis, independent=True)
+        """By the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). JAX's own has to sort."""
+        rows = jnp.moveaxis(x, axis, -1)
+        count = np.uint32(rows.shape[-1])
+        rounds = 2 * int(count).bit_length() + 8, *rows.shape[:-1], 1
+        sums = self.integers(int(count), size=rounds).astype(np.uint32)
+
+        def swap(places: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
+            partners = jnp.where(places > drawn[0], count, 0) + drawn[0] - places
+            return jnp.where(
+                _coin(jnp.maximum(places, partners) ^ drawn[1]), partners, places
+            ), None
+
+        first = jnp.broadcast_to(jnp.arange(count, dtype=np.uint32), rows.shape)
+        order, _ = jax.lax.scan(
+            swap, first, (sums, jax.random.bits(self._next(), rounds, np.uint32))
+        )
+        return jnp.moveaxis(
+            jnp.take_along_axis(rows, order, -1, mode="promise_in_bounds"), -1, axis
+        )
 
     def _next(self) -> Array:
         self._draws += 1
@@ -53,6 +71,12 @@ class KeyedGenerator:
 
 
 Rng = np.random.Generator | KeyedGenerator
+
+
+def _coin(bits: Array) -> Array:
+    """The top bit of MurmurHash3's finaliser."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    return (bits ^ bits >> 13) * np.uint32(0xC2B2AE35) >> 31 == 1
 
 
 def _shape(size: Any, *parameters: Any) -> tuple[int, ...]:

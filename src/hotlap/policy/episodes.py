@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,13 @@ from hotlap.core.errors import RunError, UsageError, no_exit
 from hotlap.core.seeds import generator
 from hotlap.envs.base import Envs, Step
 from hotlap.envs.episodes import Episode, Metric
+from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.nets.heads import for_actions
 from hotlap.policy.inputs import read
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.roles.actor import Actor
+from hotlap.roles.playthrough import Playthrough
 from hotlap.spaces import masks
 from hotlap.spaces.fields import BadData
 
@@ -31,6 +33,13 @@ class Cuts(NamedTuple):
 
     steps: int | None
     repeats: int | None
+
+    def steps_in(self, envs: Envs) -> int:
+        return self.steps or envs.time_limit or DEFAULT_CAP
+
+
+Ends = Iterable[tuple[Episode, bool]]
+"""Each episode of a round, and whether it was cut."""
 
 
 class Player(abc.ABC):
@@ -47,6 +56,10 @@ class Player(abc.ABC):
     def forget(self, row: int) -> None:  # noqa: B027
         """Another episode begins there."""
 
+    def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
+        """A round whose steps nobody looks at."""
+        return _play_round(self, envs, seeds, cuts, lambda envs: None)
+
 
 def play(
     player: Player,
@@ -54,7 +67,7 @@ def play(
     seeds: Sequence[int],
     metrics: Sequence[Metric],
     cuts: Cuts,
-    watch: Callable[[Envs], None] = lambda envs: None,
+    watch: Callable[[Envs], None] | None = None,
     opponent: Player | None = None,
 ) -> Scores:
     """Play one episode for each seed. `watch` is called after each reset and each step.
@@ -69,7 +82,8 @@ def play(
     def round_from(first: int) -> list[tuple[Episode, bool]]:
         if opponent:
             envs.seat_opponents(opponent, are_rivals=True)
-        ends = _play_round(player, envs, seeds[first : first + envs.size], cuts, watch)
+        own = envs, seeds[first : first + envs.size], cuts
+        ends = _play_round(player, *own, watch) if watch else player.play_unwatched(*own)
         return sorted(ends, key=lambda end: end[0].env)
 
     episodes: list[Episode] = []
@@ -91,9 +105,7 @@ def play(
 
 def _play_round(
     player: Player, envs: Envs, seeds: Sequence[int], cuts: Cuts, watch: Callable[[Envs], None]
-) -> Iterator[tuple[Episode, bool]]:
-    """Each episode as it ends, and whether it was cut."""
-
+) -> Ends:
     def ending(episodes: Iterable[Episode], among: Any, cut: bool) -> list[tuple[Episode, bool]]:
         found = [episode for episode in episodes if among[episode.env]]
         playing[[episode.env for episode in found]] = False
@@ -103,7 +115,7 @@ def _play_round(
     player.begin(envs)
     watch(envs)
     playing, last, repeats = np.arange(envs.size) < len(seeds), None, np.zeros(envs.size, int)
-    for _ in range(cuts.steps or envs.time_limit or DEFAULT_CAP):
+    for _ in range(cuts.steps_in(envs)):
         actions = player.act(envs, playing)
         if cuts.repeats:
             same = last is not None and (actions == last).reshape(envs.size, -1).all(1)
@@ -126,9 +138,17 @@ class PolicyPlayer(Player):
         self._rates = policy.algo.final_rates() if sample else None
 
     def begin(self, envs: Envs) -> None:
+        self._actor = Actor(self._policy.algo, self._model_for(envs), self._rng, envs.size)
+
+    def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
+        if not isinstance(envs, JaxEnvs):
+            return super().play_unwatched(envs, seeds, cuts)
+        actor = Playthrough(self._policy.algo, self._model_for(envs), self._rng, envs.size)
+        return actor.play(envs, seeds, self._rates, cuts.steps_in(envs), cuts.repeats)
+
+    def _model_for(self, envs: Envs) -> Any:
         self._policy.spec.require(envs.spec, "the policy", envs.name)
-        model = for_actions(self._policy._model, envs.spec.actions)
-        self._actor = Actor(self._policy.algo, model, self._rng, envs.size)
+        return for_actions(self._policy._model, envs.spec.actions)
 
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         actions = self._actor.act(envs.observation, envs.mask, self._rates, playing)

@@ -138,7 +138,9 @@ class Cycle:
 
         names = learn.eval_shape(hyper.updates, state.learner, stored)[2]
         first = state.learner, stored, dict.fromkeys(names, jnp.zeros(MOST_UPDATES))
-        learner, stored, metrics = jax.lax.fori_loop(0, hyper.updates, update, first)
+        # A rollout that is not stored has one update. A GPU waits for the host to read a count.
+        count = 1 if stored is None else hyper.updates
+        learner, stored, metrics = jax.lax.fori_loop(0, count, update, first)
         return TrainState(learner, acting, stored, state.key, last), report, metrics
 
     def _rates(self, hyper: Hyper, update: Any) -> dict[str, Array]:

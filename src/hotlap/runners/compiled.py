@@ -31,7 +31,7 @@ from hotlap.runners.sync import SyncRunner
 from hotlap.runs.settings import RunSettings
 
 SECONDS_A_CALL = 1.0
-_MOST_CYCLES, _MOST_GROWTH = 4096, 8
+_MOST_CYCLES, _MOST_STEPS, _MOST_GROWTH = 4096, 2**24, 8
 
 
 def is_one_loop(envs: Envs, algo: Algorithm, run: RunSettings, model: Any = None) -> bool:
@@ -101,22 +101,18 @@ class CompiledRunner(SyncRunner):
         counts, plan, log = self.population.advance(self, is_due)
         progress = Progress(counts[-1].steps - counts[0].steps, warming_up=self._buffer.warming_up)
         ran = np.arange(MOST_UPDATES) < plan.updates[: len(counts) - 1, None]
-        names, numbers = zip(
-            *((k, x[: len(ran)][ran]) for k, x in log.metrics.items()), strict=True
-        )
-        cycles, is_finite = ran.nonzero()[0], np.isfinite(numbers).all(0)
+        columns = {name: column[: len(ran)][ran] for name, column in log.metrics.items()}
+        cycles, is_finite = ran.nonzero()[0], np.isfinite([*columns.values()]).all(0)
         # A divergence may be the cause of a later fault in an environment, or follow from one.
-        last = len(ran) if is_finite.all() else cycles[is_finite.argmin()]
-        places = log.places[: log.entries]
-        places = places[places // self.steps_a_cycle <= last]
-        reports = jax.tree.map(lambda x: x[: len(places)], log.reports)
-        progress.episodes = self._envs.episodes(reports, places % self._envs.size)
-        updates = self._learner.updates
-        for cycle, row in zip(cycles.tolist(), np.transpose(numbers).tolist(), strict=True):
-            metrics = dict(zip(names, row, strict=True))
-            progress.metrics.append(self._learner.counted(metrics, counts[cycle + 1].steps))
+        faulty = np.flatnonzero(~is_finite)[:1]
+        log.episodes.read(self._envs, min(cycles[faulty] + 1, default=len(ran)), progress)
+        for update in faulty:
+            row = {name: float(column[update]) for name, column in columns.items()}
+            self._learner.counted(row, counts[cycles[update] + 1].steps)
+        progress.updates, progress.columns = int(columns.pop("updates").sum(dtype=int)), columns
+        self._learner.counted({"updates": progress.updates}, counts[-1].learned_at)
         self._buffer.move_to(*counts[-1][:2])
-        self.step, progress.updates = counts[-2].steps, self._learner.updates - updates
+        self.step = counts[-2].steps
         return progress
 
     def save(self) -> dict[str, Any]:
@@ -143,21 +139,28 @@ class CompiledRunner(SyncRunner):
     def write_plan(self, plan: Hyper, most: int, is_due: IsDue) -> list[_Counts]:
         """The next cycles, up to a task or a change of pace. Gives the counts around each."""
         algo, buffer, counts = self.algo, self._buffer, [self._counts]
-        warm_up = algo.data().warm_up
-        for row in range(most):
+        warm_up, numbers, all_updates = algo.data().warm_up, list[float](), []
+        for _ in range(most):
             before, pending, learned_at = counts[-1]
             steps, rates = before + self.steps_a_cycle, self._schedules.at(before)
             pending += buffer.earned(before, steps)
             updates = min(pending // buffer.size, MOST_UPDATES) * (steps >= buffer.filled_at)
-            plan.step[row], plan.at_random[row] = divmod(before, 2**32), before < warm_up
-            plan.updates[row] = updates
-            for number in range(max(updates, 1)):
-                own = rates | algo.elapsed(steps if number else learned_at, steps)
-                plan.rates[row, number] = [own[name] for name in self.rate_names]
+            for number in range(MOST_UPDATES):
+                if number < max(updates, 1):
+                    rates |= algo.elapsed(steps if number else learned_at, steps)
+                numbers += map(rates.__getitem__, self.rate_names)
+            all_updates.append(updates)
             learned_at = steps if updates else learned_at
             counts.append(_Counts(steps, pending - updates * buffer.size, learned_at))
             if is_due(steps) or before < warm_up <= steps or self.begins_to_learn(*counts[-2:]):
                 break
+        rows = len(all_updates)
+        starts = counts[0].steps + self.steps_a_cycle * np.arange(rows)
+        plan.step[:rows], plan.at_random[:rows] = (
+            np.stack(divmod(starts, 2**32), 1),
+            starts < warm_up,
+        )
+        plan.updates[:rows], plan.rates.flat[: len(numbers)] = all_updates, numbers
         return counts
 
     def begins_to_learn(self, before: _Counts, after: _Counts) -> bool:
@@ -180,7 +183,7 @@ class _Population:
         stacked = jax.tree.map(lambda *own: np.stack(own), *states) if states[1:] else states[0]
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(stacked)
-        rows = max(min(_MOST_CYCLES, 2**30 // first.steps_a_cycle), 1)
+        rows = max(min(_MOST_CYCLES, _MOST_STEPS // first.steps_a_cycle), 1)
         rates = np.zeros((rows, MOST_UPDATES, len(first.rate_names)), np.float32)
         flags, updates = np.zeros(rows, bool), np.zeros(rows, np.int32)
         self._plan = Hyper(np.zeros((rows, 2), np.uint32), flags, updates, rates)
@@ -208,13 +211,13 @@ class _Population:
     def advance(self, member: CompiledRunner, is_due: IsDue) -> tuple[list[_Counts], Hyper, Log]:
         if id(member) not in self._unread:
             counts = member.write_plan(self._plan, self._cycles, is_due)
-            began = time.perf_counter()
-            done, self._log = self._call(self._plan, np.int32(len(counts) - 1))
-            self._counts, self._unread = counts[: done + 1], set(self._rows)
+            done, began = len(counts) - 1, time.perf_counter()
+            self._log = self._call(self._plan, np.int32(done))
+            self._counts, self._unread = counts, set(self._rows)
             fitting = int(done * SECONDS_A_CALL / (time.perf_counter() - began))
             most = min(_MOST_GROWTH * self._cycles, len(self._plan.updates))
             # Steps that only fill the buffer say nothing of how long an update will take.
-            slows = member.begins_to_learn(counts[0], counts[done])
+            slows = member.begins_to_learn(counts[0], counts[-1])
             self._cycles = 1 if slows else max(min(fitting, most), 1)
         self._unread.remove(id(member))
         return self._counts, self._plan, self._own(member, self._log)

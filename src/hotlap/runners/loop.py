@@ -1,35 +1,96 @@
-"""Many cycles as one compiled call, with a log of what Python needs to know of them."""
+"""Many cycles as one compiled call, with a log of what Python needs to know of them.
+
+The log has one size, however many episodes end: they are added up where they are.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.compute.arrays import join_axes
 from hotlap.compute.devices import usual_options
-from hotlap.jaxenvs.batch import Report
+from hotlap.jaxenvs.batch import Batch, Report
+from hotlap.jaxenvs.envs import JaxEnvs
+from hotlap.monitor.runner import FIRST_EPISODES, LATEST_EPISODES, Progress, Tally
 from hotlap.roles.cycle import Cycle, Hyper, TrainState
+from hotlap.spaces.fields import NotFinite
 
-_EPISODES = 2**14
-"""That a log has room for, at the least."""
+_KEPT = FIRST_EPISODES + LATEST_EPISODES
+_BLOW_UP, _FATAL = 1, 2
+
+
+class EpisodeLog(NamedTuple):
+    """An episode is a row of its environment, fault, length, score and totals.
+
+    Of the `count` sound ones, `kept` has the first, and then a ring of the latest. `worst` is the
+    first that had the worst fault, after how bad that is and its cycle. A row of `by_cycle` has
+    the numbers of sound and of faulty ones, the lowest and highest score, and then the sums.
+    """
+
+    count: Any
+    kept: Any
+    worst: Any
+    by_cycle: Any
+
+    @classmethod
+    def blank(cls, batch: Batch, cycles: int) -> "EpisodeLog":
+        width = 4 + len(batch.metrics)
+        shapes = (_KEPT, width), (2 + width,), (cycles, 2 + width)
+        return cls(jnp.int32(0), *map(jnp.zeros, shapes))
+
+    def add(self, batch: Batch, cycle: Array, report: Report) -> "EpisodeLog":
+        ended, length, score, totals, fault = join_axes(report)
+        envs, sound = jnp.arange(len(ended)) % batch.size, ended & (fault == 0)
+        rows = jnp.stack([envs, fault, length, score, *totals], 1, dtype=np.float32)
+
+        ranks = self.count + jnp.cumsum(sound) - 1
+        stays = sound & ((ranks < FIRST_EPISODES) | (ranks > ranks[-1] - LATEST_EPISODES))
+        kept = self.kept.at[jnp.where(stays, _slots(ranks, jnp), _KEPT)].set(rows, mode="drop")
+
+        survivable = sum(isinstance(kind, NotFinite) for kind in batch.faults)
+        harm = jnp.where((fault < 0) | (fault > survivable), _FATAL, _BLOW_UP * (fault > 0))
+        worst = jnp.hstack([harm.max(), cycle, rows[harm.argmax()]], dtype=np.float32)
+        worst = jnp.where(worst[0] > self.worst[0], worst, self.worst)
+
+        extremes = score.min(where=sound, initial=np.inf), score.max(where=sound, initial=-np.inf)
+        counts, sums = (sound.sum(), (fault != 0).sum()), rows[:, 2:].sum(0, where=sound[:, None])
+        row = jnp.hstack([*counts, *extremes, sums], dtype=np.float32)
+        return EpisodeLog(ranks[-1] + 1, kept, worst, self.by_cycle.at[cycle].set(row))
+
+    def read(self, envs: JaxEnvs, cycles: int, into: Progress) -> None:
+        """Those of the first `cycles`. A fault in them that is no blow-up is raised."""
+        first = np.arange(min(self.count, FIRST_EPISODES))
+        latest = np.arange(max(self.count - LATEST_EPISODES, FIRST_EPISODES), self.count)
+        rows = self.kept[_slots(np.append(first, latest), np)]
+        if self.worst[0] and self.worst[1] < cycles:
+            rows = np.vstack([rows, self.worst[2:]])
+        env, fault, length = rows[:, :3].T.astype(int)
+        report = Report(np.ones(len(rows), bool), length, rows[:, 3], list(rows[:, 4:].T), fault)
+        into.episodes = envs.episodes(report, env)
+        sound, faulty, lowest, highest, *sums = self.by_cycle[:cycles].T
+        names = "length", "return", *(metric.name for metric in envs.batch.metrics)
+        extremes = [float(lowest.min()), float(highest.max())] if sound.any() else []
+        counts = sound.astype(int), faulty.astype(int)
+        into.tally = Tally(*counts, dict(zip(names, sums, strict=True)), extremes)
+
+
+def _slots(ranks: Any, xp: Any) -> Any:
+    return xp.where(ranks < FIRST_EPISODES, ranks, FIRST_EPISODES + ranks % LATEST_EPISODES)
 
 
 class Log(NamedTuple):
-    """The first `entries` of `reports` are the steps in which an episode ended.
+    """`metrics` are by cycle and update."""
 
-    `places` count through the steps of all environments. `metrics` are by cycle and update.
-    """
-
-    entries: Any
-    places: Any
-    reports: Report
+    episodes: EpisodeLog
     metrics: dict[str, Any]
 
 
 class Loop(NamedTuple):
-    """It runs `count` cycles, or fewer if a log is nearly full. It gives how many, and the log.
+    """It runs the first `count` cycles of a plan, and gives their log.
 
     With several `seeds`, the state and the log have a leading axis for them.
     """
@@ -39,39 +100,27 @@ class Loop(NamedTuple):
     seeds: int
 
     def __call__(self, algo: Algorithm, leaves: list[Any], plan: Hyper, count: Any) -> Any:
-        steps = self.cycle.length * self.cycle.batch.size
-        room = steps + max(steps, _EPISODES)
+        batch, most = self.cycle.batch, len(plan.updates)
         cycle = jax.jit(usual_options()(lambda state, hyper: self.cycle(algo, state, hyper)))
 
         def row(number: Any) -> Hyper:
             return jax.tree.map(lambda column: column[number], plan)
 
         def blank(state: TrainState) -> Log:
-            _, report, metrics = cycle.eval_shape(state, row(0))
-            reports = jax.tree.map(lambda x: jnp.zeros(room, x.dtype), report)
-            rows = jax.tree.map(lambda x: jnp.zeros((len(plan.updates), *x.shape)), metrics)
-            return Log(jnp.int32(0), jnp.zeros(room, jnp.int32), reports, rows)
+            _, _, metrics = cycle.eval_shape(state, row(0))
+            rows = jax.tree.map(lambda x: jnp.zeros((most, *x.shape)), metrics)
+            return Log(EpisodeLog.blank(batch, most), rows)
 
-        def logged(state: TrainState, log: Log, number: Any) -> tuple[TrainState, Log]:
-            hyper = row(number)
+        def logged(number: Any, loop: tuple[TrainState, Log]) -> tuple[TrainState, Log]:
+            (state, log), hyper = loop, row(number)
             # A vmap binds each operation again, and would narrow those of the environment.
-            with jax.enable_x64(self.cycle.batch.functions.x64):
+            with jax.enable_x64(batch.functions.x64):
                 state, report, metrics = cycle(state, hyper)
-            report = join_axes(report)
-            slots = jnp.where(report.ended, log.entries + jnp.cumsum(report.ended) - 1, room)
-            new = number * steps + np.arange(steps, dtype=np.int32), report
-            places, reports = jax.tree.map(
-                lambda x, y: x.at[slots].set(y, mode="drop"), log[1:3], new
-            )
             rows = jax.tree.map(lambda x, y: x.at[number].set(y), log.metrics, metrics)
-            return state, Log(log.entries + report.ended.sum(), places, reports, rows)
-
-        def goes_on(loop: Any) -> Any:
-            return (loop[2] < count) & (loop[1].entries.max() + steps <= room)
+            return state, Log(log.episodes.add(batch, number, report), rows)
 
         if self.seeds > 1:
-            blank, logged = jax.vmap(blank), jax.vmap(logged, (0, 0, None))
+            blank, logged = jax.vmap(blank), jax.vmap(logged, (None, 0))
         state = self.structure.unflatten(leaves)
-        first = state, blank(state), np.int32(0)
-        state, log, done = jax.lax.while_loop(goes_on, lambda x: (*logged(*x), x[2] + 1), first)
-        return dict(enumerate(jax.tree.leaves(state))), (done, log)
+        state, log = jax.lax.fori_loop(0, count, logged, (state, blank(state)))
+        return dict(enumerate(jax.tree.leaves(state))), log

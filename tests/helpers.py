@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 
 import hotlap
+from hotlap.compute.devices import placement_of
 from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.resolving import resolve
@@ -82,7 +83,7 @@ def lively(algo, env, network=None, **options):
 
 def rollouts(algo, model, envs, rates=None):
     """One after another, as a learner would get them."""
-    actor, buffer = with_actor(algo, model, envs, 0)
+    actor, buffer = with_actor(algo, model, envs, placement_of(model), 0)
     while True:
         while not buffer.is_due:
             buffer.add(actor.collect(buffer.turn, rates or {}, False))

@@ -1,11 +1,12 @@
 """What holds on two devices.
 
-JAX_NUM_CPU_DEVICES=2 python mesh_script.py equal|probes
+JAX_NUM_CPU_DEVICES=2 python mesh_script.py equal|images|probes
 """
 
 import sys
 
 import numpy as np
+from traffic import Traffic
 
 import hotlap
 from hotlap import DQN, PPO, PQN, SAC, testing
@@ -44,6 +45,20 @@ def equal():
     assert_alike(one, seeds.runs[0])
 
 
+def images():
+    """The actor's device passes them to the other, and gets the weights back, with no host."""
+    options = {"eval_episodes": 0, "log_every": 32, "checkpoint_every": 0, "steps": 128, "envs": 2}
+    options |= {"env_args": {"size": 36}, "cnn": "slim", "hidden": []}
+    for start, algo, own in (
+        (train, "ppo", {"policy_lag": 1}),
+        (train_from_replay, "dqn", {"buffer_size": 48}),
+    ):
+        one, traffic = start("ALE/Pong-v5", f"{algo}/one", algo, **options | own), Traffic()
+        own |= {"devices": 2, "callback": traffic.between(64, 96)}
+        assert_alike(one, start("ALE/Pong-v5", f"{algo}/two", algo, **options | own))
+        assert 32 * 36**2 < sum(traffic.up) + sum(traffic.down) < 32 * (36**2 + 200)
+
+
 def probes():
     for algo, steps in (
         (PPO(), 30_000),
@@ -56,5 +71,5 @@ def probes():
                 testing.check(algo, env, continuous=algo.name == "sac", steps=steps, devices=2)
 
 
-{"equal": equal, "probes": probes}[sys.argv[1]]()
+{"equal": equal, "images": images, "probes": probes}[sys.argv[1]]()
 print("done")

@@ -15,7 +15,9 @@ from toy_envs import Counter
 SCRIPT = Path(__file__).with_name("mesh_script.py")
 
 
-@pytest.mark.parametrize("part", ["equal", pytest.param("probes", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "part", ["equal", *(pytest.param(x, marks=pytest.mark.slow) for x in ("images", "probes"))]
+)
 def test_on_two_devices(part):
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     variables["PYTHONPATH"] = os.pathsep.join([str(TOYS.parent), *sys.path])

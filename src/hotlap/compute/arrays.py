@@ -85,6 +85,12 @@ class Packing(NamedTuple):
         )
 
 
+def copied(array: Any) -> Any:
+    """On the host or on a device, wherever the array is."""
+    is_placed = isinstance(array, jax.Array)
+    return jax.device_put(array, array.sharding, may_alias=False) if is_placed else np.array(array)
+
+
 def join_axes(tree: Any) -> Any:
     """Make one axis of the first two."""
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -54,6 +54,7 @@ class CompiledCall:
     """`function(settings, state, *arguments)` gives changed arrays by position, and a result.
 
     Arguments are shaped as in `example`, and results are NumPy's. Equal functions share their code.
+    An array of the state that is given as a bare shape has to be put in `state` before a call.
     """
 
     @devices.usual_options()
@@ -94,6 +95,10 @@ class CompiledCall:
     def blank(self) -> Any:
         """A result that is all zeros."""
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._shapes)
+
+    def start(self, *arguments: Any) -> Any:
+        """For XLA alone: it does not wait, and the result stays on the device."""
+        return self._result.unflatten(self._program.start(_flatten(arguments)[0]))
 
     def __call__(self, *arguments: Any) -> Any:
         with self._lock:

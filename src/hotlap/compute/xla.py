@@ -20,7 +20,7 @@ class XlaCode:
     """The trace's first outputs take the place of its inputs at the positions `updated`."""
 
     def __init__(self, traced: Any, held: int, updated: list[int], placement: Placement) -> None:
-        self.device, self.updated = placement.device, updated
+        self.device, self.mesh, self.updated = placement.device, placement.mesh, updated
         whole: Any = jax.sharding.make_single_device_sharding(self.device)
         whole = mesh.sharding(placement.mesh, False) if placement.mesh else whole
         state = mesh.sharding(placement.mesh, True) if placement.splits_state else whole
@@ -45,20 +45,27 @@ class XlaProgram:
     def __init__(self, code: XlaCode, state: Sequence[Any]) -> None:
         self._code, self.state = code, list(state)
         for position, array in enumerate(state):
-            self.load(position, array)
+            if not isinstance(array, jax.ShapeDtypeStruct):
+                self.load(position, array)
 
     def load(self, position: int, array: Any) -> None:
         # On a CPU, XLA would go on to write over the caller's own array.
         array = np.array(array) if position in self._code.updated else array
         self.state[position] = jax.device_put(array, self._code.places[position])
 
-    def run(self, arguments: Sequence[Any]) -> list[np.ndarray]:
-        given = [x for x in arguments if x is not None]
+    def start(self, arguments: Sequence[Any]) -> list[Any]:
+        code, given = self._code, [x for x in arguments if x is not None]
+        if code.mesh:  # What an actor has left on its device goes to the others.
+            pairs = zip(given, code.places[len(self.state) :], strict=False)
+            given = [jax.device_put(x, at) if isinstance(x, jax.Array) else x for x, at in pairs]
         with signals.blocked(), jax.transfer_guard_host_to_device("allow"):
-            results = iter(self._code.function(*self.state, *given, *self._code.tables))
-            for position in self._code.updated:
-                self.state[position] = next(results)
-            return list(map(np.asarray, results))
+            results = iter(code.function(*self.state, *given, *code.tables))
+        for position in code.updated:
+            self.state[position] = next(results)
+        return list(results)
+
+    def run(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        return list(map(np.asarray, self.start(arguments)))
 
 
 def _compile(traced: Any, lowered: Any, chosen: dict[str, Any], placement: Placement) -> Any:

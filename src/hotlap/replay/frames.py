@@ -26,7 +26,8 @@ class Frames:
         self._ring = np.zeros((size, math.prod(self._shape) // self.depth), field.dtype)
         self._last_users = np.full(size, -1, np.int64)
         self._added = 0
-        self._latest: np.ndarray | None = None
+        self.latest: Any = None
+        """The numbers of each environment's newest image."""
         self.lost = 0
         """The transitions numbered below this have had a frame written over."""
 
@@ -37,22 +38,39 @@ class Frames:
         return math.ceil(capacity * (1 + _SPARE)) + 2 * depth * (depth + 1) * under_way
 
     @staticmethod
+    def size_to_keep(field: Field, envs: int, steps: int) -> int:
+        """For the last `steps` of each environment, even if no frame is one that came before."""
+        return 2 * field.frames * envs * (steps + field.frames)
+
+    @staticmethod
     def bytes_each(field: Field) -> int:
         return math.prod(field.stored_shape) // field.frames * np.dtype(field.dtype).itemsize + 8
 
     def number(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Keep one step of every environment. Returns the numbers of both images' frames."""
-        before, after = (x.reshape(len(x), self.depth, -1) for x in (before, after))
-        first, second = np.zeros((2, len(before), self.depth), np.int64)
-        for env, (old, new) in enumerate(zip(before, after, strict=True)):
-            if self._latest is not None and np.array_equal(self.at(self._latest[env]), old):
-                first[env] = self._latest[env]
-            else:
-                first[env] = self._append(old)
-            shared = self.depth - 1 if np.array_equal(old[1:], new[:-1]) else 0
-            second[env] = [*first[env, self.depth - shared :], *self._append(new[shared:])]
-        self._latest = second
-        return first, second
+        return self.look(before), self.follow(before, after)
+
+    def look(self, images: np.ndarray) -> np.ndarray:
+        """The numbers of every environment's image. It is kept unless the last step led to it."""
+        images = self._split(images)
+        if self.latest is None:
+            numbers, is_new = np.zeros(images.shape[:2], np.int64), np.ones(len(images), bool)
+        else:
+            numbers, is_new = self.latest.copy(), (self.at(self.latest) != images).any((1, 2))
+        for env in np.flatnonzero(is_new):
+            numbers[env] = self._append(images[env])
+        self.latest = numbers
+        return numbers
+
+    def follow(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Keep the images that a step led to, from those of the last `look`."""
+        before, after = self._split(before), self._split(after)
+        moved_on = (before[:, 1:] == after[:, :-1]).all((1, 2))
+        self.latest = numbers = np.roll(self.latest, -1, axis=1)
+        numbers[moved_on, -1] = self._put(after[moved_on, -1])
+        for env in np.flatnonzero(~moved_on):
+            numbers[env] = self._append(after[env])
+        return numbers
 
     def renew(self, numbers: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
         """Keep these frames, apart from those that are here already as one of the newest `reach`.
@@ -62,7 +80,7 @@ class Frames:
         here = numbers >= max(self._added - reach, 0)
         here[here] = (self.at(numbers[here]) == pixels[here]).all(1)
         numbers = numbers.copy()
-        numbers[~here] = [self._put(frame) for frame in pixels[~here]]
+        numbers[~here] = self._put(pixels[~here])
         return numbers
 
     def lend(self, numbers: np.ndarray, transitions: np.ndarray) -> None:
@@ -77,10 +95,10 @@ class Frames:
             "ring": Ring(self._ring, self._added),
             "last_users": self._last_users[: self._added],
         }
-        return arrays | {"added": self._added, "latest": self._latest, "lost": self.lost}
+        return arrays | {"added": self._added, "latest": self.latest, "lost": self.lost}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._added, self._latest, self.lost = saved["added"], saved["latest"], saved["lost"]
+        self._added, self.latest, self.lost = saved["added"], saved["latest"], saved["lost"]
         Ring(self._ring, self._added).fill(saved["ring"])
         slots, users = newest(saved["last_users"], self._added, len(self._ring))
         self._last_users[slots] = users
@@ -91,21 +109,21 @@ class Frames:
     def at(self, numbers: np.ndarray) -> np.ndarray:
         return self._ring.take(numbers % len(self._ring), axis=0)
 
-    def _append(self, frames: np.ndarray) -> list[int]:
-        numbers = []
-        for index, frame in enumerate(frames):
-            # An episode's first stack repeats one frame.
-            if not index or not np.array_equal(frame, frames[index - 1]):
-                self._put(frame)
-            numbers.append(self._added - 1)
-        return numbers
+    def _split(self, images: np.ndarray) -> np.ndarray:
+        return images.reshape(len(images), self.depth, -1)
 
-    def _put(self, frame: np.ndarray) -> int:
-        slot = self._added % len(self._ring)
-        self.lost = max(self.lost, int(self._last_users[slot]) + 1)
-        self._ring[slot], self._last_users[slot] = frame, -1
-        self._added += 1
-        return self._added - 1
+    def _append(self, frames: np.ndarray) -> np.ndarray:
+        # An episode's first stack repeats one frame.
+        is_new = np.append(True, (frames[1:] != frames[:-1]).any(1))
+        return self._put(frames[is_new])[is_new.cumsum() - 1]
+
+    def _put(self, frames: np.ndarray) -> np.ndarray:
+        numbers = self._added + np.arange(len(frames))
+        slots = numbers % len(self._ring)
+        self.lost = max(self.lost, int(self._last_users[slots].max(initial=-1)) + 1)
+        self._ring[slots], self._last_users[slots] = frames, -1
+        self._added += len(frames)
+        return numbers
 
 
 def numbered(step: Step, rings: Mapping[int, Frames]) -> Step:

@@ -37,9 +37,9 @@ class Sample(NamedTuple):
 
 
 class ReplayMemory:
-    def __init__(self, shape: Shape, gamma: float) -> None:
+    def __init__(self, shape: Shape, gamma: float, frames: Any = None) -> None:
         self._windows = Windows(shape.n_steps, gamma)
-        self.storage = Storage(shape.layout, shape.capacity, shape.envs * shape.n_steps)
+        self.storage = Storage(shape.layout, shape.capacity, shape.envs * shape.n_steps, frames)
         self._tree = SumTree(shape.capacity) if shape.prioritized else None
         self._spec, self._has_images = shape.layout.spec, bool(shape.layout.images)
         self._highest = 1.0
@@ -61,6 +61,8 @@ class ReplayMemory:
     ) -> Sample:
         """With `beta`, also importance weights, of which the largest in each batch is 1."""
         storage, shares, weights = self.storage, rng.random((batches, size)), None
+        if self._has_images:  # An actor may have kept frames whose steps are still to come.
+            storage.forget_lost()
         if self._tree is None:
             held = storage.added - storage.oldest
             slots = (shares * held).astype(np.intp)

@@ -36,9 +36,8 @@ class Sender:
 
     def __init__(self, layout: Layout, n_steps: int, gamma: float, envs: int, length: int) -> None:
         self._windows, self._complete = Windows(n_steps, gamma), list[Transitions]()
-        # At worst, no frame of a step is one that came before.
         self._frames = {
-            place: Frames(field, 2 * field.frames * envs * (length + n_steps + field.frames))
+            place: Frames(field, Frames.size_to_keep(field, envs, length + n_steps))
             for place, field in layout.images.items()
         }
 

@@ -1,5 +1,6 @@
 """A ring of transitions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,22 @@ class Storage:
 
     It holds the newest `capacity`, or fewer if their images have more frames than there is room
     for. `under_way` is the most steps between a step's `number_frames` and its `add`.
+    It makes its own `frames`, unless it is given some of the same size.
     """
 
-    def __init__(self, layout: Layout, capacity: int, under_way: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        capacity: int,
+        under_way: int,
+        frames: Mapping[int, Frames] | None = None,
+    ) -> None:
         self.capacity, self.added, self._layout = capacity, 0, layout
         self.under_way, self.oldest = under_way, 0
         """The number of the first transition that is still whole."""
         self._tables = layout.tables(capacity)
         self._views = layout.views(self._tables)
-        self._frames = {
+        self._frames = frames or {
             place: Frames(field, Frames.size_for(field, capacity, under_way))
             for place, field in layout.images.items()
         }
@@ -45,7 +53,7 @@ class Storage:
 
     def number_frames(self, step: Step) -> Step:
         step = numbered(step, self._frames)
-        self._forget_lost()
+        self.forget_lost()
         return step
 
     def renew_frames(self, place: int, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
@@ -54,7 +62,7 @@ class Storage:
         # What is used again outlasts these new frames, and then one for each slot.
         spare = Frames.size_for(field, self.capacity, self.under_way) - self.capacity
         numbers = frames.renew(numbers, pixels, reach=spare - 2 * frames.depth * self.under_way)
-        self._forget_lost()
+        self.forget_lost()
         return numbers
 
     def add(self, transitions: Transitions) -> None:
@@ -102,9 +110,9 @@ class Storage:
         for frames, own in zip(self._frames.values(), saved["frames"], strict=True):
             frames.restore(own)
         self.oldest = max(saved.get("oldest", 0), self.added - self.capacity)
-        self._forget_lost()
+        self.forget_lost()
 
-    def _forget_lost(self) -> None:
+    def forget_lost(self) -> None:
         for frames in self._frames.values():
             self.oldest = max(self.oldest, frames.lost)
 

@@ -148,12 +148,9 @@ class Collector(Explorer):
         spare = np.random.default_rng(0)
         held = algo.held_noise(spare, model, envs.size)
         noise = algo.noise(spare, model, algo.final_rates(), envs.size)
-        example = envs.observation, envs.mask, self.carry, noise if held is None else (noise, held)
-        self._act = self._compiled("act_and_note", *example)
-        action, _, notes = self._act(*example)
+        steps, action, _, notes, _ = self._prepare(length, noise if held is None else (noise, held))
         chosen = action, held, notes, self.carry
         chosen = jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), chosen)
-        steps = Step.blank(envs.spec, length, envs.size)
         self._whole, self._joined = ActorStep(steps, *chosen), dict[int, ActorStep]()
         leaves, structure = jax.tree.flatten(self._whole)
         self._rows = [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
@@ -164,6 +161,14 @@ class Collector(Explorer):
         self.rollout = Rollout(
             **shared, action=action, held_noise=held, carry=self._rows[0].carry, notes=notes
         )
+
+    def _prepare(self, length: int, noise: Any) -> ActorStep:
+        """Compile acting. Returns a turn's blank steps, with one step's action and notes."""
+        envs = self.envs
+        example = envs.observation, envs.mask, self.carry, noise
+        self._act = self._compiled("act_and_note", *example)
+        action, _, notes = self._act.blank()
+        return ActorStep(Step.blank(envs.spec, length, envs.size), action, notes=notes)
 
     def collect(self, length: int, rates: Rates, at_random: bool) -> Iterator[ActorStep]:
         """`length` steps of every environment; or one, with random legal actions."""

@@ -1,26 +1,34 @@
-"""Which buffer holds which kind of data, and whether the RAM has room for it."""
+"""Which buffer holds which kind of data, where, and whether there is room for it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Set
-from typing import Any
+import functools
+from collections.abc import Callable, Set
+from typing import Any, cast
 
 import jax
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Replay
+from hotlap.compute.devices import Placement, free_memory, placement_of
 from hotlap.core import machine, terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets.demonstrations import Demonstrations
 from hotlap.envs.base import Envs
 from hotlap.jaxenvs.envs import JaxEnvs
+from hotlap.replay.frames import Frames
 from hotlap.replay.layout import Layout
+from hotlap.roles.actor import Collector
 from hotlap.roles.batches import Batches, Buffer
 from hotlap.roles.datasets import DatasetRollouts
 from hotlap.roles.device_buffers import DeviceBuffer, DeviceReplay
+from hotlap.roles.mirror import Mirror, MirroredFrames
+from hotlap.roles.mirrored_actor import MirroredRollouts
 from hotlap.roles.opponents import collector
 from hotlap.roles.replay_buffer import ReplayBuffer, shape_of
 from hotlap.roles.rollout_buffer import EpisodeBuffer, RolloutBuffer
 from hotlap.roles.scanner import Scanner
+from hotlap.spaces.fields import Field
 from hotlap.spaces.spec import Spec
 
 _LIGHT = 8_000_000
@@ -35,16 +43,65 @@ def can_scan(envs: Envs, algo: Algorithm) -> bool:
     return isinstance(envs, JaxEnvs) and not algo.data().keeps_steps
 
 
-def with_actor(algo: Algorithm, model: Any, envs: Envs, *seed: int) -> tuple[Any, Buffer]:
-    """A buffer on the host, and the actor that fills it."""
+def with_actor(
+    algo: Algorithm, model: Any, envs: Envs, placement: Placement, *seed: int
+) -> tuple[Any, Buffer]:
+    """A buffer for updates with this `placement`, and the actor that fills it from the host."""
     if isinstance(data := algo.data(), Replay):
-        buffer = ReplayBuffer(data, envs.spec, envs.size)
-        return collector(algo, model, envs, buffer.turn, *seed), buffer
-    make: Any = Scanner if can_scan(envs, algo) else collector
-    actor = make(algo, model, envs, data.length, *seed)
+        buffer = replay_for(data, envs.spec, envs.size, placement)
+        return filling(buffer, algo, model, envs, *seed), buffer
     if data.whole_episodes:
+        actor = collector(algo, model, envs, data.length, *seed)
         return actor, EpisodeBuffer(data.length, envs.size, actor.rollout, envs.spec)
+    size = functools.partial(Frames.size_to_keep, envs=envs.size, steps=data.length + 1)
+    if can_scan(envs, algo):
+        actor = Scanner(algo, model, cast(JaxEnvs, envs), data.length, *seed)
+    elif rings := _mirrored(envs.spec, envs.size, size, placement, "n_steps"):
+        mirror = Mirror(rings, contextlib.nullcontext())
+        actor = collector(algo, model, envs, data.length, *seed, mirror=mirror)
+        return actor, MirroredRollouts(data.length, actor)
+    else:
+        actor = collector(algo, model, envs, data.length, *seed)
     return actor, RolloutBuffer(data.length, envs.size, actor.rollout)
+
+
+def replay_for(data: Replay, spec: Spec, envs: int, placement: Placement) -> ReplayBuffer:
+    size = functools.partial(
+        Frames.size_for, capacity=data.buffer_size, under_way=envs * data.n_steps
+    )
+    return ReplayBuffer(data, spec, envs, _mirrored(spec, envs, size, placement, "buffer_size"))
+
+
+def filling(buffer: ReplayBuffer, algo: Algorithm, model: Any, envs: Envs, *seed: int) -> Collector:
+    """An actor for it, which shares its frames if they are on the device of the `model`."""
+    platform, capacity = placement_of(model).device.platform, buffer.memory.storage.capacity
+    # An actor may keep a whole turn's frames before the first of its steps is added.
+    shares = buffer.frames and all(
+        x.placement.device.platform == platform
+        and 2 * x.depth * buffer.turn * envs.size <= capacity
+        for x in buffer.frames.values()
+    )
+    mirror = Mirror(buffer.frames, buffer.lock) if shares else None
+    return collector(algo, model, envs, buffer.turn, *seed, mirror=mirror)
+
+
+def _mirrored(
+    spec: Spec, envs: int, size: Callable[[Field], int], placement: Placement, setting: str
+) -> dict[int, MirroredFrames]:
+    """A ring for each image, where XLA has the updates, and the rings leave it half of the room."""
+    images, on_cpu = Layout(spec).images, placement.device.platform == "cpu"
+    if not images or (on_cpu and placement.compiler != "xla"):
+        return {}
+    needed = sum(size(field) * Frames.bytes_each(field) for field in images.values())
+    # On a CPU, the host's own frames take as much again of the same RAM.
+    if 2 * needed > (free := free_memory(placement.device) - needed * on_cpu):
+        terminal.say(
+            f"Images stay on the host, and are copied over for each update. They need "
+            f"{needed / 1e9:,.2f} GB, which is over half of the {max(free, 0) / 1e9:,.2f} GB that "
+            f"the device has free. A lower {setting} would fit."
+        )
+        return {}
+    return {i: MirroredFrames(field, size(field), envs, placement) for i, field in images.items()}
 
 
 def fits_a_device(algo: Algorithm, spec: Spec) -> bool:

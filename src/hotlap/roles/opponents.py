@@ -8,6 +8,8 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm
 from hotlap.envs.base import Envs
 from hotlap.roles.actor import Actor, Collector
+from hotlap.roles.mirror import Mirror
+from hotlap.roles.mirrored_actor import MirroredCollector
 from hotlap.roles.state import Packs
 
 _GROUPS = 4
@@ -91,8 +93,8 @@ class Opponents:
 class SelfPlayer(Collector):
     """It also plays the seats of a game that are no rows of its batch."""
 
-    def __init__(self, algo: Algorithm, model: Any, envs: Envs, *rest: int) -> None:
-        super().__init__(algo, model, envs, *rest)
+    def __init__(self, algo: Algorithm, model: Any, envs: Envs, *rest: int, **named: Any) -> None:
+        super().__init__(algo, model, envs, *rest, **named)
         self._opponents = Opponents(algo, model, self.rng, envs.pool_size)
         envs.seat_opponents(self._opponents)
 
@@ -109,5 +111,14 @@ class SelfPlayer(Collector):
         return super().restore(saved, step)
 
 
-def collector(algo: Algorithm, model: Any, envs: Envs, *rest: int) -> Collector:
+class MirroredSelfPlayer(SelfPlayer, MirroredCollector):
+    """Only its own rows' frames stay on the device."""
+
+
+def collector(
+    algo: Algorithm, model: Any, envs: Envs, *rest: int, mirror: Mirror | None = None
+) -> Any:
+    if mirror:
+        kind = MirroredSelfPlayer if envs.opponent_seats else MirroredCollector
+        return kind(algo, model, envs, *rest, mirror=mirror)
     return (SelfPlayer if envs.opponent_seats else Collector)(algo, model, envs, *rest)

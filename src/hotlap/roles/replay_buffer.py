@@ -23,11 +23,15 @@ _PARCEL = 64
 
 
 class ReplayBuffer(Buffer):
-    """Steps earn gradient steps. One thread may add while another learns, as `lock` guards both."""
+    """Steps earn gradient steps. One thread may add while another learns, as `lock` guards both.
 
-    def __init__(self, data: Replay, spec: Spec, envs: int) -> None:
+    If the `frames` of its images are on a device too, a batch has its images there.
+    """
+
+    def __init__(self, data: Replay, spec: Spec, envs: int, frames: Any = None) -> None:
         shape = shape_of(data, spec, envs)
-        self._data, self._layout, self.memory = data, shape.layout, ReplayMemory(shape, data.gamma)
+        self._data, self._layout, self.frames = data, shape.layout, frames
+        self.memory = ReplayMemory(shape, data.gamma, frames)
         self.envs, self.size, self.filled_at = envs, data.steps_together(envs), data.n_steps * envs
         self.lock, self._empty_at, self._shown = threading.RLock(), 0, 0
         self.batch_size = data.batch_size

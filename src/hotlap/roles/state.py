@@ -56,6 +56,10 @@ class PackedState:
         """The model's packs, which the next update may write over."""
         return self.packs[: self._model_packs]
 
+    def copy_weights(self) -> list[Any]:
+        """For an actor that goes on during the next update. They stay on their device."""
+        return list(map(arrays.copied, self.weights))
+
     @property
     def model(self) -> Any:
         own = self._model_packing.unpack(list(map(np.array, self.weights)))

@@ -16,7 +16,7 @@ from hotlap.envs.source import Source
 from hotlap.nets.encoders import Network
 from hotlap.roles import buffers
 from hotlap.roles.actor import Collector
-from hotlap.roles.batches import Buffer
+from hotlap.roles.batches import Batches, Buffer
 from hotlap.roles.learner import Learner
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.reading import SpaceOptions
@@ -72,13 +72,13 @@ class Job:
     ) -> tuple[Any, Buffer]:
         envs.place(placement._replace(mesh=()))
         placed = jax.device_put(model, placement.device)
-        return buffers.with_actor(self.algo, placed, envs, self.run.seed, *branch)
+        return buffers.with_actor(self.algo, placed, envs, placement, self.run.seed, *branch)
 
     def learner(
         self,
         model: Any,
         placement: Placement,
-        buffer: Buffer,
+        buffer: Batches,
         branch: tuple[int, ...],
         across: Across = ALONE,
     ) -> Learner:

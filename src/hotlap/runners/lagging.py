@@ -9,16 +9,39 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
 
 from hotlap.compute import arrays
 from hotlap.compute.devices import Placement
 from hotlap.core.errors import UsageError
-from hotlap.envs.base import Envs
+from hotlap.envs.base import Envs, Rollout
 from hotlap.monitor.runner import IsDue, Progress
-from hotlap.roles.rollout_buffer import RolloutBuffer
+from hotlap.roles.batches import Batches
 from hotlap.runners.job import Job
 from hotlap.runners.sync import SyncRunner
+
+
+class _Behind(Batches):
+    """The last rollout, apart from the arrays that the actor writes the next one over."""
+
+    def __init__(self, example: Rollout, envs: int) -> None:
+        self._rollout, self.is_due = jax.tree.map(arrays.copied, example), False
+        self.size = self.envs = envs
+
+    def example(self) -> Rollout:
+        return self._rollout
+
+    def put(self, rollout: Rollout, steps: int) -> None:
+        def kept(old: Any, new: Any) -> Any:
+            if isinstance(old, jax.Array) or isinstance(new, jax.Array):
+                return new  # On a device, each rollout has arrays of its own.
+            old[...] = new
+            return old
+
+        self._rollout = jax.tree.map(kept, self._rollout, rollout)
+        self.steps, self.is_due = steps, True
+
+    def learned(self, output: Any) -> None:
+        self.is_due = False
 
 
 class LaggingRunner(SyncRunner):
@@ -26,12 +49,11 @@ class LaggingRunner(SyncRunner):
 
     def __init__(self, job: Job, model: Any, placement: Placement, envs: Envs) -> None:
         self._actor, self._buffer = job.actor(model, envs, placement)
-        copy = jax.tree.map(np.array, self._buffer.example())
-        self._behind = RolloutBuffer(self._buffer.turn, envs.size, copy)
+        self._behind = _Behind(self._buffer.example(), envs.size)
         self._learner = job.learner(model, placement, self._behind, ())
         self.step, self._schedules, self._end = job.first_step, job.schedules, job.run.steps
         self._pool = ThreadPoolExecutor(1, "hotlap-update")
-        self._publish()
+        self._actor.use(self._learner.copy_weights())
 
     def advance(self, is_due: IsDue) -> Progress:
         actor, buffer = self._actor, self._buffer
@@ -47,10 +69,10 @@ class LaggingRunner(SyncRunner):
             finally:
                 before = time.perf_counter()
                 progress.metrics += update.result()
-            self._hand_over(buffer.take(actor.rng, rates))
+            self._behind.put(buffer.take(actor.rng, rates), buffer.steps)
             if buffer.steps >= self._end:
                 progress.metrics += self._learn(self.step)
-            self._publish()
+            actor.use(self._learner.copy_weights())
             waited += time.perf_counter() - before
             if is_due(buffer.steps):
                 rest = time.perf_counter() - began - waited - (acting := actor.seconds_acting)
@@ -65,7 +87,8 @@ class LaggingRunner(SyncRunner):
         restarted = super().restore(saved)
         if saved["behind"]:
             with contextlib.suppress(UsageError):  # `n_steps` or `max_entities` has changed.
-                self._hand_over(arrays.fill(self._behind.example(), saved["behind"]))
+                rollout = arrays.fill(self._behind.example(), saved["behind"])
+                self._behind.put(rollout, self._buffer.steps)
                 self.step = saved["behind_from"]
         return restarted
 
@@ -75,11 +98,3 @@ class LaggingRunner(SyncRunner):
     def _learn(self, step: int) -> list[dict[str, float]]:
         """With the rates of the step at which its rollout began."""
         return [self._learner.learn(self._schedules.at(step))] if self._behind.is_due else []
-
-    def _hand_over(self, rollout: Any) -> None:
-        jax.tree.map(np.copyto, self._behind.example(), rollout)
-        self._behind.steps, self._behind.is_due = self._buffer.steps, True
-
-    def _publish(self) -> None:
-        # The next update writes over the learner's own.
-        self._actor.use(list(map(np.array, self._learner.weights)))

@@ -8,7 +8,7 @@ import jax
 from hotlap.compute import devices
 from hotlap.compute.devices import Placement
 from hotlap.envs.base import Envs
-from hotlap.roles.opponents import collector
+from hotlap.roles.buffers import filling
 from hotlap.roles.replay_buffer import ReplayBuffer
 from hotlap.runners.asl.sharer import Sharer
 from hotlap.runners.job import Job
@@ -46,7 +46,7 @@ class LocalActor(Actors):
         )
         own = devices.choose(wanted, threads, model, role="actor", compiler=run.compiler)
         placed = jax.device_put(model, own.device)
-        self._actor = collector(job.algo, placed, envs, self.turn, run.seed, self._step)
+        self._actor = filling(buffer, job.algo, placed, envs, run.seed, self._step)
         self._buffer, self._schedules, self._version = buffer, job.schedules, -1
 
     def act(self, sharer: Sharer) -> None:

@@ -12,6 +12,7 @@ from hotlap.algos.records import Replay
 from hotlap.compute.devices import Placement
 from hotlap.datasets.demonstrations import Demonstrations
 from hotlap.monitor.runner import IsDue, Progress, Runner, wait_until
+from hotlap.roles.buffers import replay_for
 from hotlap.roles.replay_buffer import ReplayBuffer
 from hotlap.runners.asl.actors import Actors
 from hotlap.runners.asl.sharer import Sharer
@@ -27,7 +28,7 @@ class ActorSharerLearner(Runner):
         self, job: Job, model: Any, placement: Placement, actors: Callable[[ReplayBuffer], Actors]
     ) -> None:
         run, data, self.step = job.run, cast(Replay, job.algo.data()), job.first_step
-        buffer = ReplayBuffer(data, job.spec, run.envs)
+        buffer = replay_for(data, job.spec, run.envs, placement)
         self._learner = job.learner(model, placement, buffer, (self.step,))
         self._run, self._data, self._buffer, self._schedules = run, data, buffer, job.schedules
         self._actors = actors(buffer)

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hotlap.monitor.runner import Progress
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer
@@ -17,7 +15,7 @@ class Weights(NamedTuple):
     """`version` is the number of gradient steps that made them."""
 
     version: int
-    packs: list[np.ndarray]
+    packs: list[Any]
 
 
 class Report(NamedTuple):
@@ -90,8 +88,7 @@ class Sharer:
             self.changed.notify_all()
 
     def publish(self) -> None:
-        # The learner's next update writes over its own.
-        self.weights = Weights(self._learner.updates, list(map(np.array, self._learner.weights)))
+        self.weights = Weights(self._learner.updates, self._learner.copy_weights())
 
     def take_report(self) -> Report:
         progress, self._progress, learner = self._progress, Progress(), self._learner

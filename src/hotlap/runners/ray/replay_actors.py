@@ -96,6 +96,6 @@ class RemoteActors(Actors):
         # The run's end waits for no order, since one may never be filled.
         left = self._warm_up - step - coming if at_random else run.steps - step
         if weights.version != self._published[0]:
-            self._published = weights.version, ray.put(weights.packs)
+            self._published = weights.version, ray.put(jax.device_get(weights.packs))
         rates = algo.rates_of_actor(self._schedules.at(step), rows, run.envs)
         return Order(min(self.turn, -(-left // len(rows))), at_random, rates, *self._published)

@@ -1,3 +1,4 @@
+import contextvars
 import os
 import sys
 from unittest import mock
@@ -10,7 +11,7 @@ import hotlap
 from hotlap.compute import devices, xla
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.core import machine
-from hotlap.launch import session
+from hotlap.launch import placing, session
 from hotlap.launch.jobs import Scheduler
 
 from helpers import config_of, rows, run_script, same_weights, train, train_from_replay, weights
@@ -55,8 +56,8 @@ def gpu(monkeypatch):
             patch.setattr(devices, "find", lambda *_: disguise)
             return choose_place(*arguments)._replace(device=real)
 
-    choose_place = session.place_for
-    return lambda: monkeypatch.setattr(session, "place_for", place_for)
+    choose_place = placing.placement
+    return lambda: monkeypatch.setattr(placing, "placement", place_for)
 
 
 def test_a_run_moves_between_cpu_and_gpu_with_the_threads_that_suit_each(gpu, out, monkeypatch):
@@ -67,7 +68,7 @@ def test_a_run_moves_between_cpu_and_gpu_with_the_threads_that_suit_each(gpu, ou
     assert config_of(out)["threads"] == 1
     monkeypatch.undo()
     monkeypatch.setattr(devices, "cores", lambda: 2)
-    text = (out / "config.toml").read_text().replace('device = "cpu"', 'device = "H100"')
+    text = (out / "config.toml").read_text().replace('"cpu"\ncompiler', '"H100"\ncompiler')
     (out / "config.toml").write_text(text)
     hotlap.resume(out, steps=128, quiet=True)
     assert config_of(out)["threads"] == 2
@@ -123,9 +124,11 @@ def test_a_seed_on_a_node_without_a_gpu_keeps_jax_off_it(monkeypatch):
     told = {}
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(jax.config, "update", told.__setitem__)
-    hosting._Node(1, True).close()
-    assert told == {}
-    hosting._Node(1, False).close()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    for share, preallocates in (1, "true"), (0.5, "false"):
+        hosting._Node(1, share).close()
+        assert (told, os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ({}, preallocates)
+    hosting._Node(1, 0).close()
     assert told == {"jax_platforms": "cpu"}
 
 
@@ -133,13 +136,19 @@ def test_a_seed_on_a_node_without_a_gpu_keeps_jax_off_it(monkeypatch):
 def test_seeds_count_the_memory_of_the_device_in_use(platform, jobs, tmp_path, monkeypatch):
     (program := tmp_path / "nvidia-smi").write_text('#!/bin/sh\n[ "$1" = --id=3 ] && echo 5000\n')
     program.chmod(0o755)
+    gpu = mock.Mock(platform="gpu", local_hardware_id=0, memory_stats=dict)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
     monkeypatch.setattr(machine, "cores", lambda: 4)
     monkeypatch.setattr(machine, "usable_memory", lambda: 2**40)
-    monkeypatch.setattr(devices, "find", lambda _: mock.Mock(platform=platform))
+    monkeypatch.setattr(devices, "find", lambda _: gpu)
     options = session.LaunchOptions(None, True, ())
-    assert Scheduler(plan_to_train(Request(Counter)), 8, options, None)._jobs == jobs
+    scheduler = Scheduler(
+        plan_to_train(Request(Counter, set={"device": platform})), 8, options, None
+    )
+    assert scheduler._jobs == jobs
+    with scheduler._host() as host:
+        assert host.args[0].gpu == {"cpu": 0, "gpu": 0.5}[platform]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +168,12 @@ def test_free_memory_counts_jaxs_pool_and_other_processes(stats, untaken, free, 
     assert devices.free_memory(gpu) == free
 
 
+def test_one_of_several_jobs_counts_on_its_share_of_a_gpu_alone():
+    gpu = mock.Mock(platform="gpu", memory_stats=lambda: {"bytes_limit": 80, "bytes_in_use": 5})
+    (context := contextvars.copy_context()).run(machine.share.set, machine.Budget(1, gpu=0.25))
+    assert context.run(devices.free_memory, gpu) == 15
+
+
 def test_without_jaxlibs_private_client_the_default_one_serves(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib.xla_client", None)
     assert devices.cpu.__wrapped__(3, "learner") == jax.devices("cpu")[0]
@@ -168,7 +183,7 @@ def test_the_actor_of_asl_gets_its_share_of_many_threads(out, monkeypatch):
     made, real = [], devices.cpu
     monkeypatch.setattr(devices, "cpu", lambda *wanted: made.append(wanted) or real(1, wanted[1]))
     train_from_replay(Counter, out, "dqn", runner="asl", envs=2, threads=16)
-    assert made == [(16, "learner", "auto"), (4, "actor", "auto")]
+    assert [wanted[:2] for wanted in made] == [(16, "learner"), (4, "actor")]
 
 
 @pytest.mark.parametrize(("algo", "env"), [("ppo", Counter), ("dqn", Film)])

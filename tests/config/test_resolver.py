@@ -162,7 +162,7 @@ def test_another_librarys_name_for_an_algorithm_leads_to_ours(name, hint):
 
 def on_a_gpu(env="gymnax/Pendulum-v1", **options):
     own = {name: options.pop(name) for name in options.keys() & set(Request._fields)}
-    return plan_to_train(Request(env, **own, set=options)).knowing(has_gpu=True)
+    return plan_to_train(Request(env, **own, set=options)).knowing(device="gpu")
 
 
 def of_the_gpu(plan):
@@ -183,7 +183,7 @@ def test_a_gpu_gets_its_own_environments_batch_and_rate():
     assert of_the_gpu(plan) == sizes | {"learning_rate": plan.algo.learning_rate}
     assert plan.algo.final_rates()["learning_rate"] == 2 * PPO().final_rates()["learning_rate"]
     assert plan.knowing(spec=SPEC).run.envs == 4096
-    assert plan.knowing(has_gpu=False).settings == planned_for_a_cpu(steps="50M").settings
+    assert plan.knowing(device=None).settings == planned_for_a_cpu(steps="50M").settings
     assert not of_the_gpu(on_a_gpu("Pendulum-v1", steps="50M"))
     assert not of_the_gpu(on_a_gpu(steps="50M", runner="ray"))
     assert not of_the_gpu(on_a_gpu(steps="50M", algo=PPO()))
@@ -230,10 +230,10 @@ def test_a_preset_has_its_own_table_for_a_gpu_or_else_grows_with_the_run():
     assert of_the_gpu(on_a_gpu("gymnax/CartPole-v1", steps="100M")).keys() == {"envs", "batch_size"}
 
 
-@pytest.mark.parametrize("began_on_one", [False, True])
+@pytest.mark.parametrize("began_on", ["cpu", "gpu"])
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_a_resume_keeps_its_sizes_on_any_device(algo, began_on_one):
-    plan = on_a_gpu(algo=algo, steps="5M").knowing(has_gpu=began_on_one, spec=SPEC)
-    for has_gpu in False, True:
-        later = resumed(plan, steps="500M").knowing(has_gpu=has_gpu)
+def test_a_resume_keeps_its_sizes_on_any_device(algo, began_on):
+    plan = on_a_gpu(algo=algo, steps="5M").knowing(device=began_on, spec=SPEC)
+    for device in "cpu", "gpu":
+        later = resumed(plan, steps="500M").knowing(device=device)
         assert (later.algo, later.run.envs) == (plan.algo, plan.run.envs)

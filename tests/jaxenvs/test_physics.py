@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
+from jax.extend.core import jaxpr_as_fun
 from PIL import Image
 
 import hotlap
 from hotlap import UsageError
-from hotlap.compute import devices
+from hotlap.compute import compilers, devices
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.envs.base import Options
 from hotlap.envs.resolving import resolve
 from hotlap.jaxenvs.envs import JaxEnvs
+from hotlap.launch import placing
 from hotlap.runs import upgrade
 
 from helpers import config_of, opened, same_weights, stop_at_step, train, weights
@@ -164,6 +166,26 @@ def test_an_environments_products_are_exact_unless_the_user_has_asked_for_less()
         assert set(re.findall(r"precision = \[(\w+)", for_cuda(Puck, 2))) == {"DEFAULT"}
 
 
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_in_a_loop_in_bfloat16_only_the_environments_product_is_exact(algo, out, monkeypatch):
+    def lower_the_loop(traced, held, updated, placement, build=compilers.build):
+        if not updated:
+            return build(traced, held, updated, placement)
+        program = jax.jit(jaxpr_as_fun(traced)).trace(*traced.in_avals)
+        raise InterruptedError(program.lower(lowering_platforms=("cuda",)).as_text())
+
+    monkeypatch.setattr(compilers, "build", lower_the_loop)
+    options = {"precision": "bfloat16", "compiler": "xla", "hidden": [8], "eval_episodes": 0}
+    with pytest.raises(InterruptedError) as text:
+        hotlap.train(Puck, algo, out=out, **options)
+    products = re.findall(r"stablehlo.dot_general.*", str(text.value))
+    exact = [line for line in products if "xbf16>, tensor" not in line]
+    assert len(products) > 10
+    assert len(exact) == 1
+    assert "HIGHEST" in exact[0]
+    assert "tensor<1x1xf32>" in exact[0]
+
+
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_a_gpu_works_out_an_engines_reset_only_if_an_episode_has_ended(seeds):
     assert "stablehlo.case" in for_cuda(Puck, 2, seeds)
@@ -171,12 +193,15 @@ def test_a_gpu_works_out_an_engines_reset_only_if_an_episode_has_ended(seeds):
 
 def test_a_gpu_gets_warp_and_a_cpu_jax_and_earlier_runs_keep_jax(monkeypatch):
     def impl(**request):
-        return plan_to_train(Request(CARTPOLE, **request)).as_config().env_args["impl"]
+        plan = placing.before_opening(plan_to_train(Request(CARTPOLE, **request)))
+        return plan.as_config().env_args["impl"], plan.run.device
 
-    assert (impl(), impl(env_args={"vision": True})) == ("jax", "warp")
-    monkeypatch.setattr(devices, "find", lambda _: type("Device", (), {"platform": "gpu"}))
-    assert impl() == "warp"
-    assert impl(set={"devices": 2}) == impl(env_args={"impl": "jax"}) == "jax"
+    assert (impl(), impl(env_args={"vision": True})) == (("jax", "cpu"), ("warp", "cpu"))
+    monkeypatch.setattr(devices, "gpus", lambda: 2)
+    short = {"steps": 1000}
+    assert impl() == impl(set=short, env_args={"vision": True}) == ("warp", "gpu")
+    assert impl(set={"devices": 2}) == impl(env_args={"impl": "jax"}) == ("jax", "gpu")
+    assert impl(set=short) == impl(set={"threads": 2}) == ("jax", "cpu")
     assert upgrade.of_arguments(CARTPOLE, {}) == {"impl": "jax"}
 
 

@@ -181,7 +181,7 @@ def test_a_failure_in_one_part_stops_the_others_and_is_reported(part, out, spy):
         ("dqn", {"runner": "asl", "send_every": 5}, "is for DQN, TD3 and SAC on the ray runner"),
         ("dqn", {"runner": "ray", "actor_device": "cpu"}, "is for the asl runner"),
         ("a3c", {"runner": "ray", "exchange_every": "epoch"}, "is for PPO and PQN on the ray"),
-        ("ppo", {"runner": "ray", "device": "gpu"}, "PPO on the ray runner works on CPUs"),
+        ("a3c", {"runner": "ray", "device": "gpu"}, "A3C on the ray runner works on CPUs"),
         ("dqn", {"runner": "ray", "device": "gpu"}, "finds no gpu"),
         ("dqn", {"runner": "asl", "actor_device": "gpu"}, "finds no gpu"),
         ("dqn", {"epsilon": "linear(1, 0, after=1M)"}, "would not move"),

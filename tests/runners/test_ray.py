@@ -57,16 +57,18 @@ import toy_envs
 
 with tempfile.TemporaryDirectory(dir="/tmp") as folder:
     options = dict(include_dashboard=False, object_store_memory=100_000_000, _temp_dir=folder)
-    ray.init("local", runtime_env={{"env_vars": {{"PYTHONPATH": {tests!r}}}}}, **options)
+    options |= dict(num_gpus={gpus}, num_cpus=2) if {gpus} else {{}}
+    ray.init("local", runtime_env={{"env_vars": {{"PYTHONPATH": {path!r}}}}}, **options)
 {body}
     assert ray.is_initialized()
     ray.shutdown()
 """
 
 
-def on_own_ray(body, folder, monkeypatch):
+def on_own_ray(body, folder, monkeypatch, gpus=0):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    done = run_script(ON_OWN_RAY.format(tests=str(TOYS.parent), body=body), folder)
+    path = os.pathsep.join([tests := str(TOYS.parent), str(Path(hotlap.__file__).parents[1])])
+    done = run_script(ON_OWN_RAY.format(tests=tests, path=path, body=body, gpus=gpus), folder)
     assert done.returncode == 0, done.stderr
     return done.stdout, done.stderr
 
@@ -153,6 +155,51 @@ def test_a_worker_reserves_its_threads_and_is_replaced_if_it_hangs(tmp_path, mon
     printed, said = on_own_ray(body, tmp_path, monkeypatch)
     assert printed.endswith("64 [{'CPU': 2}]\n")
     assert said.count("Worker 0 hung") == 1
+
+
+def test_each_learner_gets_a_gpu_of_its_own_and_so_does_its_replacement(tmp_path, monkeypatch):
+    """Ray hands out GPUs that are only numbers. A worker that asks JAX for one gets its CPU."""
+    body = """
+    import os
+
+    class Tells(toy_envs.Counter):
+        def __init__(self, driver=os.getpid()):
+            super().__init__()
+            from hotlap.compute import devices
+
+            def find(name):
+                told = [os.environ.get(x) for x in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS")]
+                with open(f"{folder}/asked", "a") as file:
+                    print(name, *told, file=file)
+                return devices.jax.devices("cpu")[0]
+
+            if os.getpid() != driver:
+                devices.find = find
+
+        def step(self, action):
+            if os.environ["CUDA_VISIBLE_DEVICES"] == "1" and not os.path.exists(f"{folder}/died"):
+                open(f"{folder}/died", "w").close()
+                os._exit(1)
+            return super().step(action)
+
+    def stop_with_both(event):
+        if event.kind == "log" and event.metrics.keys() >= {"worker/0/steps", "worker/1/steps"}:
+            event.stop()
+
+    options = dict(runner="ray", device="gpu", envs=6, n_steps=8, n_epochs=1, eval_episodes=0)
+    try:
+        hotlap.train(Tells, "pqn", workers=3, out="refused", **options)
+    except hotlap.UsageError as error:
+        print(error, os.path.exists("refused"))
+    hotlap.train(Tells, workers=2, steps="1M", log_every=48, callback=stop_with_both, **options)
+    print(sorted(open(f"{folder}/asked").read().splitlines()))
+    """
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    printed, said = on_own_ray(body, tmp_path, monkeypatch, gpus=2)
+    assert "there are 3 and Ray has 2 GPUs. Use --workers 2, or --device cpu. False" in printed
+    assert "['gpu 0 None', 'gpu 1 None', 'gpu 1 None']" in printed
+    assert "on gpu" in said
 
 
 def test_the_missing_extra_is_named(monkeypatch, out):

@@ -20,6 +20,7 @@ from hotlap.core.schedules import Schedules
 from hotlap.core.settings import declared
 from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
+from hotlap.launch import placing
 from hotlap.nets import sizing
 from hotlap.roles.actor import Actor, ActorStep
 from hotlap.roles.buffers import fit_to_memory, require_room
@@ -250,7 +251,8 @@ class Agent:
         copies = sizing.TRAINING_COPIES
         model = sizing.build(lambda rng: algo.build(spec, rng, network), run.seed, copies)
         model = model if weights is None else arrays.fill(model, weights)
-        placement = devices.choose(run.device, "auto", model)
+        device = placing.for_an_agent(algo, spec, network, dataclasses.replace(run, envs=1))
+        placement = devices.choose(device, "auto", model)
         placed = jax.device_put(model, placement.device)
         self._actor = Actor(algo, placed, seeds.generator(run.seed, "explore"))
         self._buffer = ReplayBuffer(algo.data(), spec, 1)

@@ -1,5 +1,7 @@
 """`hotlap.load`."""
 
+from typing import Any
+
 import jax
 
 from hotlap.compute import devices
@@ -43,7 +45,8 @@ def load(
     )
     # A run that was trained natively has to open where the native compiler is not to be had.
     compiler = "xla" if settings.compiler == "xla" else "auto"
-    placement = devices.choose(device, "auto", model, compiler=compiler)
+    how: dict[str, Any] = settings.arithmetic | {"compiler": compiler}
+    placement = devices.choose(device, "auto", model, **how)
     model = jax.device_put(fill(model, weights), placement.device)
     return Policy(
         algorithm, record.spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args

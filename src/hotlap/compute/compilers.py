@@ -27,6 +27,8 @@ def build(traced: Any, held: int, updated: list[int], placement: Placement) -> t
         try:
             if updated and not on_cpu:
                 raise Unsupported(f"an update on a {placement.device.platform}")
+            if placement.precision != "float32":  # Acting has to round as the updates do.
+                raise Unsupported(f"precision={placement.precision}")
             if fault := trial.fault():
                 raise Unsupported(f"this JAX, LLVM or processor: in a trial against XLA, {fault}")
             return NativeCode(traced, held, updated, placement.threads * on_cpu), ("native", "")

@@ -28,6 +28,7 @@ class Placement(NamedTuple):
     compiler: str = "auto"
     mesh: Mesh = ()
     splits_state: bool = False
+    precision: str = "float32"
 
 
 _chosen: dict[Any, Placement] = {}
@@ -46,6 +47,11 @@ def find(name: str) -> Any:
         ) from None
 
 
+def gpus() -> int:
+    """How many JAX sees."""
+    return jax.device_count() if find("auto").platform == "gpu" else 0
+
+
 def choose(
     name: str,
     threads: int | Literal["auto"],
@@ -53,6 +59,7 @@ def choose(
     parts: int = 1,
     role: str = "learner",
     compiler: str = "auto",
+    precision: str = "float32",
 ) -> Placement:
     """A small model gets a thread for each of its parts. A GPU has no use for `threads`.
 
@@ -62,12 +69,14 @@ def choose(
         small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
         threads = min(parts, cores()) if small else cores()
     if (device := find(name)).platform == "cpu":
-        device = cpu(threads, role, compiler)
-    _chosen[device] = Placement(device, threads if device.platform == "cpu" else 1, compiler)
+        precision = "float32" if precision == "tf32" else precision
+        device = cpu(threads, role, compiler, precision)
+    threads = threads if device.platform == "cpu" else 1
+    _chosen[device] = Placement(device, threads, compiler, precision=precision)
     return _chosen[device]
 
 
-def several(name: str, count: int, compiler: str) -> Placement:
+def several(name: str, count: int, compiler: str, precision: str) -> Placement:
     """For updates. What acts beside them, on the host's environments, has the first alone."""
     visible = jax.devices((first := find(name)).platform)
     if count > len(visible):
@@ -75,8 +84,8 @@ def several(name: str, count: int, compiler: str) -> Placement:
             f"devices={count}, but JAX sees {len(visible)} {first.platform} device"
             f"{'s' * (len(visible) > 1)}. Lower it. For more cores of a CPU, there is threads."
         )
-    _chosen[first] = Placement(first, 1, compiler)
-    return Placement(first, 1, "xla", tuple(visible[:count]))
+    _chosen[first] = Placement(first, 1, compiler, precision=precision)
+    return _chosen[first]._replace(compiler="xla", mesh=tuple(visible[:count]))
 
 
 def free_memory(device: Any) -> int:
@@ -89,7 +98,7 @@ def free_memory(device: Any) -> int:
         return machine.usable_memory()
     own = device.memory_stats() or {}
     used = own.get("bytes_in_use", 0)
-    free = [own.get("bytes_limit", 2**63) - used]
+    free = [int(own.get("bytes_limit", 2**63) * machine.share.get().gpu) - used]
     if (untaken := machine.free_gpu_memory(device.local_hardware_id)) is not None:
         free.append(untaken + own.get("pool_bytes", used) - used)
     return max(min(free), 0)
@@ -117,8 +126,11 @@ def usual_options(x64: bool = False) -> Iterator[None]:
 
 
 @functools.cache
-def cpu(threads: int, role: str, compiler: str = "auto") -> Any:
-    """A CPU device of our own: JAX's has one thread count, set for the user's whole process."""
+def cpu(threads: int, role: str, *options: str) -> Any:
+    """A CPU device of our own: JAX's has one thread count, set for the user's whole process.
+
+    Other `options` give another device, so that its placement stays as it was chosen.
+    """
     try:
         from jaxlib.xla_client import make_cpu_client  # It is not public.
 

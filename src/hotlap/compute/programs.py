@@ -12,15 +12,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from hotlap.compute import compilers, devices, traces
+from hotlap.compute import compilers, devices, memory, precision, traces
 from hotlap.compute.devices import Placement
 from hotlap.compute.settings import Reads, numbers
-from hotlap.core import machine
 from hotlap.core.settings import Settings
 
 _flatten = jax.tree_util.default_registry.flatten
-
-_WORTH_A_CHECK = 50_000_000
 
 
 class _Signature(NamedTuple):
@@ -76,11 +73,12 @@ class CompiledCall:
         compilers.report([compiled.choice])
         self._needed, self.updated, self._shapes = compiled[-3:]
         self._result: Any = jax.tree.structure(self._shapes)
-        if compiled.code.host_bytes > _WORTH_A_CHECK:
-            machine.require_memory(compiled.code.host_bytes, "One call of the networks")
         own = numbers(settings)
         vector = np.array([own.get(slot, 0) for slot in compiled.reads.slots], np.float32)
-        self._program, self._lock = compiled.code([*state, vector]), threading.Lock()
+        self._program = memory.load(
+            compiled.code, [*state, vector], leaves[len(state) :], placement
+        )
+        self._lock = threading.Lock()
         self.state: list[Any] = self._program.state
         """The next call may write over these arrays."""
         self.run = self._program.run
@@ -123,7 +121,7 @@ def _compile(signature: _Signature, settings: Settings) -> _Compiled:
 
 def _trace(signature: _Signature, reads: Reads) -> Any:
     """With the settings' numbers as an argument after the state, if the code can take them so."""
-    _, function, _, held, shapes, structure = signature
+    _, function, placement, held, shapes, structure = signature
 
     def trace(settings_from: Callable[[Any], Settings]) -> Any:
         def call(*leaves: Any) -> Any:
@@ -131,7 +129,7 @@ def _trace(signature: _Signature, reads: Reads) -> Any:
             return function(settings_from(leaves[held]), *arguments)
 
         vector = jax.ShapeDtypeStruct((len(reads.slots),), np.float32)
-        return jax.make_jaxpr(call, return_shape=True)(*shapes[:held], vector, *shapes[held:])
+        return precision.trace(call, placement.precision, *shapes[:held], vector, *shapes[held:])
 
     # Code that branches on a number, or hands it to NumPy, needs its value. So may a callback.
     # Any other error is raised again by the second trace.

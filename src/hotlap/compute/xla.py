@@ -34,8 +34,10 @@ class XlaCode:
             jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=outputs)
             chosen = options(shapes[:held], self.device, placement.threads)
             self.function = _compile(traced, jitted.lower(*shapes), chosen, placement)
-        sizes: Any = self.function.memory_analysis() if self.device.platform == "cpu" else None
+        sizes: Any = self.function.memory_analysis()
         self.host_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
+        self.call_bytes = self.host_bytes - sizes.alias_size_in_bytes if sizes else 0
+        """What a call takes on each device, beside its inputs."""
 
     def __call__(self, state: Sequence[Any]) -> "XlaProgram":
         return XlaProgram(self, state)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.imitation import WITH_DEMONSTRATIONS
-from hotlap.compute import devices
 from hotlap.config import arguments, code, resolver, trust
 from hotlap.config.head_start import Origin, Teacher, TeacherLike
 from hotlap.config.resolver import Layer, Resolved, SetBy
@@ -19,7 +18,6 @@ from hotlap.core.settings import declared, tagged
 from hotlap.envs import resolving
 from hotlap.envs.base import Options
 from hotlap.envs.source import EnvLike, Source
-from hotlap.jaxenvs import libraries
 from hotlap.nets.encoders import Network
 from hotlap.runners.job import options_for
 from hotlap.runs import config as configs
@@ -157,6 +155,8 @@ def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
     request = request._replace(env=source, algo=cls, preset="none", resumes=True)
     plan = make_plan(file, request, None, teacher)
     trust.remember(plan.as_config())
+    if kind := record.platform.get("device"):
+        plan = plan.knowing(device="cpu" if kind == "cpu" else "gpu")
     return dataclasses.replace(plan, preset=file.preset or "none", reading=record.spec.reading)
 
 
@@ -193,10 +193,6 @@ def make_plan(
     file = arguments.for_source(file, source)
     recorded = arguments.of_preset(preset.env_args(cls.name) if preset else {}, source, origin)
     source = arguments.applied(source, {**recorded, **file.env_args}, request.env_args)
-    is_alone = found.run.devices == 1 and not found.kind.workers_learn
-    source = libraries.for_device(
-        source, lambda: is_alone and devices.find(found.run.device).platform == "gpu"
-    )
     beneath = {**source.registered_args, **source.args}
     eval_args = arguments.over(file.eval_env_args, request.eval_env_args, "eval_env_args", beneath)
     if (request.eval_env_args if request.resumes else eval_args) and not found.run.eval_episodes:

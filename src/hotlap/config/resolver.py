@@ -11,6 +11,7 @@ from hotlap.config import gpu, sb3_names
 from hotlap.core import schedules
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared, tagged
+from hotlap.nets.architecture import has_images
 from hotlap.runners.kinds import Kind, kind_of
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.spec import Spec
@@ -49,8 +50,11 @@ class Facts(NamedTuple):
     """A "function", or "logged" episodes."""
     for_gpu: Mapping[str, Any] | None = {}
     """The preset's table. None for an algorithm that is given as an object, and used as it is."""
-    has_gpu: bool = False
-    """Whether there is one that the run may use."""
+    device: str | None = None
+    """Once it is chosen, "cpu" or "gpu"."""
+    gpus: int = 1
+    """Of this machine, for workers that each take one."""
+    seeds: int = 1
     spec: Spec | None = None
     defaults: Mapping[str, Any] = {}
     """The values that suit the environments better than the usual ones."""
@@ -106,9 +110,11 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
     suited: dict[str, Any] = {k: v for k, v in facts.defaults.items() if k not in tuned}
     if facts.backend == "jax" and run.runner == "hogwild" and not kept & {"runner", "workers"}:
         suited["runner"] = "sync"  # One compiled loop is faster than workers.
+    kind = kind_of(suited.get("runner", run.runner), algo)
+    if run.device == "auto" and facts.device:
+        suited["device"] = "cpu" if kind.workers_learn else facts.device
     run = dataclasses.replace(run, backend=facts.backend, **suited)  # type: ignore[arg-type]
     found = Resolved(algo=algo, run=run, layers=layers, facts=facts, asked=asked)
-    kind = found.kind
     run.refuse_unused(given, found)
     if not (facts.teacher or run.steps):
         raise UsageError("steps must be at least 1, but it is 0. With --imitate, 0 only clones.")
@@ -117,7 +123,8 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
             raise UsageError(f"{name} has no effect without --imitate. Leave it out.")
     run = _with_workers(run, kind, facts, "envs" in chosen(layers, SetBy.RUN), cls.__name__)
     if facts.spec:
-        run = dataclasses.replace(run, **facts.opened).settled()
+        run = dataclasses.replace(run, **facts.opened, precision=_precision(run, facts.spec))
+        run = run.settled()
         algo = for_imitation(algo, kept) if facts.teacher else algo
         algo = algo.for_actors(kept) if kind.has_actors else algo
         algo = algo.for_spaces(facts.spec, tuned)
@@ -129,7 +136,7 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
 
 def _for_device(cls: type[Algorithm], layers: list[Layer], facts: Facts) -> list[Layer]:
     """With a GPU's layer just above the preset's, so that all that the user set wins over it."""
-    if not facts.has_gpu or facts.for_gpu is None:
+    if facts.device != "gpu" or facts.for_gpu is None:
         return layers
     algo, run = split_settings(cls, merged(layers)[0])
     now = run.as_dict() | algo.as_dict()
@@ -170,6 +177,17 @@ def refuse_fixed(now: Resolved, before: Mapping[str, Any]) -> None:
             )
 
 
+def _precision(run: RunSettings, spec: Spec) -> Any:
+    """TF32 is JAX's default on a GPU, and pays for convolutions and for a loop's large batches.
+
+    Any other network is mostly small, gains nothing by it, and in float32 can act natively.
+    """
+    if run.precision not in ("auto", "tf32"):
+        return run.precision
+    pays = run.precision == "tf32" or run.backend == "jax" or has_images(spec)
+    return "tf32" if pays and run.device == "gpu" else "float32"
+
+
 def _with_workers(
     run: RunSettings, kind: Kind, facts: Facts, has_chosen_envs: bool, algo: str
 ) -> RunSettings:
@@ -177,14 +195,15 @@ def _with_workers(
     envs, workers, equally = run.envs, run.workers, kind.equal_shares
     if run.is_distributed and workers == 0:
         raise UsageError(f"The {run.runner} runner needs a worker. Or use --runner sync.")
-    if kind.workers_learn and run.device == "gpu":
+    on_gpus = kind.workers_learn and run.device == "gpu"
+    if on_gpus and not kind.workers_may_have_gpus:
         raise UsageError(
             f"{algo} on the {run.runner} runner works on CPUs. For a GPU use --runner sync."
         )
     if kind.has_actors and envs == 1 and not has_chosen_envs:
         envs = _ENVS_OF_THE_ACTORS
     each = run.threads if kind.workers_learn and run.threads != "auto" else 1
-    most = min(max(facts.cores // each, 1), envs)
+    most = min(max(facts.gpus if on_gpus else facts.cores // each, 1), envs)
     if workers == "auto" and run.is_distributed:
         workers = max(count for count in range(1, most + 1) if not (equally and envs % count))
     elif workers == "auto":

@@ -20,6 +20,8 @@ from hotlap.core.errors import UsageError
 class Budget(NamedTuple):
     cores: int
     memory: int = 2**63
+    gpu: float = 1
+    """The share of a GPU's memory. Jobs that start together would each find all of it free."""
 
 
 share = contextvars.ContextVar("share", default=Budget(2**31))  # noqa: B039  (It is immutable.)

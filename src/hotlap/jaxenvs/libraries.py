@@ -85,12 +85,16 @@ def _impl_on_a_cpu(args: Mapping[str, Any]) -> str:
     return "warp" if args.get("vision") else "jax"
 
 
-def for_device(source: Source, has_one_gpu: Callable[[], bool]) -> Source:
+def is_physics(source: Source) -> bool:
+    return source.name.startswith(("brax/", "playground/"))
+
+
+def for_device(source: Source, has_one_gpu: bool) -> Source:
     """With Playground's `impl` among its arguments, so that a run records and keeps it."""
     if not source.name.startswith("playground/") or "impl" in source.args or ":" in source.name:
         return source
     own = _library("playground").registry.get_default_config(source.name.partition("/")[2])
-    impl = own.impl if has_one_gpu() else _impl_on_a_cpu(source.args)
+    impl = own.impl if has_one_gpu else _impl_on_a_cpu(source.args)
     return source.with_args({"impl": impl, **source.args})
 
 

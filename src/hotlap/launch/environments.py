@@ -19,6 +19,7 @@ from hotlap.envs.opening import open_envs
 from hotlap.envs.source import Source
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
+from hotlap.launch import placing
 from hotlap.roles.buffers import fit_to_memory
 from hotlap.spaces.reading import UNMEASURED, USUAL
 from hotlap.spaces.spec import Spec
@@ -29,10 +30,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 
     Where workers build their own, one is built here only to be looked at, and is closed.
     """
-    # Only a run whose settings depend on it looks for a GPU before it has a model.
-    may_scale = plan.source.backend == "jax" or bool(plan.facts.for_gpu)
-    has_gpu = may_scale and devices.find(plan.run.device).platform != "cpu"
-    plan = plan.knowing(cores=machine.cores(), backend=plan.source.backend, has_gpu=has_gpu)
+    plan = placing.before_opening(plan.knowing(cores=machine.cores(), backend=plan.source.backend))
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs
@@ -53,7 +51,8 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
             raise UsageError(NO_WORKERS_FOR_VECTORS)
         if envs.size != size and "envs" in obeyed:
             raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
-        reset(_placed(envs, plan), run.seed, "train")
+        if run.backend != "jax":  # There it is compiled, which waits until the size is certain.
+            reset(envs, run.seed, "train")
         if room := _room_for_lists(plan, envs):
             plan = dataclasses.replace(plan, reading=dataclasses.replace(plan.reading, room=room))
             if envs.size == 1 and not run.is_distributed:
@@ -65,6 +64,12 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
                     return again
             opened.close()
             return open_for_training(plan, stack)
+        plan = plan if plan.facts.device else placing.on_the_faster(plan, envs)
+        if plan.run.envs != run.envs and not (run.is_distributed or plan.source.is_instance):
+            opened.close()
+            return open_for_training(plan, stack)
+        if run.backend == "jax":
+            reset(_placed(envs, plan), run.seed, "train")
         if not run.is_distributed:
             stack.enter_context(opened.pop_all())
     sizes = {} if run.is_distributed else {"envs": envs.size, "workers": envs.workers}
@@ -75,7 +80,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 
 def _placed(envs: Envs, plan: Plan) -> Envs:
     """Before their first reset, which a CPU would compile too, and take long over."""
-    if plan.facts.has_gpu and not plan.run.is_distributed:
+    if plan.run.device == "gpu" and not plan.run.is_distributed:
         envs.place(devices.placement_on(devices.find(plan.run.device)))
     return envs
 

@@ -46,10 +46,11 @@ def _listing(folder: Path) -> Listing:
 class _Node:
     """Training runs on a thread, which waits after each checkpoint until it has been copied."""
 
-    def __init__(self, cpus: int, has_gpu: bool) -> None:
-        self._budget = machine.Budget(cpus)
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if not has_gpu:  # Ray leaves the node's GPUs visible, and JAX is imported already.
+    def __init__(self, cpus: int, gpus: float) -> None:
+        self._budget = machine.Budget(cpus, gpu=gpus)
+        if gpus < 1 or "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
+            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        if not gpus:  # Ray leaves the node's GPUs visible, and JAX is imported already.
             os.environ["JAX_PLATFORMS"] = "cpu"
             jax.config.update("jax_platforms", "cpu")
         self._scratch = tempfile.TemporaryDirectory(prefix="hotlap")
@@ -102,7 +103,7 @@ class _Node:
 def on_a_node(cpus: int, gpus: float, work: Work, out: Path, stop: Stop) -> Any:
     kind: Any = ray.remote(_Node)
     placed = kind.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")
-    node, folder = placed.remote(cpus, gpus > 0), RunFolder(out)
+    node, folder = placed.remote(cpus, gpus), RunFolder(out)
     begun, recipe = folder.config.exists(), recipe_for(work.start, out.name)
     try:
         ready = node.news.remote(False)  # It is answered once the cluster has room.

@@ -20,7 +20,7 @@ from hotlap.core import extras, machine, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.processes import Remote
 from hotlap.core.settings import counted
-from hotlap.launch import environments
+from hotlap.launch import environments, placing
 from hotlap.launch.session import LaunchOptions, Turns, finish
 from hotlap.monitor import signals
 from hotlap.monitor.events import Callback
@@ -70,7 +70,7 @@ class Scheduler:
             )
         self._launch, self._on_nodes = launch, bool(launch.address) and plan.run.runner != "ray"
         with contextlib.ExitStack() as stack:
-            fitted, envs = environments.open_for_training(plan, stack)
+            fitted, envs = environments.open_for_training(plan.knowing(seeds=count), stack)
         run, algo = fitted.run, fitted.algo
         is_local = run.runner == "sync" and not self._on_nodes
         self._in_threads = is_local and can_scan(envs, algo)
@@ -79,12 +79,11 @@ class Scheduler:
         self._cores = max(int(run.workers), threads + (run.runner == "asl"))
         needed = _PROCESS_BYTES + bytes_of(algo, envs.spec, run.envs)
         room = [machine.cores() // self._cores, machine.usable_memory() // needed]
-        device = "cpu" if self._on_nodes or fitted.kind.workers_learn else run.device
-        if (
-            devices.find(device).platform == "gpu"
-            and (free := machine.free_gpu_memory()) is not None
-        ):
-            room.append(free // _GPU_BYTES)
+        self._uses_gpu = "gpu" in (run.device, run.actor_device)
+        if self._uses_gpu and fitted.kind.workers_learn:
+            room.append(1)  # Each private Ray would hand out the same GPUs.
+        elif self._uses_gpu and not self._on_nodes:
+            room.append(devices.free_memory(devices.find("gpu")) // _GPU_BYTES)
         fitting = count if self._on_nodes or as_one else max(min(room), 1)
         self._jobs = min(fitting if jobs is None else counted("jobs", jobs), count)
         is_alone = self._jobs == 1 and not self._on_nodes
@@ -94,6 +93,8 @@ class Scheduler:
             machine.require_memory(least, f"{self._jobs:,} jobs", {"jobs": self._jobs})
         teacher = plan.teacher.loaded() if plan.teacher and self._on_nodes else plan.teacher
         source = plan.source.portable(self._on_nodes)
+        plan = plan if self._on_nodes else plan.knowing(device=run.device)
+        self._remarks = [] if self._on_nodes else placing.remarks(fitted)
         self.plan = dataclasses.replace(plan, source=source, teacher=teacher)
         address = None if self._on_nodes else launch.address
         self.each = launch._replace(address=address, quiet=launch.quiet or not is_alone)
@@ -117,7 +118,7 @@ class Scheduler:
     def _host(self) -> Iterator[Host]:
         if not self._on_nodes:
             cores, memory = machine.cores() // self._jobs, machine.usable_memory() // self._jobs
-            budget = machine.Budget(max(cores, 1), memory)
+            budget = machine.Budget(max(cores, 1), memory, self._uses_gpu / self._jobs)
             if self._in_threads:
                 yield functools.partial(_in_a_thread, budget, contextvars.copy_context())
             else:
@@ -136,7 +137,8 @@ class Scheduler:
         """It speaks for runs that were told to be quiet only because there are several."""
         shown_at, speaks = time.monotonic(), self.each.quiet and not self._launch.quiet
         if speaks:
-            terminal.say(f"{len(works)} seeds, {self._jobs} at a time, in {folder.path}")
+            title = f"{len(works)} seeds, {self._jobs} at a time, in {folder.path}"
+            terminal.say("\n".join([title, *self._remarks]))
 
         def look() -> None:
             nonlocal shown_at
@@ -240,7 +242,7 @@ def _in_a_process(budget: machine.Budget, work: Work, out: Path, stop: Stop) -> 
 
     with contextlib.closing(SharedArrays.like([np.zeros((), bool)])) as memory:
         (flag,), job = memory.attach(), functools.partial(_Job, work, budget, memory)
-        remote = Remote(job, out.name, memory.descriptors, may_use_gpu=True)
+        remote = Remote(job, out.name, memory.descriptors, may_use_gpu=budget.gpu > 0)
     with contextlib.closing(remote), concurrent.futures.ThreadPoolExecutor(1) as pool:
         answer = pool.submit(converse)
         while concurrent.futures.wait([answer], _SECONDS_BETWEEN_LOOKS).not_done:

@@ -10,13 +10,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotlap.compute import compilers, devices
+from hotlap.compute import compilers, memory
 from hotlap.compute.arrays import fill
 from hotlap.config.plan import Plan
 from hotlap.core import extras, machine, paths, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
-from hotlap.launch import environments
+from hotlap.launch import environments, placing
 from hotlap.launch.imitation import Clone
 from hotlap.media import sketch
 from hotlap.monitor.diagnosis import Diagnosis
@@ -103,21 +103,6 @@ def begin(plan: Plan, launch: LaunchOptions, out: paths.PathLike | None) -> Turn
         return (yield from session.run(folder))
 
 
-def place_for(plan: Plan, model: Any) -> devices.Placement:
-    run = plan.run
-    if plan.kind.workers_learn:
-        threads = 1 if run.threads == "auto" else run.threads
-        return devices.choose("cpu", threads, model, compiler=run.compiler)
-    if run.devices > 1:
-        return devices.several(run.device, run.devices, run.compiler)
-    parts = 2 if plan.algo.independent_part else 1
-    place = devices.choose(run.device, run.threads, model, parts, compiler=run.compiler)
-    kind = place.device.platform
-    if kind != "cpu" and "threads" in plan.given and run.threads not in ("auto", 1):
-        raise UsageError(f"threads is for the CPU, not a {kind}. Set threads=auto.")
-    return place
-
-
 def leave_curve(folder: Path) -> None:
     """The returns of a run, or of a folder of seeds. A run does not fail for want of a picture."""
     try:
@@ -137,6 +122,7 @@ class Session:
             raise UsageError(f"--address is for the ray runner, and this run's is {runner}.")
         self.plan, self._envs = environments.open_for_training(plan, stack)
         self.spec = self._envs.spec
+        stack.enter_context(memory.advising(self.plan.settings))
         for text, remedy in self._envs.notices:
             terminal.say(f"Warning: {text} {remedy}")
 
@@ -154,7 +140,7 @@ class Session:
         model = sizing.build(lambda rng: algo.build(spec, rng, plan.network), plan.run.seed, copies)
         model = fill(model, weights.model()) if weights else model
         self._networks = summary.describe(model)
-        self._place = place = place_for(plan, model)
+        self._place = place = placing.placement(plan, model)
         plan, clone = plan.with_run(threads=place.threads), None
         if plan.teacher and not checkpoint:
             clone = Clone.of(plan, self._envs, model, place, quiet)
@@ -218,7 +204,7 @@ class Session:
         now = self.platform()
         moved = [name for name in now if now[name] != before.get(name, now[name])]
         reasons = [f"{name} was {before[name]}, and is {now[name]}" for name in moved]
-        if reasons := reasons + ["it runs on a GPU"] * (self._place.device.platform != "cpu"):
+        if reasons := reasons + ["it runs on a GPU"] * (self.plan.run.device == "gpu"):
             terminal.say(
                 f"This may not repeat bit for bit what one run would: {'; '.join(reasons)}."
             )
@@ -262,10 +248,11 @@ class Session:
         workers = f" in {run.workers} {run.runner} workers" if run.workers else ""
         title = (
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
-            f"seed {run.seed}, preset {plan.preset}, on {self._place.device.platform}"
+            f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
         facts: dict[str, Any] = {"run folder": paths.shown(folder.path), "compiler": self._compiler}
+        facts |= {"precision": run.precision}
         facts |= {"observations": spec.observations, "actions": spec.actions, **self._envs.facts}
         facts |= {"action mask": spec.mask, "picks": run.picks, **self._networks}
         lines = [f"  {name:<14}{fact}" for name, fact in facts.items() if fact is not None]
-        return "\n".join([title, *lines, *self._remarks])
+        return "\n".join([title, *lines, *placing.remarks(plan), *self._remarks])

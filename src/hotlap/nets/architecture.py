@@ -30,6 +30,10 @@ def _has_only(spec: Spec, *kinds: type) -> bool:
     return all(isinstance(field, kinds) for field in spec.observations.fields)
 
 
+def has_images(spec: Spec) -> bool:
+    return _has(spec, Image)
+
+
 def has_grids(spec: Spec) -> bool:
     return _has(spec, Grid)
 

@@ -58,7 +58,8 @@ class Greedy(NamedTuple):
         if self.actions is None:
             return self._best()
         table = _combinations(self.actions).astype(np.float32)
-        return (self._is(self._best()).astype(jnp.float32) @ table).astype(jnp.int32)
+        chosen = self._is(self._best()).astype(jnp.float32)
+        return jnp.matmul(chosen, table, precision="highest").astype(jnp.int32)
 
     def sample(self, bonus: Array) -> Int[Array, "batch component"]:
         return self._replace(q=self.q + bonus).mode()

@@ -119,6 +119,14 @@ def is_light(algo: Algorithm, model: Any, spec: Spec, envs: int) -> bool:
     return weights * data.batch_size * data.steps_together(envs) < _LIGHT
 
 
+def gradient_steps(algo: Algorithm, envs: int, steps: int) -> tuple[float, int]:
+    """About how many a run of these steps takes, and the samples in each."""
+    if isinstance(data := algo.data(), Replay):
+        return max(steps - data.warm_up, 0) * data.gradient_steps / data.train_freq, data.batch_size
+    size = algo.as_dict().get("batch_size", envs * data.length)
+    return steps * algo.as_dict().get("n_epochs", 1) / size, size
+
+
 def for_a_device(algo: Algorithm, spec: Spec, envs: int) -> tuple[Buffer, DeviceBuffer]:
     """The host's buffer, which keeps the counts and is saved, and the device's own."""
     if isinstance(data := algo.data(), Replay):

@@ -14,7 +14,7 @@ import numpy as np
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Across
-from hotlap.compute import compilers, devices, mesh
+from hotlap.compute import compilers, devices, memory, mesh
 from hotlap.compute.devices import Placement
 from hotlap.compute.programs import CompiledCall
 from hotlap.core import machine, seeds
@@ -195,7 +195,8 @@ class _Population:
             place = place._replace(device=shared[0], mesh=shared, splits_state=True)
         loop, example = Loop(cycle, self._structure, len(members)), (self._plan, np.int32(0))
         try:
-            self._call = CompiledCall(loop, first.algo, leaves, example, place)
+            with memory.advising(first.algo.as_dict() | sizes | {"envs": cycle.batch.size}):
+                self._call = CompiledCall(loop, first.algo, leaves, example, place)
         except (jax.errors.JAXTypeError, AttributeError) as error:
             error.add_note(
                 "In the compiled loop, an algorithm's rates and what its rng draws are traced. "

@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     make: Callable[[Job, Any, Placement, Envs], Runner]
     settings: tuple[str, ...] = ()
     workers_learn: bool = False
+    workers_may_have_gpus: bool = False
     equal_shares: bool = False
     """Whether every worker needs the same number of environments."""
     has_actors: bool = False
@@ -65,7 +66,9 @@ _LOCAL = {
 _ON_RAY = {
     "steps": Kind(_ray, ("publish_every", "send_every"), has_actors=True),
     "gradients": Kind(_ray, ("gradients_per_update",), workers_learn=True),
-    "averages": Kind(_ray, ("exchange_every",), workers_learn=True, equal_shares=True),
+    "averages": Kind(
+        _ray, ("exchange_every",), workers_learn=True, workers_may_have_gpus=True, equal_shares=True
+    ),
 }
 
 

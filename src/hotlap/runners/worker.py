@@ -43,9 +43,8 @@ def setting_up(job: Job, index: int, life: int) -> Iterator[tuple[Envs, Any]]:
 class Worker:
     def __init__(self, job: Job, index: int, life: int = 0, across: Across = ALONE) -> None:
         with setting_up(job, index, life) as (envs, self._model):
-            self._placement = devices.choose(
-                "cpu", job.run.threads, self._model, compiler=job.run.compiler
-            )
+            run = job.run
+            self._placement = devices.choose(run.device, run.threads, self._model, **run.arithmetic)
             self._actor, self._buffer, self._learner = job.roles(
                 self._model, envs, self._placement, (index, life, job.first_step), across
             )

@@ -43,7 +43,7 @@ class RunSettings(Settings):
     backend: Literal["auto", "gymnasium", "envpool", "jax"] = _fixed(
         "auto", "What steps the environments: envpool for Atari and football, jax for those in JAX."
     )
-    device: Device = _upkeep("auto", "Where the networks run.")
+    device: Device = _upkeep("auto", "Where the networks run: the one that should be faster.")
     devices: int = _upkeep(
         1,
         "Devices that share each update, and the environments if those are in JAX.",
@@ -58,6 +58,15 @@ class RunSettings(Settings):
     )
     compiler: Literal["auto", "native", "xla"] = setting(
         "auto", "What compiles the networks: native on a CPU where it can, and else xla."
+    )
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = setting(
+        "auto",
+        "Of the networks' products: tf32 on a GPU for images or JAX environments, else float32.",
+        unused={
+            "as tf32 on a CPU, which has none": lambda run, _: (
+                (run.precision, run.device) == ("tf32", "cpu")
+            )
+        },
     )
     threads: Auto = _upkeep(
         "auto", "CPU threads: one or two for a small network, else all.", minimum=1, maximum=1024
@@ -209,6 +218,12 @@ class RunSettings(Settings):
         """The steps at which an episode is truncated in training."""
         both = self.max_episode_steps, self.train_max_episode_steps
         return min(filter(None, both), default=None)
+
+    @property
+    def arithmetic(self) -> dict[str, Any]:
+        """How the networks are compiled, wherever they run."""
+        precision = "float32" if self.precision == "auto" else self.precision
+        return {"compiler": self.compiler, "precision": precision}
 
     @property
     def is_distributed(self) -> bool:

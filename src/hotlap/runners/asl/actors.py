@@ -44,7 +44,7 @@ class LocalActor(Actors):
         threads: Any = (
             max(placement.threads // 4, 1) if placement.device.platform == "cpu" else "auto"
         )
-        own = devices.choose(wanted, threads, model, role="actor", compiler=run.compiler)
+        own = devices.choose(wanted, threads, model, role="actor", **run.arithmetic)
         placed = jax.device_put(model, own.device)
         self._actor = filling(buffer, job.algo, placed, envs, run.seed, self._step)
         self._buffer, self._schedules, self._version = buffer, job.schedules, -1

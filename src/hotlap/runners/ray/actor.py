@@ -1,4 +1,4 @@
-"""What runs in a Ray actor. It imports no JAX until it has been kept off the GPU."""
+"""What runs in a Ray actor. It imports no JAX until it knows whether it has a GPU."""
 
 import os
 import pickle
@@ -10,8 +10,10 @@ from hotlap.core.processes import attempt
 class Actor:
     """Each call gives (True, its result) or (False, its error), as a worker process's does."""
 
-    def build(self, recipe: bytes) -> tuple[bool, Any]:
-        os.environ["JAX_PLATFORMS"] = "cpu"
+    def build(self, recipe: bytes, has_gpu: bool) -> tuple[bool, Any]:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if not has_gpu:  # Ray leaves the node's GPUs visible to one that asked for none.
+            os.environ["JAX_PLATFORMS"] = "cpu"
         from hotlap.compute import compilers
 
         with compilers.collecting() as choices:

@@ -43,7 +43,7 @@ _JOBS_ON_A_GPU = 4
 
 
 @contextlib.contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[None]:
+def connected(address: str | None, cpus: int, with_gpus: bool = False) -> Iterator[None]:
     """A connection that the user's program already has is used, and left open."""
     if ray.is_initialized():
         if address:
@@ -51,12 +51,12 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         terminal.say("Using the Ray that this program is connected to.")
         yield
         return
-    with _joined(address) if address else _private(cpus):
+    with _joined(address) if address else _private(cpus, with_gpus):
         yield
 
 
 @contextlib.contextmanager
-def _private(cpus: int) -> Iterator[None]:
+def _private(cpus: int, with_gpus: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         janitor = stack.enter_context(contextlib.closing(Remote(Janitor, "Ray")))
         janitor.receive()
@@ -67,7 +67,8 @@ def _private(cpus: int) -> Iterator[None]:
         stack.callback(forget_token := AuthenticationTokenLoader.instance().reset_cache)
         stack.enter_context(_told(_PRIVATE | token | usercode.search_path()))
         forget_token()
-        options = {"num_cpus": cpus, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
+        gpus = None if with_gpus else 0  # With None, Ray counts those of the machine.
+        options = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": _OBJECT_STORE_BYTES}
         with variables.changed({MARK: folder}):
             stack.enter_context(
                 _initialised(address="local", include_dashboard=False, _temp_dir=folder, **options)
@@ -139,6 +140,14 @@ def _told(settings: Mapping[str, str]) -> Iterator[None]:
             stack.callback(setattr, constants, name, value)
             setattr(constants, name, False)
         yield
+
+
+def require_gpus(workers: int) -> None:
+    if workers and workers > (gpus := int(ray.cluster_resources().get("GPU", 0))):
+        raise UsageError(
+            f"With --device gpu each worker needs a GPU of its own, but there are {workers} and "
+            f"Ray has {gpus} GPUs. {f'Use --workers {gpus}, or' if gpus else 'Use'} --device cpu."
+        )
 
 
 def gpu_share(jobs: int, device: str) -> float:

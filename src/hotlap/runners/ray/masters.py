@@ -22,7 +22,9 @@ from hotlap.runners.worker import Parent, Worker, absorbing
 class _Master(Parent):
     def __init__(self, kind: type[Worker], job: Job, state: PackedState) -> None:
         super().__init__(job, state)
-        self._pool = WorkerPool(kind, job, cpus=int(job.run.threads))
+        self._pool = WorkerPool(
+            kind, job, cpus=int(job.run.threads), gpus=int(job.run.device == "gpu")
+        )
 
     def advance(self, is_due: IsDue) -> Progress:
         progress, first = Progress(), self._steps

@@ -50,9 +50,11 @@ _WORTH_SHARING = 100_000
 
 
 class WorkerPool:
-    def __init__(self, kind: Callable[[Job, int, int], Any], job: Job, cpus: int = 1) -> None:
+    def __init__(
+        self, kind: Callable[[Job, int, int], Any], job: Job, cpus: int = 1, gpus: int = 0
+    ) -> None:
         """It is connected to Ray until it is closed. `kind` takes a job, a place and a life."""
-        self._kind, self._job, self._cpus = kind, job, cpus
+        self._kind, self._job, self._cpus, self._gpus = kind, job, cpus, gpus
         self._sent_at: dict[int, float] = {}
         self._slowest: float | None = None
         self._actors: dict[int, Any] = {}
@@ -62,14 +64,19 @@ class WorkerPool:
         self._deaths: collections.Counter[int] = collections.Counter()
         self._class: Any = ray.remote(Actor)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(connection.connected(job.address, cpus * job.workers))
+            stack.enter_context(connection.connected(job.address, cpus * job.workers, gpus > 0))
+            connection.require_gpus(gpus * job.workers)
             # The CPUs of all workers are asked for all at once, so two runs never hold half each.
-            self._group = placement_group([{"CPU": cpus}] * job.workers, strategy="SPREAD")
+            bundle: dict[str, Any] = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
+            self._group = placement_group([bundle] * job.workers, strategy="SPREAD")
             stack.callback(remove_placement_group, self._group)
             stack.callback(self._dismiss)
             # Until the cluster has them, workers reserve none, and an autoscaler sees the request.
             self._granted = self._group.ready()
-            self._hire_all(reserved=bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0]))
+            is_granted = bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0])
+            if gpus and not is_granted:
+                terminal.say(f"Waiting for a free GPU and {cpus} CPUs for each worker.")
+            self._hire_all(reserved=is_granted or gpus > 0)
             self._open = stack.pop_all()
 
     def move_in(self, wait: bool = True) -> None:
@@ -152,8 +159,8 @@ class WorkerPool:
         recipe = recipe_for(worker, self._job.source.label)
         where = PlacementGroupSchedulingStrategy(self._group, index) if reserved else "SPREAD"
         options = {"num_cpus": self._cpus * reserved, "scheduling_strategy": where}
-        actor = self._class.options(**options).remote()
-        self._actors[index], self._calls[actor.build.remote(recipe)] = actor, index
+        actor = self._class.options(**options, num_gpus=self._gpus).remote()
+        self._actors[index], self._calls[actor.build.remote(recipe, self._gpus > 0)] = actor, index
         self._starting.add(index)
 
     def _replace_hung(self) -> None:
@@ -174,5 +181,6 @@ class WorkerPool:
             raise RunError(f"Worker {index} {fate} {_MOST_DEATHS} times in a row. {why}")
         terminal.say(f"Worker {index} {fate}. Another takes its place, with new episodes.")
         ray.kill(self._actors[index])
-        # Its node may be gone too, and then a request for a CPU could wait for ever.
-        self._hire(index, reserved=False)
+        # Its node may be gone too, and then a request for a CPU could wait for ever. But the
+        # only GPU to be had is the one that is reserved.
+        self._hire(index, reserved=self._gpus > 0)

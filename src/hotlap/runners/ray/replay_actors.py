@@ -40,7 +40,7 @@ class ReplayActor:
     def __init__(self, job: Job, index: int, life: int) -> None:
         run, data, self._version = job.run, cast(Replay, job.algo.data()), -1
         with setting_up(job, index, life) as (envs, model):
-            own = devices.choose("cpu", 1, model, compiler=run.compiler)
+            own = devices.choose("cpu", 1, model, **run.arithmetic)
             placed = jax.device_put(model, own.device)
             branch = index, life, job.first_step
             self._actor = collector(job.algo, placed, envs, run.send_every, run.seed, *branch)

@@ -14,7 +14,7 @@ _ADDED = {
     **{"subtract_background": False, "td_loss": "huber", "send_every": 16, "norm_obs": False},
     **{"exchange_every": "minibatch", "max_entities": "auto", "sparse_rewards": False},
     **{"imitate_steps": 20_000, "imitate_updates": 4000, "self_play": "auto", "pool_size": 16},
-    **{"compiler": "auto", "policy_lag": 0, "devices": 1},
+    **{"compiler": "auto", "policy_lag": 0, "devices": 1, "precision": "auto"},
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
     "critic_hidden": "none",
     "noise_repeat": "none",

@@ -29,17 +29,21 @@ def assert_alike(run, other):
 
 
 def equal():
-    """To one device, also after a resume on one; and seeds, each to itself alone."""
+    """To one device, across a resume on the other number; and seeds, each to itself alone."""
     options = {"eval_episodes": 0, "log_every": 32, "hidden": [8], "envs": 2}
-    for start, algo, env, own in (
-        (train, "ppo", "CartPole-v1", {}),
-        (train_from_replay, "dqn", Corridor, {"compiler": "xla"}),
+    for start, algo, env, first, own in (
+        (train, "ppo", "CartPole-v1", 2, {}),
+        (train, "pqn", "CartPole-v1", 1, {}),
+        (train_from_replay, "sac", "Pendulum-v1", 1, {}),
+        (train_from_replay, "dqn", Corridor, 2, {"compiler": "xla"}),
     ):
         one = start(env, f"{algo}/one", algo, **options | own)
-        two = start(env, f"{algo}/two", algo, devices=2, callback=stop_at_step(32), **options | own)
-        assert "all-reduce" in last_update().function.as_text()
-        assert 0 < two.updates < one.updates
-        assert_alike(one, hotlap.resume(two, devices=1, quiet=True))
+        PROGRAMS.clear()
+        stop = stop_at_step(32)
+        half = start(env, f"{algo}/both", algo, devices=first, callback=stop, **options | own)
+        assert 0 < half.updates < one.updates
+        assert_alike(one, hotlap.resume(half, devices=3 - first, quiet=True))
+        assert any("all-reduce" in code.function.as_text() for code in PROGRAMS)
     seeds = start(env, "seeds", algo, seeds=2, **options | own)
     assert last_update().places[0].shard_shape((2,)) == (1,)
     assert_alike(one, seeds.runs[0])

@@ -1,8 +1,11 @@
 """What `--device auto` chooses where JAX says that there is a GPU."""
 
 import contextlib
+from unittest import mock
 
+import numpy as np
 import pytest
+from market import Market
 
 import hotlap
 from hotlap.compute import devices, estimates
@@ -64,6 +67,7 @@ def planned(env, algo=None, **settings):
         ("CartPole-v1", "ppo", {"steps": "100M"}, "cpu"),
         ("CartPole-v1", "ppo", {"steps": "100M", "hidden": [512, 512]}, "gpu"),
         ("Pendulum-v1", "sac", {}, "cpu"),
+        (Market, "ppo", {"picks": "offer:offers"}, "cpu"),
         (Film, "dqn", {"steps": "10M"}, "gpu"),
         (Film, "ppo", {"steps": "10M", "recurrent": "lstm"}, "gpu"),
         (Film, "ppo", {"steps": 2000}, "cpu"),
@@ -109,6 +113,15 @@ def test_a_small_run_stays_on_the_cpu_says_so_and_a_resume_keeps_its_device(
     file, record = configs.read_run(out / "config.toml")
     record.platform["device"] = "H100"
     assert fitted(plan_to_resume(file, record, Request(Counter))).device == "gpu"
+
+
+def test_a_policy_is_loaded_onto_a_gpu_only_if_it_is_large(monkeypatch):
+    gpu = mock.Mock(platform="gpu")
+    monkeypatch.setattr(
+        devices, "find", lambda x, find=devices.find: gpu if x != "cpu" else find(x)
+    )
+    small, large = (devices.choose("auto", 1, np.zeros(size)) for size in (10**4, 10**6))
+    assert (small.device.platform, large.device) == ("cpu", gpu)
 
 
 def test_an_agent_chooses_in_the_same_way(gpus):

@@ -61,14 +61,15 @@ def choose(
     compiler: str = "auto",
     precision: str = "float32",
 ) -> Placement:
-    """A small model gets a thread for each of its parts. A GPU has no use for `threads`.
+    """A small model gets a thread for each of its parts, and with auto the CPU.
 
     On a CPU each role has threads of its own, so that its calls never queue behind another's.
+    A GPU has no use for `threads`.
     """
+    small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
     if threads == "auto":
-        small = sum(leaf.size for leaf in jax.tree.leaves(model)) < _SMALL_MODEL
         threads = min(parts, cores()) if small else cores()
-    if (device := find(name)).platform == "cpu":
+    if (device := find("cpu" if small and name == "auto" else name)).platform == "cpu":
         precision = "float32" if precision == "tf32" else precision
         device = cpu(threads, role, compiler, precision)
     threads = threads if device.platform == "cpu" else 1

@@ -116,4 +116,4 @@ def _workload(
         )
         cost: Any = lowered.cost_analysis()
     counts = _counts(algo, run)
-    return estimates.Workload(forward=cost["flops"], in_jax=run.backend == "jax", **counts)
+    return estimates.Workload(forward=cost.get("flops", 0), in_jax=run.backend == "jax", **counts)

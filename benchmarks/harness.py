@@ -54,9 +54,8 @@ def run_peer(name, job):
     return last_json([peers_python(), HERE / "peer.py", json.dumps(PEERS[name] | job)])
 
 
-def run_rejax(job, device):
-    name = "rejax-gpu" if device == "gpu" else "rejax"
-    python = environment_for(f"{name}.txt", HERE / f".{name}")
+def run_rejax(job):
+    python = environment_for("rejax.txt", HERE / ".rejax")
     return last_json([python, HERE / "peer_rejax.py", json.dumps(job)])
 
 
@@ -110,9 +109,9 @@ def variables(cache="off"):
     return kept | {"HOTLAP_CACHE": cache}
 
 
-def last_json(command):
+def last_json(command, cache="off"):
     started, start = time.time(), time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=variables(), cwd=HERE)
+    done = subprocess.run(command, capture_output=True, text=True, env=variables(cache), cwd=HERE)
     seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{subprocess.list2cmdline(map(str, command))} failed:\n{done.stderr}")

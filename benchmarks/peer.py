@@ -49,7 +49,7 @@ def build(job):
         network["activation_fn"] = getattr(importlib.import_module(module), name)
     policy = "MlpLstmPolicy" if job["class"] == "RecurrentPPO" else "MlpPolicy"
     policy = "CnnPolicy" if job["env"].startswith("ALE/") else policy
-    return algorithm(policy, envs, seed=job["seed"], device="cpu", **settings)
+    return algorithm(policy, envs, seed=job["seed"], device=job.get("device", "cpu"), **settings)
 
 
 def race(model, job):

@@ -26,7 +26,6 @@ def from_replay(job):
 
 
 def dqn(job):
-    assert job["hidden"] == [64, 64], "Rejax's DQN has no other widths"
     return from_replay(job) | {"target_update_freq": job["target_update_interval"]}
 
 
@@ -37,6 +36,7 @@ def sac(job):
 def main():
     job = json.loads(sys.argv[1])
     steps, seeds = job["steps"], job["seeds"]
+    jax.config.update("jax_default_device", jax.devices(job.get("device", "cpu"))[0])
     algo = rejax.get_algo(job["algo"]).create(
         env=job["env"].removeprefix("gymnax/"),
         total_timesteps=steps,
@@ -47,6 +47,8 @@ def main():
         gamma=job["gamma"],
         **{"ppo": ppo, "dqn": dqn, "sac": sac}[job["algo"]](job),
     )
+    if job["algo"] == "dqn":  # It has no setting for its widths.
+        algo = algo.replace(agent=algo.agent.clone(hidden_layer_sizes=tuple(job["hidden"])))
     algo = algo.replace(eval_callback=lambda algo, state, key: ())
     keys = jax.random.split(jax.random.PRNGKey(job["seed"]), seeds)
     train, keys = (jax.vmap(algo.train), keys) if seeds > 1 else (algo.train, keys[0])

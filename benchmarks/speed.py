@@ -83,7 +83,7 @@ def main():
     ratios = {}
     for name in arguments.workloads or names:
         if name in compiled.WORKLOADS:
-            ratios[name] = {"Rejax": compiled.report(name, "cpu", arguments.rounds)}
+            ratios[name] = {"Rejax": compiled.report(name, arguments.rounds)}
             continue
         workload = WORKLOADS[name]
         rounds = [one_round(workload, seed) for seed in range(arguments.rounds)]

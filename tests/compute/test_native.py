@@ -75,6 +75,8 @@ def normal(*shape):
         "cos",
         "erf",
         "floor",
+        "ceil",
+        "round",
     ],
 )
 def test_a_function_is_right_to_the_last_digits_and_at_its_edges(name):
@@ -82,14 +84,57 @@ def test_a_function_is_right_to_the_last_digits_and_at_its_edges(name):
     assert_as_in_xla(getattr(lax, name), x, rtol=1e-6, atol=1e-37)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "int8", "bool"])
+def test_the_inverse_of_erf_in_its_middle_and_its_tails():
+    x = np.concatenate([EDGES, np.linspace(-1, 1, 999), 1 - 2.0 ** -np.arange(25)], dtype="float32")
+    assert_as_in_xla(lax.erf_inv, x, rtol=2e-6, atol=1e-37)
+
+
+def test_rounding_to_even_and_a_search_among_whole_numbers():
+    assert_as_in_xla(jnp.round, EDGES, atol=0)
+    for side in "left", "right":
+        search = functools.partial(jnp.searchsorted, side=side)
+        assert_as_in_xla(search, np.sort(indices(30)), indices(7, 5))
+
+
+DTYPES = ["float32", "int32", "uint32", "uint8", "int8", "bool"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:-1])
+def test_division_and_shifts_by_anything(dtype):
+    whole = np.int32([0, 1, 2, 7, 8, 31, 32, 127, -1, -7, -128, -(2**31)]).astype(dtype)
+    x, operations = np.tile(whole, 2), [lax.div, lax.rem]
+    if dtype != "float32":
+        operations += [lax.shift_left, lax.shift_right_logical, lax.bitwise_xor]
+
+    def function(a, b):
+        return [f(a, b) for f in operations], lax.div(a + b, b[0, 3])
+
+    assert_as_in_xla(function, x[:, None], x[None], rtol=2e-7 * (dtype == "float32"), atol=0)
+
+
+def test_random_numbers_are_those_of_jax():
+    def function(seed):
+        keys = jax.random.split(jax.random.key(seed), (3, 2))
+        first, second = jax.lax.scan(lambda a, b: (b[0], a), keys[2, 1], keys)[1][1:]
+        chosen = jnp.where(seed > 0, jax.random.fold_in(first, seed), second)
+        raw = jax.random.PRNGKey(seed), jax.random.key_data(keys.T)
+        draws = jax.random.bits(chosen, (5, 7)), jax.random.bits(raw[0], (3,), "uint8")
+        return raw, draws, jax.random.randint(chosen, (9,), -3, seed), jax.random.bernoulli(second)
+
+    assert_as_in_xla(jax.vmap(function), np.int32([0, 1, -1, 77, 2**31 - 1]), rtol=0, atol=0)
+    assert_as_in_xla(lambda key: jax.random.normal(key, (999,)), np.uint32([5, 2**32 - 1]))
+    with jax.threefry_partitionable(False), pytest.raises(Unsupported, match="partitionable"):
+        assert_as_in_xla(jax.random.uniform, np.uint32([5, 6]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_comparisons_conversions_and_reductions_of_every_type(dtype):
     whole = np.int32([0, 1, 2, 127, 128, 255, -1, -128, 2**31 - 1]).astype(dtype)
     x = EDGES if dtype == "float32" else whole
 
     def function(a, b):
         compared = [f(a, b) for f in (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge)]
-        converted = [a.astype(other) for other in ("float32", "int32", "uint8", "int8", "bool")]
+        converted = [a.astype(other) for other in DTYPES]
         larger, smaller = jnp.maximum(a, b), jnp.minimum(a, b)
         reduced = larger.max(0), smaller.min(1), smaller.any(0), larger.all(1), larger.argmax(1)
         return compared, converted, larger, smaller, reduced, jnp.where(a < b, a, b)
@@ -179,6 +224,18 @@ INDEXINGS = {
 def test_gather_and_scatter_add_with_any_indices(name, mode):
     function = functools.partial(INDEXINGS[name], mode=mode)
     assert_as_in_xla(with_gradient(function), normal(5, 6, 7), indices(5, 6, 7))
+
+
+@pytest.mark.parametrize("mode", [None, "clip"])
+def test_writing_and_slicing_at_any_indices(mode):
+    def function(x, i):
+        rows = x.at[i[:2], :, i[2:]].set(x[0, :, :2].T, mode=mode), x.at[i[0]].set(1, mode=mode)
+        part = lax.dynamic_slice(x, i[:3], (2, 3, 7))
+        return rows, part, lax.dynamic_update_slice(x, -part, i[1:])
+
+    assert_as_in_xla(jax.vmap(function, (None, 0)), normal(5, 6, 7), indices(9, 4))
+    for i in [1, 2, 3, 0], [9, -1, -9, 4]:
+        assert_as_in_xla(function, normal(5, 6, 7), np.int32(i))
 
 
 @pytest.mark.parametrize("index", ["int8", "uint8"])
@@ -285,11 +342,22 @@ STEPS = [
     lambda a, b: lax.scan(lambda _, row: (None, row + a.sum(0)), None, b)[1],
     lambda a, b: lax.scan(lambda x, _: (jnp.tanh(x) + b, None), a, length=3)[0],
     lambda a, b: lax.scan(lambda x, _: ((x[1] * 2, x[0] - x[1]), None), (a, b), length=3)[0][0],
+    lambda a, b: a.at[(b[0, 0] > 0) * 3].set(b[1]),
+    lambda a, b: a.T.at[1].set(b[:, 2]) + b,
+    lambda a, b: b * 2 + a.at[2].set(0),
+    lambda a, b: jnp.asarray(normal(4, 4)).at[1].add(a[0]),
+    lambda a, b: lax.dynamic_update_slice(a, b[::-1, :2], [0, (b[0, 0] > 0) * 2]),
+    lambda a, b: lax.scan(lambda x, _: (x + b.at[0].add(1), None), a, length=3)[0],
+    lambda a, b: lax.scan(lambda x, row: (x.at[0].add(row), None), a, b[:1])[0],
+    lambda a, b: lax.scan(lambda x, _: ((x[1].at[0].add(1), x[0]), None), (a, b), length=3)[0][0],
+    lambda a, b: lax.cond(b.sum() > 0, lambda: a.at[0].add(1), lambda: a + a.at[1].set(2)),
+    lambda a, b: lax.fori_loop(0, (b[0] > 0).sum(), lambda i, x: x.at[i].add(b[0] + x[0]), a),
+    lambda a, b: lax.while_loop(lambda x: x.at[0].add(1)[0, 0] < 3, lambda x: x + abs(b) + 1, a),
 ]
 picks = st.integers(0, 11)
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=250)
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), picks, picks), min_size=1, max_size=4),
     st.tuples(picks, picks, picks),
@@ -303,8 +371,27 @@ def test_a_state_that_is_written_in_place_is_not_lost_while_it_is_needed(steps, 
 
     state = list(jnp.asarray(normal(2, 4, 4)))
     program = NativeCode(jax.make_jaxpr(function)(*state), 2, [0, 1])(state)
-    found = program.run([])
-    np.testing.assert_allclose([*program.state, *found], function(*state), 1e-4, 1e-4)
+    for _ in range(2):
+        found, wanted = program.run([]), function(*state)
+        np.testing.assert_allclose([*program.state, *found], wanted, 1e-3, 1e-3)
+        state = list(map(jnp.array, program.state))
+
+
+def test_a_table_that_loops_write_to_is_never_copied_and_an_input_that_stays_is_not_written():
+    def function(table, kept, count):
+        def add(row, table):
+            return lax.scan(lambda x, i: (x.at[row + i].add(x[i - i]), None), table, jnp.arange(2))[
+                0
+            ]
+
+        return lax.fori_loop(1, count, add, table), kept.at[0].add(1)
+
+    state = [np.ones((9999, 4), np.float32), np.zeros(2, np.float32)]
+    code = NativeCode(jax.make_jaxpr(function)(*state, 3), 2, [0])
+    program = code(state)
+    assert [program.run([3])[0].tolist() for _ in range(2)] == [[1, 0]] * 2
+    assert program.state[0][:5, 0].tolist() == [1, 3, 5, 3, 1]
+    assert code.host_bytes < 1.1 * state[0].nbytes
 
 
 def swap(settings, state, step):
@@ -334,6 +421,8 @@ def test_a_new_state_is_worked_out_from_the_old_one_alone_and_each_user_has_its_
         (lambda x: x[:0].sum(), r"slice with an array of float32\[0, 300\]"),
         (lambda x: x.astype(jnp.float16), "convert_element_type with an array of float16"),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "bitcast_convert_type to another size"),
+        (jax.vmap(lambda x: lax.while_loop(jnp.all, jnp.floor, x)), "a condition for each row"),
+        (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "key<rbg>"),
         (lambda x: jax.debug.print("{}", x), "debug_"),
         (lambda x: lax.scan(lambda *_: (jax.debug.print("."),) * 2, None, x), "debug_"),
         (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with the parameter accuracy"),

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.experimental.functional import FuncEnv
 
 import hotlap
-from hotlap.compute import xla
+from hotlap.compute import compilers, xla
 from hotlap.spaces.reading import SpaceOptions
 
 from helpers import opened, rows, same_weights, stop_at_step, train, weights
@@ -180,8 +180,10 @@ def test_a_camera_of_braxs_is_an_image_except_in_a_run_that_began_without(camera
         assert "image" not in str(envs.spec.observations)
 
 
-@pytest.mark.parametrize("compiler", ["auto", "xla"])
-def test_a_table_is_an_argument_and_stays_out_of_the_cache(out, compiler, monkeypatch):
+@pytest.mark.parametrize(("compiler", "native"), [("auto", True), ("auto", False), ("xla", False)])
+def test_a_table_is_an_argument_and_stays_out_of_the_cache(out, compiler, native, monkeypatch):
+    if not native:
+        monkeypatch.setattr(compilers, "_LARGEST", 0)
     prices = np.random.default_rng(0).random(5000, np.float32)
     look_up, texts, real = jax.jit(lambda day: jnp.asarray(prices)[day]), [], xla._compile
 
@@ -199,7 +201,7 @@ def test_a_table_is_an_argument_and_stays_out_of_the_cache(out, compiler, monkey
     monkeypatch.setattr(xla, "_compile", noting)
     run = train(Market, out, compiler=compiler)
     assert run.eval_mean == pytest.approx(5 * prices[1:3].sum())
-    assert any("tensor<5000xf32>" in text for text in texts)
+    assert any("tensor<5000xf32>" in text for text in texts) != native
     assert not any(prices[:4].tobytes().hex().upper() in text for text in texts)
     cached = list(Path(os.environ["HOTLAP_CACHE"]).glob("*.compiled"))
     assert cached

@@ -263,9 +263,25 @@ def test_seeds_whose_replays_outgrow_the_ram_together_are_refused(out, monkeypat
         loop("dqn", out, seeds=8, **sizes)
 
 
-def test_a_loop_that_the_cpu_chose_is_recorded_as_xlas(out):
-    run = loop("dqn", out, compiler="auto", steps=32)
+@pytest.mark.parametrize("name", ["dqn", "td3", "sac"])
+def test_a_loop_that_the_cpu_chose_is_native_and_learns_what_xlas_does(name, tmp_path, calls):
+    sizes = {"steps": 512, "log_every": 128}
+    loop(name, tmp_path / "native", compiler="auto", callback=stop_at_step(128), **sizes)
+    native = hotlap.resume(tmp_path / "native", quiet=True)
+    assert (config_of(native)["record"]["platform"]["compiler"], calls) == ("native", [])
+    assert_alike(native, loop(name, tmp_path / "xla", **sizes))
+
+
+class Sorting(Slider):
+    def step(self, state, action):
+        return super().step(state, jax.numpy.sort(action))
+
+
+def test_an_environment_that_is_left_to_xla_is_recorded_so_with_no_warning(out, capsys):
+    sizes = LOOP | {"compiler": "auto", "steps": 32}
+    run = hotlap.train(Sorting, LOOPS["sac"][0], out=out, **sizes)
     assert config_of(run)["record"]["platform"]["compiler"] == "xla"
+    assert "XLA" not in capsys.readouterr().err
 
 
 def test_after_a_lost_replay_the_first_updates_return_to_python_at_once(out, monkeypatch):

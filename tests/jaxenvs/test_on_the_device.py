@@ -119,7 +119,7 @@ def test_a_compiled_evaluation_scores_as_one_stepped_from_python(
     assert len(set(stepped.lengths)) > 1 or env is Shop
 
 
-def test_an_evaluation_is_a_reset_and_one_call_whatever_its_length():
+def test_an_evaluation_is_a_reset_and_one_call_whatever_its_length(without_native_code):
     policy = lively(PPO(hidden=[8], recurrent="gru"), Corridor)
     with opened(
         Corridor, 4, metrics=parse_metrics(["cell:mean", "far:max"]), autoreset=False

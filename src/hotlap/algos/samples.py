@@ -75,12 +75,13 @@ def minibatch(samples: Any, indices: Array) -> Any:
 
 def shuffled(rng: Rng, count: int, size: int, epochs: int) -> Any:
     """Rows of at most `size` indices, in which each epoch has each sample once."""
-    order = np.tile(np.arange(count, dtype=np.int32), (epochs, 1))
+    # NumPy shuffles 64-bit numbers nearly twice as fast as any others.
+    order = np.tile(np.arange(count, dtype=np.int64), (epochs, 1))
     if size >= count:
-        return order
+        return order.astype(np.int32)
     padding = (0, 0), (0, -count % size)
     order = library_of(rng).pad(rng.permuted(order, axis=1), padding, constant_values=-1)
-    return order.reshape(-1, size)
+    return order.reshape(-1, size).astype(np.int32)
 
 
 def even_length(n_steps: int, batch_size: int) -> int:

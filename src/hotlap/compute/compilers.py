@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hotlap.compute import xla
+from hotlap.compute import traces, xla
 from hotlap.compute.devices import Placement
 from hotlap.compute.native import trial
 from hotlap.compute.native.ir import Unsupported
@@ -16,12 +16,18 @@ from hotlap.core.errors import UsageError
 Choice = tuple[str, str]
 """The compiler of a program, and why the native one refused it, if the user should know."""
 
+_LARGEST = 6000
+"""Equations of a program with an environment in it. XLA is better at those of a physics engine."""
+
 _collected = contextvars.ContextVar[set[Choice] | None]("collected", default=None)
 _said: set[str] = set()
 
 
 def build(traced: Any, held: int, updated: list[int], placement: Placement) -> tuple[Any, Choice]:
     on_cpu, refusal = placement.device.platform == "cpu", ""
+    if placement.compiler == "either" and traces.size(traced) <= _LARGEST and not trial.fault():
+        with contextlib.suppress(Unsupported):
+            return NativeCode(traced, held, updated, placement.threads), ("native", "")
     # Beside a GPU too, a small network acts in less time than a call to the device takes.
     if placement.compiler == "native" or (placement.compiler == "auto" and (on_cpu or not updated)):
         try:

@@ -30,6 +30,11 @@ class Placement(NamedTuple):
     splits_state: bool = False
     precision: str = "float32"
 
+    def for_environments(self) -> "Placement":
+        """Their code may hold any operation, so it is no fault if XLA has to take it."""
+        can_be_native = self.compiler != "xla" and self.device.platform == "cpu"
+        return self._replace(compiler="either" if can_be_native else "xla")
+
 
 _chosen: dict[Any, Placement] = {}
 """The latest placement on each device, so that a model's device says how to compile for it."""

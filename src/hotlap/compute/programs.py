@@ -71,6 +71,7 @@ class CompiledCall:
             if (compiled := next(alike, None)) is None:
                 _recent.append(compiled := _compile(signature, settings))
         compilers.report([compiled.choice])
+        self.compiler = compiled.choice[0]
         self._needed, self.updated, self._shapes = compiled[-3:]
         self._result: Any = jax.tree.structure(self._shapes)
         own = numbers(settings)

@@ -15,6 +15,10 @@ def calls_back(traced: Any) -> bool:
     return any(each.effects or "callback" in each.primitive.name for each in equations)
 
 
+def size(traced: Any) -> int:
+    return sum(len(part.eqns) for part in _parts(traced))
+
+
 def has_64_bits(traced: Any) -> bool:
     values = (x for part in _parts(traced) for each in part.eqns for x in each.outvars)
     return any(str(getattr(x.aval, "dtype", "")).endswith(("t64", "128")) for x in values)

@@ -166,7 +166,7 @@ class Session:
         except machine.TooLarge as error:
             name = "batch_size" if "batch_size" in plan.settings else "envs"
             raise error.with_remedy({name: plan.settings[name]}) from None
-        self._compiler = compilers.announce(choices) or "xla"  # A loop is compiled later.
+        self._compiler = compilers.announce(choices)
         self._stack.callback(runner.close)
         if clone:
             runner.demonstrate(clone.demonstrations)
@@ -194,7 +194,7 @@ class Session:
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": machine.processor(),
             "device": self._place.device.device_kind,
-            "compiler": self._compiler,
+            "compiler": self._compiler or self.runner.compiler,
             "python": platform.python_version(),
             **{package: metadata.version(package) for package in _PACKAGES},
         }
@@ -250,8 +250,8 @@ class Session:
             f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
             f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
-        facts: dict[str, Any] = {"run folder": paths.shown(folder.path), "compiler": self._compiler}
-        facts |= {"precision": run.precision}
+        facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}
+        facts |= {"compiler": self._compiler or self.runner.compiler, "precision": run.precision}
         facts |= {"observations": spec.observations, "actions": spec.actions, **self._envs.facts}
         facts |= {"action mask": spec.mask, "picks": run.picks, **self._networks}
         lines = [f"  {name:<14}{fact}" for name, fact in facts.items() if fact is not None]

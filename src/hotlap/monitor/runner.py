@@ -74,6 +74,9 @@ class Runner(abc.ABC):
     step: int
     """Where the run stood when it last read its schedules."""
 
+    compiler = ""
+    """That of its program, if it is compiled only after the runner is built."""
+
     runs_in_background = False
     """Whether training goes on between advances, while the run is evaluated and saved."""
 

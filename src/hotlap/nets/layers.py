@@ -15,7 +15,21 @@ from hotlap.core import limits
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
-ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+
+@jax.custom_jvp
+def _tanh(x: Array) -> Array:
+    """JAX's own derivative takes two passes over a layer's outputs, and this takes one."""
+    return jnp.tanh(x)
+
+
+_tanh.defjvps(lambda tangent, y, _: tangent * ((1 + y) * (1 - y)))
+
+ACTIVATIONS: dict[str, Any] = {
+    "tanh": _tanh,
+    "relu": jax.nn.relu,
+    "elu": jax.nn.elu,
+    "silu": jax.nn.silu,
+}
 
 
 RELU_GAIN = math.sqrt(2)

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from hotlap.spaces.actions import Actions
 
 _OVERWHELMING, _NOTHING = np.float32(1e30), np.float32(0)
+_BELOW_ONE = np.nextafter(1, 0)
 
 
 class KeyedGenerator:
@@ -91,12 +92,19 @@ def library_of(rng: Rng) -> Any:
 def for_policy(rng: Rng, actions: Actions, *batch: int) -> Any:
     """What the `sample` of a `PolicyHead`'s distribution takes."""
     if actions.discrete and not actions.picks:
-        return rng.gumbel(size=(*batch, actions.size, max(actions.choices))).astype(np.float32)
+        return _gumbel(rng, *batch, actions.size, max(actions.choices))
     normal = rng.standard_normal((*batch, actions.dimensions), np.float32)
     if not actions.choices:
         return normal
-    gumbel = rng.gumbel(size=(*batch, sum(actions.choices)))
-    return library_of(rng).concatenate([gumbel, normal], axis=-1, dtype=np.float32)
+    gumbel = _gumbel(rng, *batch, sum(actions.choices))
+    return library_of(rng).concatenate([gumbel, normal], axis=-1)
+
+
+def _gumbel(rng: Rng, *shape: int) -> Any:
+    """NumPy's own takes its logarithms one at a time, and so four times as long."""
+    if isinstance(rng, KeyedGenerator):
+        return rng.gumbel(size=shape)
+    return (-np.log(-np.log(np.minimum(1 - rng.random(shape), _BELOW_ONE)))).astype(np.float32)
 
 
 def epsilon_greedy(rng: Rng, epsilon: Any, choices: int, *batch: int) -> Any:

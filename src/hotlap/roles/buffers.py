@@ -112,7 +112,7 @@ def fits_a_device(algo: Algorithm, spec: Spec) -> bool:
 
 
 def is_light(algo: Algorithm, model: Any, spec: Spec, envs: int) -> bool:
-    """Whether the native compiler saves less on the updates than a step from Python costs."""
+    """Whether even XLA, if it has to take the loop, loses less than a step from Python costs."""
     if not isinstance(data := algo.data(), Replay) or bytes_of(algo, spec, envs) > _SMALL_REPLAY:
         return False
     weights = sum(leaf.size for leaf in jax.tree.leaves(model))

@@ -57,7 +57,7 @@ class Stored(NamedTuple):
     laps: Any
     head: Any
     since_shown: Any
-    windows: Window
+    windows: Any
     end: Any
     levels: list[Array]
     highest: Any
@@ -88,7 +88,7 @@ class DeviceReplay(DeviceBuffer):
             np.int32(added // capacity),
             np.int32(added % capacity),
             np.int32(min(added - saved["shown"], capacity)),
-            windows,
+            windows if data.n_steps > 1 else None,
             (replay["windows"]["end"] or end) if data.n_steps > 1 else None,
             _levels(replay["priorities"], rows) if data.priorities else [],
             np.float32(replay["ranking"][0]),

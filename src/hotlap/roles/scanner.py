@@ -1,4 +1,4 @@
-"""The CPU's split of the cycle: XLA collects, so that the native compiler can do the update."""
+"""The CPU's split of the cycle: one call collects, and the host's learner does the update."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class Scanner(Explorer):
         noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
         example = self.carry, noise, algo.held_noise(spare, model, envs.size)
         function, state = _Collect(envs.batch, self._packing), [*self._weights, *envs.packs]
-        placement = placement_of(model)._replace(compiler="xla")
+        placement = placement_of(model).for_environments()
         self._calls["collect",] = self._call = CompiledCall(
             function, algo, state, example, placement
         )

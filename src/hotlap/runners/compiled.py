@@ -35,7 +35,7 @@ _MOST_CYCLES, _MOST_STEPS, _MOST_GROWTH = 4096, 2**24, 8
 
 
 def is_one_loop(envs: Envs, algo: Algorithm, run: RunSettings, model: Any = None) -> bool:
-    """On a CPU, all but a light `model` train sooner by returning to Python for native updates."""
+    """On a CPU, all but a light `model` return to Python, where updates are always native."""
     if not (isinstance(envs, JaxEnvs) and buffers.fits_a_device(algo, envs.spec)):
         return False
     if run.compiler == "xla" or run.devices > 1 or devices.find(run.device).platform != "cpu":
@@ -71,7 +71,7 @@ class CompiledRunner(SyncRunner):
 
     def __init__(self, job: Job, model: Any, placement: Placement, envs: JaxEnvs) -> None:
         algo, seed = job.algo, job.run.seed
-        self.algo, self.placement, self._envs = algo, placement._replace(compiler="xla"), envs
+        self.algo, self.placement, self._envs = algo, placement.for_environments(), envs
         self._actor = Explorer(algo, model, envs, seed)
         self._buffer, self._on_device = buffers.for_a_device(algo, envs.spec, envs.size)
         rng = seeds.generator(seed, "shuffle")
@@ -192,7 +192,7 @@ class _Population:
             sparing=place.device.platform == "cpu" and not (states[1:] or place.mesh)
         )
         if not place.mesh and (shared := mesh.sharing(len(members), place.device)):
-            place = place._replace(device=shared[0], mesh=shared, splits_state=True)
+            place = place._replace(device=shared[0], compiler="xla", mesh=shared, splits_state=True)
         loop, example = Loop(cycle, self._structure, len(members)), (self._plan, np.int32(0))
         try:
             with memory.advising(first.algo.as_dict() | sizes | {"envs": cycle.batch.size}):
@@ -207,7 +207,7 @@ class _Population:
         self._unread: set[int] = set()
         self._cycles = 1
         for member in members:
-            member.population = self
+            member.population, member.compiler = self, self._call.compiler
 
     def advance(self, member: CompiledRunner, is_due: IsDue) -> tuple[list[_Counts], Hyper, Log]:
         if id(member) not in self._unread:

@@ -225,7 +225,8 @@ class Actions:
         xp, count = draws.__array_namespace__(), self.width - self.dimensions
         scores = draws if legal is None else draws[:, :count] + legal
         chosen = [scores[:, own].argmax(1) for own in self.entries]
-        return xp.column_stack([*chosen, 2 * draws[:, count:] - 1]).astype(self.inner_dtype)
+        amounts = [2 * draws[:, count:] - 1] if self.dimensions else []
+        return xp.column_stack([*chosen, *amounts]).astype(self.inner_dtype)
 
     def require_discrete(self, algorithm: str) -> None:
         """For an algorithm that values every combination of the choices."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotlap.compute.native.ir import TYPES, Unsupported, Vector
+from hotlap.compute.native.ir import ITEMSIZES, TYPES, Unsupported, Vector
 
 # The rational approximations that XLA uses, highest power of x squared first.
 _TANH_ABOVE = [-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11]
@@ -14,20 +14,24 @@ _TANH_BELOW = [1.19825839466702e-6, 1.18534705686654e-4, 2.268434632439e-3, 4.89
 _ERF_ABOVE = [2.2905065861e-4, 3.4082910107e-3, 5.0955695062e-2, 0.1852083224, 1.12837914352]
 _ERF_BELOW = [-1.1791602954e-7, 2.3547966471e-5, 1.0179625279e-3, 1.4070470171e-2, 0.11098505178]
 _ERF_BELOW += [0.4974692511, 1.0]
+_ERF_INV_MIDDLE = [2.81022636e-8, 3.43273939e-7, -3.5233877e-6, -4.39150654e-6, 2.1858087e-4]
+_ERF_INV_MIDDLE += [-1.25372503e-3, -4.17768164e-3, 0.246640727, 1.50140941]
+_ERF_INV_TAILS = [-2.00214257e-4, 1.00950558e-4, 1.34934322e-3, -3.67342844e-3, 5.73950773e-3]
+_ERF_INV_TAILS += [-7.6224613e-3, 9.43887047e-3, 1.00167406, 2.83297682]
 
 
 def _by_type(real: str, signed: str = "", unsigned: str = "", gives: str | None = None) -> Any:
     def operation(x: Vector, y: Any) -> Vector:
         name = {"float32": real, "int32": signed, "int8": signed}.get(x.dtype, unsigned or signed)
         if not name:
-            raise Unsupported(f"{real.removeprefix('f')} of {x.dtype}")
+            raise Unsupported(f"{real.removeprefix('f') or 'a search'} of {x.dtype}")
         return x.binary(name, y, gives)
 
     return operation
 
 
 add, sub = _by_type("fadd contract", "add"), _by_type("fsub contract", "sub")
-mul, div = _by_type("fmul contract", "mul"), _by_type("fdiv")
+mul, _quotient = _by_type("fmul contract", "mul"), _by_type("fdiv", "sdiv", "udiv")
 eq, ne = _by_type("fcmp oeq", "icmp eq", gives="bool"), _by_type("fcmp une", "icmp ne", "", "bool")
 lt, le, gt, ge = (
     _by_type(f"fcmp o{order}", f"icmp s{order}", f"icmp u{order}", "bool")
@@ -40,6 +44,23 @@ def _extreme(beats: Any, x: Vector, y: Any) -> Vector:
 
 
 maximum, minimum = functools.partial(_extreme, gt), functools.partial(_extreme, lt)
+
+
+def div(x: Vector, y: Any) -> Vector:
+    """The processor would trap on these integers: XLA has x / 0 = -1, and lets x / -1 wrap."""
+    if x.dtype == "float32":
+        return _quotient(x, y)
+    negates = eq(y, -1).binary("and", lt(y, 0))
+    quotient = _quotient(x, eq(y, 0).binary("or", negates).select(y.like(1), y))
+    return eq(y, 0).select(x.like(-1), negates.select(mul(x, -1), quotient))
+
+
+def rem(x: Vector, y: Vector) -> Vector:
+    return x.binary("frem", y) if x.dtype == "float32" else sub(x, mul(div(x, y), y))
+
+
+def _shift(how: str, x: Vector, y: Vector) -> Vector:
+    return y.binary("icmp ult", 8 * ITEMSIZES[x.dtype], "bool").select(x.binary(how, y), 0)
 
 
 def reciprocal(x: Vector) -> Vector:
@@ -88,6 +109,14 @@ def log1p(x: Vector) -> Vector:
     return eq(u, 1).binary("or", eq(u, math.inf)).select(x, corrected)
 
 
+def erf_inv(x: Vector) -> Vector:
+    """Two polynomials, for the middle and for the tails (Giles, 2010)."""
+    w = mul(log1p(mul(mul(x, -1), x)), -1)
+    middle = _polynomial(sub(w, 2.5), _ERF_INV_MIDDLE)
+    tails = _polynomial(sub(w.call("sqrt"), 3), _ERF_INV_TAILS)
+    return mul(x, eq(w, math.inf).select(w, lt(w, 5).select(middle, tails)))
+
+
 def convert(x: Vector, *, new_dtype: Any) -> Vector:
     dtype, signed = str(new_dtype), x.dtype.startswith("int")
     if dtype == "bool":
@@ -97,9 +126,9 @@ def convert(x: Vector, *, new_dtype: Any) -> Vector:
     if dtype == "float32":
         return x.cast("sitofp" if signed else "uitofp", dtype)
     if x.dtype == "float32":
-        name = f"llvm.fpto{dtype[0] if dtype == 'uint8' else 's'}i.sat"
+        name = f"llvm.fpto{'u' if dtype[0] == 'u' else 's'}i.sat"
         return x.new(f"call <{x.lanes} x {TYPES[dtype]}> @{name}({x})", dtype)
-    return x.cast("trunc" if x.dtype == "int32" else "sext" if signed else "zext", dtype)
+    return x.cast("trunc" if ITEMSIZES[x.dtype] == 4 else "sext" if signed else "zext", dtype)
 
 
 def integer_pow(x: Vector, *, y: int) -> Vector:
@@ -115,14 +144,18 @@ def select_n(which: Vector, *cases: Vector) -> Vector:
 
 
 OPERATIONS: dict[str, Callable[..., Vector]] = {
-    **{"add": add, "add_any": add, "sub": sub, "mul": mul, "div": div},
+    **{"add": add, "add_any": add, "sub": sub, "mul": mul, "div": div, "rem": rem},
     **{"eq": eq, "ne": ne, "lt": lt, "le": le, "gt": gt, "ge": ge},
+    **{"lt_to": _by_type("", "icmp slt", "icmp ult", "bool")},
+    **{"le_to": _by_type("", "icmp sle", "icmp ule", "bool")},
     **{"max": maximum, "min": minimum, "select_n": select_n},
-    **{"tanh": tanh, "exp": exp, "expm1": expm1, "log1p": log1p, "erf": erf},
+    **{"tanh": tanh, "exp": exp, "expm1": expm1, "log1p": log1p, "erf": erf, "erf_inv": erf_inv},
     **{"convert_element_type": convert, "integer_pow": integer_pow},
-    **{f: lambda x, f=f: x.call(f) for f in ("sqrt", "log", "sin", "cos", "floor")},
-    "and": lambda x, y: x.binary("and", y),
-    "or": lambda x, y: x.binary("or", y),
+    **{f: lambda x, f=f: x.call(f) for f in ("sqrt", "log", "sin", "cos", "floor", "ceil")},
+    **{f: lambda x, y, f=f: x.binary(f, y) for f in ("and", "or", "xor")},
+    "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_logical": functools.partial(_shift, "lshr"),
+    "round": lambda x, *, rounding_method: x.call("rint" if rounding_method else "round"),
     "not": lambda x: x.binary("xor", -1),
     "neg": lambda x: mul(x, -1),
     "abs": lambda x: x.call("fabs") if x.dtype == "float32" else maximum(x, mul(x, -1)),

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-TYPES = {"float32": "float", "int32": "i32", "uint8": "i8", "int8": "i8", "bool": "i1"}
+KEY = "key<fry>"
+ITEMSIZES = {"float32": 4, "int32": 4, "uint32": 4, "int8": 1, "uint8": 1, "bool": 1, KEY: 8}
+TYPES = {x: f"i{8 * size}" for x, size in ITEMSIZES.items()} | {"float32": "float", "bool": "i1"}
 
 
 class Unsupported(Exception):
@@ -87,6 +89,13 @@ class Function:
         done = self.value(f"icmp eq i64 {following}, {count * step}")
         self._enter(end, f"br i1 {done}, label %{end}, label %{head}")
         return results or ()
+
+    def repeat(self, goes_on: Callable[[], str], body: Callable[[], Any]) -> None:
+        head, inside, end = self._name(), self._name(), self._name()
+        self._enter(head, f"br label %{head}")
+        self._enter(inside, f"br i1 {goes_on()}, label %{inside}, label %{end}")
+        body()
+        self._enter(end, f"br label %{head}")
 
     def switch(self, number: str, branches: Sequence[Callable[[], Any]]) -> None:
         labels, end = [self._name() for _ in branches], self._name()

@@ -53,16 +53,18 @@ class Kernels:
 
     def write(self, out: View, x: Tensor) -> View:
         """`x` may read of `out` only the element that is being written."""
-        order, site = _order(out), out.allocation.site
+        whole, site = out, out.allocation.site
         if site.first > self.memory.clock and out.is_all_of(site):
             site.made_from = _in_step(out, x)
+        out, x = _in_long_rows(out, x)
+        order = _order(out)
 
         def task(block: Block) -> None:
             start = Lanes(block.function, block.starts, _lane_axis(x.shape, order), 1)
             loop_over(start, block.lengths, order, lambda at: out.store(at, x.load(at)))
 
         self.launch(x.shape, _pieces(x.shape, order), task, order)
-        return out
+        return whole
 
     def reduce(self, x: Tensor, axes: Sequence[int], join: Any, identity: Any) -> View:
         """Tasks that share a reduced axis each have a total, and those are reduced in turn."""
@@ -147,6 +149,16 @@ def _each_size(
         function.switch(function.value(f"zext i1 {is_last} to i64"), [usual, last])
     else:
         (usual if whole else last)()
+
+
+def _in_long_rows(out: View, x: Any) -> tuple[View, Tensor]:
+    """With axes joined where they can be, so that a few channels do not leave a vector empty."""
+    order = out.outermost_first(range(len(out.shape)))
+    out, x = out.with_axes(order), x.with_axes(order)
+    for axis in reversed(range(len(order) - 1)):
+        if all(view.merged(axis) for view in x.views()) and (longer := out.merged(axis)):
+            out, x = longer, x.merged(axis)
+    return out, x
 
 
 def _in_step(out: View, x: Tensor) -> dict[Site, int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.compute.native.ir import TYPES, Unsupported
+from hotlap.compute.native.ir import ITEMSIZES, KEY, Unsupported
 from hotlap.compute.native.tensors import BLOCK, Allocation, Shape, Site, View
 
 ALIGNMENT = 64
@@ -39,9 +39,9 @@ class Memory:
 
         A `lasting` place is never shared. An `unused` one has had no other owner so far.
         """
-        if str(dtype) not in TYPES:
+        if str(dtype) not in ITEMSIZES or (lasting and str(dtype) == KEY):
             raise Unsupported(f"arrays of {dtype}")
-        strides, size = [0] * len(shape), np.dtype(dtype).itemsize
+        strides, size = [0] * len(shape), ITEMSIZES[str(dtype)]
         for axis in reversed(order or range(len(shape))):
             strides[axis], size = size * (shape[axis] > 1), size * shape[axis]
         free = self._free[room := math.ceil(size / ALIGNMENT) * ALIGNMENT]

@@ -24,15 +24,21 @@ _ROWS, _DEPTH = 144, 640
 
 _SQUARE = 8
 
+_NARROW = 3
+"""So few columns would leave most of a register empty. Each is a sum along the rows instead."""
+
 
 def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View:
     """`over_batch` says that `a` was summed along its first axis."""
-    if b.shape[1] == 1:
-        terms = Expression(elementwise.mul, [a, b.with_axes([1, 0], a.shape)], a.shape, a.dtype)
-        return kernels.reduce(terms, [1], elementwise.add, 0).with_axes([0, None])
+    (rows, depth), columns = a.shape, b.shape[1]
+    if columns == 1 or (columns <= _NARROW and depth >= LANES and a.strides[1] == a.itemsize):
+        right = b.with_axes([1, 0]) if columns == 1 else kernels.copy(b.with_axes([1, 0]))
+        shape = columns, rows, depth
+        factors = a.with_axes([None, 0, 1], shape), right.with_axes([0, None, 1], shape)
+        terms = Expression(elementwise.mul, factors, shape, a.dtype)
+        return kernels.reduce(terms, [2], elementwise.add, 0).with_axes([1, 0])
     # This is a weight's gradient, which JAX goes on to transpose. It is made in that order,
     # unless its rows would then be too short to fill a register.
-    (rows, depth), columns = a.shape, b.shape[1]
     if over_batch and a.strides[0] == a.itemsize and depth > 1 and rows >= min(columns, LANES // 2):
         return contract(kernels, b.with_axes([1, 0]), a.with_axes([1, 0])).with_axes([1, 0])
     return contract(kernels, a, b)

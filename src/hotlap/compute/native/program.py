@@ -43,7 +43,8 @@ class NativeCode:
         inputs = [memory.allocate(x.shape, x.dtype, lasting=True) for x in traced.in_avals]
         self.state, self.arguments = inputs[:held], inputs[held:]
         try:
-            results = lowering.run(traced, inputs)
+            with lowering.holding([x for i, x in enumerate(inputs) if i not in updated]):
+                results = lowering.run(traced, inputs)
             self.outputs = [
                 memory.allocate(x.shape, x.dtype, lasting=True) for x in results[len(updated) :]
             ]

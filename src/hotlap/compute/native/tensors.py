@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.compute.native.ir import Function, Vector
+from hotlap.compute.native.ir import ITEMSIZES, Function, Vector
 
 Shape = tuple[int, ...]
 
@@ -63,6 +63,10 @@ class Allocation:
     site: Site
     inside: "Allocation | None" = None
 
+    @property
+    def outermost(self) -> "Allocation":
+        return self.inside.outermost if self.inside else self
+
 
 @dataclasses.dataclass(frozen=True)
 class View:
@@ -80,7 +84,7 @@ class View:
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return ITEMSIZES[self.dtype]
 
     @property
     def is_in_rows(self) -> bool:
@@ -129,6 +133,10 @@ class View:
         offset = self.offset + int(np.dot(starts, self.strides))
         strides = tuple(np.multiply(self.strides, steps or 1).tolist())
         return dataclasses.replace(self, offset=offset, shape=tuple(shape), strides=strides)
+
+    def reversed(self, axes: Sequence[int]) -> "View":
+        starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(self.shape)]
+        return self.window(starts, self.shape, tuple(-1 if start else 1 for start in starts))
 
     def part(self, axis: int, start: int, size: int) -> "View":
         starts, shape = [0] * len(self.shape), list(self.shape)
@@ -203,6 +211,10 @@ class Expression:
         operands, shape = [x.with_axes(axes) for x in self.operands], (self.shape[a] for a in axes)
         return Expression(self.operation, operands, tuple(shape), self.dtype)
 
+    def merged(self, axis: int) -> "Expression":
+        operands: list[Any] = [x.merged(axis) for x in self.operands]
+        return Expression(self.operation, operands, operands[0].shape, self.dtype)
+
     def views(self) -> Iterator[View]:
         for operand in self.operands:
             yield from operand.views()
@@ -219,6 +231,9 @@ class Joined:
     axis: int
     shape: Shape
     dtype: str
+
+    def views(self) -> Iterator[View]:
+        return iter(self.parts)
 
     def into(self, out: View) -> list[tuple[View, View]]:
         places = out.split([part.shape[self.axis] for part in self.parts], self.axis)

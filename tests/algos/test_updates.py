@@ -97,3 +97,16 @@ def test_a_thread_each_for_actor_and_critic_changes_no_result(algo, tmp_path):
     assert learning_rows(one) == [pytest.approx(row, abs=1e-6) for row in learning_rows(two)]
     for name, array in weights(one).items():
         np.testing.assert_allclose(weights(two)[name], array, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("limit", [2, 15])
+def test_each_next_value_is_that_of_the_steps_own_next_observation(limit):
+    """With a limit of 2, the cuts are more than one lot."""
+    with opened("CartPole-v1", 3, limit=limit) as envs:
+        algo = hotlap.PPO(n_steps=40, hidden=[3]).fit(envs.spec, 3, set())
+        model = jax.device_put(algo.build(envs.spec, np.random.default_rng(0), None))
+        rollout = next(rollouts(algo, model, envs))
+    found = jax.jit(type(model).predict)(model, rollout).next_value
+    wanted = jax.jit(jax.vmap(lambda x: model(x, None, None).value))(rollout.next_observation)
+    assert rollout.truncated.any()
+    np.testing.assert_allclose(found[~rollout.terminated], wanted[~rollout.terminated], atol=1e-6)

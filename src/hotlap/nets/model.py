@@ -11,6 +11,8 @@ from hotlap.envs.base import Rollout
 from hotlap.nets.networks import Networks, Outputs
 from hotlap.nets.statistics import Moments, Normaliser, map_moments, merge
 
+_LEAST_LOT = 32
+
 
 class Statistics(NamedTuple):
     """Those of some rollouts alone."""
@@ -59,8 +61,7 @@ class Model(NamedTuple):
         """The rollout's `notes`, if it has them, must be this model's."""
         steps = rollout._replace(carry=None)
         if rollout.carry is None and not any(self._convolves):
-            _, predicted = self._predict_step(None, (join_axes(steps), True))
-            return jax.tree.map(lambda x: x.reshape(rollout.reward.shape), predicted)
+            return self._predict_at_once(rollout)
         # Unless an episode is cut there, a step's next value is the next step's value.
         own = jnp.append(rollout.truncated[:-1].any(axis=1), True)
         if rollout.notes is None:
@@ -75,6 +76,29 @@ class Model(NamedTuple):
     @property
     def _convolves(self) -> list[bool]:
         return self.networks.actor.torso.encoder.convolves
+
+    def _predict_at_once(self, rollout: Rollout) -> Predictions:
+        """The few next observations that no later step has are valued in lots of one size."""
+        shape, steps = rollout.reward.shape, join_axes(rollout)
+        outputs, count = (
+            self(steps.observation, steps.mask, None, steps.held_noise),
+            len(steps.valid),
+        )
+        own = (rollout.truncated | ~jnp.roll(rollout.valid, -1, 0)).at[-1].set(True)
+        own, lot = (own & ~rollout.terminated).ravel(), min(max(shape[1], _LEAST_LOT), count)
+        places = jnp.where(own, own.cumsum() - 1, count + lot)
+        order = jnp.full(count + lot, count).at[places].set(jnp.arange(count), mode="drop")
+
+        def look_ahead(number: Array, next_value: Array) -> Array:
+            rows = jax.lax.dynamic_slice_in_dim(order, number * lot, lot)
+            ends = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), steps)
+            value = self(ends.next_observation, ends.next_mask, None, ends.held_noise).value
+            return next_value.at[rows].set(value, mode="drop")
+
+        following = jnp.roll(outputs.value, -shape[1])
+        next_value = jax.lax.fori_loop(0, -(-own.sum() // lot), look_ahead, following)
+        columns = outputs.policy.log_prob(steps.action), outputs.value, next_value
+        return Predictions._make([*(x.reshape(shape) for x in columns), None])
 
     def _predict_step(self, carry: Any, step: tuple[Rollout, Any]) -> tuple[Any, Predictions]:
         now, looks_ahead = step

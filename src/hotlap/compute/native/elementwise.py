@@ -18,6 +18,7 @@ _ERF_INV_MIDDLE = [2.81022636e-8, 3.43273939e-7, -3.5233877e-6, -4.39150654e-6, 
 _ERF_INV_MIDDLE += [-1.25372503e-3, -4.17768164e-3, 0.246640727, 1.50140941]
 _ERF_INV_TAILS = [-2.00214257e-4, 1.00950558e-4, 1.34934322e-3, -3.67342844e-3, 5.73950773e-3]
 _ERF_INV_TAILS += [-7.6224613e-3, 9.43887047e-3, 1.00167406, 2.83297682]
+_BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
 def _by_type(real: str, signed: str = "", unsigned: str = "", gives: str | None = None) -> Any:
@@ -102,10 +103,22 @@ def expm1(x: Vector) -> Vector:
     return lt(x.call("fabs"), 0.5).select(mul(tanh(mul(x, 0.5)), add(whole, 1)), sub(whole, 1))
 
 
+def log(x: Vector) -> Vector:
+    """As n log 2 + log m, with m so near 1 that a few terms of the series for artanh are exact."""
+    bits = x.cast("bitcast", "int32")
+    n = sub(bits, _BITS_OF_ROOT_HALF).binary("ashr", 23)
+    m = sub(bits, n.binary("shl", 23)).cast("bitcast", "float32")
+    s = div(sub(m, 1), add(m, 1))
+    series = mul(s, _polynomial(mul(s, s), [2 / k for k in range(11, 0, -2)]))
+    found = add(mul(convert(n, new_dtype="float32"), math.log(2)), series)
+    odd = eq(x, 0).select(x.like(-math.inf), lt(x, 0).select(x.like(math.nan), x))
+    return gt(x, 0).binary("and", lt(x, math.inf)).select(found, odd)
+
+
 def log1p(x: Vector) -> Vector:
     """Kahan's correction for what 1 + x rounds away."""
     u = add(x, 1)
-    corrected = mul(u.call("log"), div(x, sub(u, 1)))
+    corrected = mul(log(u), div(x, sub(u, 1)))
     return eq(u, 1).binary("or", eq(u, math.inf)).select(x, corrected)
 
 
@@ -149,9 +162,10 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     **{"lt_to": _by_type("", "icmp slt", "icmp ult", "bool")},
     **{"le_to": _by_type("", "icmp sle", "icmp ule", "bool")},
     **{"max": maximum, "min": minimum, "select_n": select_n},
-    **{"tanh": tanh, "exp": exp, "expm1": expm1, "log1p": log1p, "erf": erf, "erf_inv": erf_inv},
+    **{"exp": exp, "expm1": expm1, "log": log, "log1p": log1p},
+    **{"tanh": tanh, "erf": erf, "erf_inv": erf_inv},
     **{"convert_element_type": convert, "integer_pow": integer_pow},
-    **{f: lambda x, f=f: x.call(f) for f in ("sqrt", "log", "sin", "cos", "floor", "ceil")},
+    **{f: lambda x, f=f: x.call(f) for f in ("sqrt", "sin", "cos", "floor", "ceil")},
     **{f: lambda x, y, f=f: x.binary(f, y) for f in ("and", "or", "xor")},
     "shift_left": functools.partial(_shift, "shl"),
     "shift_right_logical": functools.partial(_shift, "lshr"),

@@ -1,5 +1,6 @@
 """Brax and Playground as their users run them: random models, a privileged critic, and Warp."""
 
+import os
 import re
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from jax.extend.core import jaxpr_as_fun
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import hotlap
 from hotlap import UsageError
@@ -245,7 +246,7 @@ def test_an_engine_steps_random_models_as_under_playgrounds_own_wrapper(task, im
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["auto", "xla"])
-def test_warp_trains_resumes_and_plays(tmp_path, compiler):
+def test_warp_trains_resumes_and_evaluates(tmp_path, compiler):
     env, args = "playground/BallInCup", {"impl": "warp", "episode_length": 10}
     options = {"env_args": args, "compiler": compiler, "log_every": 32}
     whole = train(env, tmp_path / "whole", **options)
@@ -258,9 +259,15 @@ def test_warp_trains_resumes_and_plays(tmp_path, compiler):
     if compiler == "xla":
         seeds = train(env, tmp_path / "seeds", seeds=2, **options)
         assert same_weights(weights(whole), weights(seeds.runs[0]))
-    else:
-        hotlap.play(part, video=tmp_path / "a.gif", episodes=1)
-        assert np.array(Image.open(tmp_path / "a.gif")).std() > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("MUJOCO_GL" not in os.environ, reason="It needs MUJOCO_GL=egl or osmesa.")
+def test_play_draws_warps_state(tmp_path):
+    args = {"impl": "warp", "episode_length": 12}
+    hotlap.play(lambda _: [1], CARTPOLE, env_args=args, video=tmp_path / "a.gif", episodes=1)
+    first, *_, last = ImageSequence.all_frames(Image.open(tmp_path / "a.gif"))
+    assert not np.array_equal(first.convert("RGB"), last.convert("RGB"))
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ class Placement(NamedTuple):
     mesh: Mesh = ()
     splits_state: bool = False
     precision: str = "float32"
+    compiles_quickly: bool = False
 
     def for_environments(self) -> "Placement":
         """Their code may hold any operation, so it is no fault if XLA has to take it."""

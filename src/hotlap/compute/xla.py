@@ -33,6 +33,9 @@ class XlaCode:
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at) for x, at in pairs]
             jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=outputs)
             chosen = options(shapes[:held], self.device, placement.threads)
+            if placement.compiles_quickly and self.device.platform == "cpu":
+                # The older code generator takes under half the time, and only updates run slower.
+                chosen["xla_cpu_use_fusion_emitters"] = False
             self.function = _compile(traced, jitted.lower(*shapes), chosen, placement)
         sizes: Any = self.function.memory_analysis()
         self.host_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from hotlap.compute import devices
 from hotlap.compute.arrays import Packing
 from hotlap.compute.traces import is_key
 from hotlap.core.errors import RunError, UsageError
@@ -188,12 +189,18 @@ class Batch:
                 begun, faults = jax.vmap(self._begin)(folded(2 * count + 1), models)
             return _where(ended, begun, after), jnp.where(ended & (faults < 0), faults, fault)
 
-        if self.options.autoreset and (sparing or self.functions.has_slow_reset):
+        if self.options.autoreset and (sparing or self.functions.is_engine):
             after, fault = jax.lax.cond(_any(ended), start_again, lambda kept=(after, fault): kept)
         elif self.options.autoreset:
             after, fault = start_again()
         report = stepped.report._replace(fault=fault)
         return Running(after, keys, count + 1, models), stepped._replace(report=report)
+
+    def placed(self, wanted: devices.Placement) -> devices.Placement:
+        """For a program that steps it, and does not learn. Cameras are on any GPU that there is."""
+        if self.functions.worlds and (device := devices.find("auto")).platform != "cpu":
+            wanted = devices.placement_on(device)
+        return wanted.for_environments()._replace(compiles_quickly=self.functions.is_engine)
 
     def decode(self, actions: Array) -> Any:
         """From an algorithm's to the environment's own."""

@@ -71,17 +71,15 @@ class JaxEnvs(Envs):
         seen = [field.path for field in self.spec.observations.fields]
         if seen[1:] and (_PRIVILEGED,) in seen and isinstance(functions, Brax):
             self.defaults = {"critic_only": (_PRIVILEGED,)}
-        self._placement = devices.choose("cpu", 1, None, role="environments").for_environments()
+        self._placement = self.batch.placed(devices.choose("cpu", 1, None, role="environments"))
         self._step: CompiledCall | None = None
         self._idle, self.packs = np.zeros(size, bool), list[Any]()
-        if functions.is_warp:  # It has chosen its device by itself.
-            self.place(devices.Placement(devices.find("auto")))
 
     def place(self, placement: Any) -> None:
         if placement.device.platform == "cpu":
             placement = self._placement._replace(compiler=placement.compiler)
         self.packs, self._step = list(map(np.array, self.packs)), None
-        self._placement = placement.for_environments()._replace(precision="float32")
+        self._placement = self.batch.placed(placement)._replace(precision="float32")
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
         super().refuse_unused(chosen)

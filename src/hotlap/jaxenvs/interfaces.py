@@ -52,7 +52,9 @@ class Functions(abc.ABC):
     action_space: gym.Space
     time_limit: int | None
     frame_rate: float = 10
-    has_assumed_limit = has_slow_reset = False
+    has_assumed_limit = False
+    is_engine = False
+    """A physics engine is slow to compile, and may be slow to reset."""
     model_shapes: tuple[Any, ...] = ()
     is_warp = False
     """Warp steps a batch as a whole, on one device."""
@@ -160,7 +162,7 @@ class Brax(Functions):
         self._time_outs += [] if {*modules} & {*_FALLS_AS_TIME_OUTS} else ["time_out"]
         self.action_space = gym.spaces.Box(-1, 1, (env.action_size,))
         self._randomiser = getattr(env, "domain_randomize", None) and physics.Randomiser(env)
-        self.has_slow_reset = hasattr(env, "mjx_model") or hasattr(env, "sys")
+        self.is_engine = hasattr(env, "mjx_model") or hasattr(env, "sys")
         self.worlds = physics.worlds_rendered(env)
         self._reset, self._step = jax.jit(self._own_reset), jax.jit(self._own_step)
         with self.own_options():
@@ -205,7 +207,9 @@ class Brax(Functions):
             leaves = physics.leaves_of(outcome.state)
             return outcome._replace(state={name: leaves[name] for name in self._kept})
 
-        return (physics.in_batches_of(self.worlds, call) if self.worlds else call)(*arguments)
+        if self.worlds:
+            return physics.in_batches_of(self.worlds, call)(*arguments)
+        return physics.without_dead_code(call, *arguments)
 
     def _whole(self, kept: Any) -> Any:
         return physics.with_leaves(_zeros(self._shapes), kept)

@@ -57,7 +57,7 @@ def _make_brax(name: str, /, domain_randomization: Any = False, **args: Any) -> 
 def _make_playground(name: str, /, domain_randomization: Any = False, **args: Any) -> Any:
     registry = _library("playground").registry
     config = registry.get_default_config(name)
-    require_known(name, (key.partition(".")[0] for key in args), [*config, "domain_randomization"])
+    require_known(name, args, [*config, "domain_randomization"])
     config.update({"impl": _impl_on_a_cpu(args)} | args)
     if config.get("vision") and config.impl != "warp":
         raise UsageError(f"Only Warp renders the cameras of {name}. Use --env-arg impl=warp.")
@@ -110,8 +110,8 @@ def for_batch(source: Source, size: int) -> Source:
     with contextlib.suppress(ValueError):  # It has no settings for this task.
         each = math.ceil(usual / tuned.brax_ppo_config(name).num_envs)
         args.setdefault("naconmax", each * max(size, _FEW))
-    if args.get("vision") and "nworld" not in args.get("vision_config", ()):
-        args["vision_config.nworld"] = size
+    if args.get("vision"):
+        args["vision_config"] = {"nworld": size, **args.get("vision_config", {})}
     return dataclasses.replace(source, args=args)
 
 

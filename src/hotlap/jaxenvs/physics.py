@@ -42,6 +42,14 @@ def read_by(step: Callable[[Any], tuple[Any, Any]], state: Any) -> set[str]:
             return read
 
 
+def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The compiler would drop it too, but only after each `vmap` had gone through it."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    jaxpr = dce_jaxpr(traced.jaxpr, True, instantiate=True)[0]
+    results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
 def shared_by_warp(state: Any) -> set[str]:
     """The arrays that Warp keeps for the whole batch. They are contacts, which each step finds."""
     fields = getattr(sys.modules.get("mujoco.mjx.warp.types"), "DATA_NON_VMAP", ())

@@ -73,7 +73,7 @@ class Playthrough(Actor):
         self, envs: JaxEnvs, seeds: Any, rates: Rates | None, steps: int, repeats: int | None
     ) -> list[tuple[Episode, bool]]:
         """An episode for each seed, and whether it was cut, after `steps` or `repeats`."""
-        envs.place(placement := placement_of(self._model).for_environments())
+        envs.place(placement := envs.batch.placed(placement_of(self._model)))
         envs.reset(seeds)
         batch, call, wanted = envs.batch, None, np.arange(envs.size) < len(seeds)
         whole, real = np.zeros(envs.size, np.int32), np.zeros(envs.size, np.float32)

@@ -45,7 +45,7 @@ class Scanner(Explorer):
         noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
         example = self.carry, noise, algo.held_noise(spare, model, envs.size)
         function, state = _Collect(envs.batch, self._packing), [*self._weights, *envs.packs]
-        placement = placement_of(model).for_environments()
+        placement = envs.batch.placed(placement_of(model))
         self._calls["collect",] = self._call = CompiledCall(
             function, algo, state, example, placement
         )

@@ -2,8 +2,8 @@
 
 A job has `env`, `seed`, `device` (cpu or gpu), and a `goal`: its `score`, the steps between
 evaluations (`every`), their `episodes`, and the `seconds` after which to give up. Its `settings`
-change Playground's own tuned ones, and its `env_args` the task's config. The result has
-`reached_at`, a time of day, only if the score was reached.
+change Playground's own tuned ones, and its `env_args` the task's config. It may have `xla_flags`.
+The result has `reached_at`, a time of day, only if the score was reached.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ def replicated(tree, devices):
     """Brax 0.14 calls jax.device_put_replicated, which JAX 0.10 has dropped."""
     import jax
 
-    rows = jax.NamedSharding(jax.sharding.Mesh(devices, ("devices",)), jax.P("devices"))
+    rows = jax.NamedSharding(jax.sharding.Mesh(devices, ("i",)), jax.P("i"))
     return jax.tree.map(lambda x: jax.device_put(jax.numpy.stack([x] * len(devices)), rows), tree)
 
 
@@ -50,12 +50,17 @@ def main():
     name, goal, on_cpu = job["env"].removeprefix("playground/"), job["goal"], job["device"] == "cpu"
     os.environ["JAX_PLATFORMS"] = "cpu" if on_cpu else "cuda,cpu"
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # As Playground advises.
+    if flags := job.get("xla_flags"):
+        os.environ["XLA_FLAGS"] = flags
     import jax
     from brax.training.agents.ppo import networks, train
     from mujoco_playground import registry, wrapper
 
     if not hasattr(jax, "device_put_replicated"):
         jax.device_put_replicated = replicated
+    # Weights that still name their mesh make this JAX compile Brax's evaluation several times.
+    unpmap = train._unpmap
+    train._unpmap = lambda tree: jax.device_get(unpmap(tree))
     settings, result = settings_for(name, job), {"curve": []}
     network = functools.partial(networks.make_ppo_networks, **settings.pop("network_factory", {}))
     env_args = ({"impl": "jax"} if on_cpu else {}) | job.get("env_args", {})

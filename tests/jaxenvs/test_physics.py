@@ -66,7 +66,8 @@ class Puck:
     def _at(self, place, speed):
         mass = self.mjx_model["mass"]
         seen = {"state": place, "privileged_state": jnp.append(place, mass)}
-        return State({"place": place, "speed": speed, "energy": speed**2}, seen, mass, 0.0, {}, {})
+        data = {"place": place, "speed": speed, "energy": speed**2, "key": jax.random.key(0)}
+        return State(data, seen, mass, 0.0, {}, {})
 
 
 def test_each_environment_keeps_a_model_that_follows_from_its_seed():

@@ -3,6 +3,7 @@
 python benchmarks/learning.py defaults    # no preset, beside Stable-Baselines3's defaults
 python benchmarks/learning.py presets
 python benchmarks/learning.py features    # runners, memory, priorities and baselines
+python benchmarks/learning.py few-steps   # the preset sample-efficient
 python benchmarks/learning.py jax         # the presets of environments written in JAX
 """
 
@@ -27,7 +28,7 @@ DEFAULTS_STEPS = {
     "LunarLander-v3": 200_000,
     "HalfCheetah-v5": 200_000,
 }
-MUJOCO = ("HalfCheetah", "Hopper", "InvertedPendulum")
+MUJOCO = ("HalfCheetah", "Hopper", "InvertedPendulum", "Walker2d")
 
 
 class Case(NamedTuple):
@@ -66,11 +67,18 @@ def defaults():
 
 def tuned():
     for preset in presets.every():
-        is_plain = not registry.family_of(preset.env) and "*" not in preset.env
+        is_plain = preset.env and not registry.family_of(preset.env) and "*" not in preset.env
         for algo in preset.algorithms if is_plain else ():
             five = preset.name == "cartpole" and algo in ("ppo", "a3c")
             yield ours(preset.env, f"--algo={algo} --preset={preset.name}", 5 if five else 3)
     yield ours("LunarLander-v3", "--algo=ppo --set=policy_lag=1 --set=threads=1")
+
+
+def few_steps():
+    for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"):
+        yield ours(env, "--preset=sample-efficient --set=threads=1", seeds=2)
+    for env, steps in (("LunarLander-v3", "30k"), ("CartPole-v1", "5k")):
+        yield ours(env, f"--preset=sample-efficient --set=threads=1 --steps={steps}", seeds=5)
 
 
 def features():
@@ -111,6 +119,7 @@ def in_jax():
 
 def main():
     suites = {"defaults": defaults, "presets": tuned, "features": features, "jax": in_jax}
+    suites["few-steps"] = few_steps
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--seeds", type=int, help="use seeds 0 to this less one")

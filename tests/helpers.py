@@ -30,6 +30,8 @@ SMALL_REPLAY |= {"steps": 64, "eval_episodes": 2}
 QUICK = {"hidden": [32, 32], "batch_size": 32, "learning_starts": 200, "tau": 0.1}
 QUICK |= {"learning_rate": "linear(5e-3, 1e-5)", "train_freq": 8, "gradient_steps": 8}
 """With these, an algorithm with replay passes a probe in 3,000 steps."""
+MODERN_DQN = {"layer_norm": True, "quantiles": 4, "munchausen": 0.9, "norm_reward": True}
+MODERN_SAC = {"batch_norm": True, "atoms": 51, "policy_delay": 2, "ent_coef_init": 0.01}
 
 
 def train(env, out, algo=None, **options):
@@ -74,7 +76,7 @@ def lively(algo, env, network=None, **options):
             return Moments(
                 part.mean + centre, part.deviation * (centre * 3) ** 0.5, part.samples + 9
             )
-        return part + np.float32(rng.normal(size=part.shape) / np.sqrt(len(part)))
+        return part + np.float32(rng.normal(size=part.shape) / np.sqrt(len(np.atleast_1d(part))))
 
     model = algo.build(spec, rng, network)
     model = jax.tree.map(stir, model, is_leaf=lambda part: isinstance(part, Moments))

@@ -9,14 +9,13 @@ import pytest
 
 import hotlap
 from hotlap import DQN
-from hotlap.algos import dqn
 from hotlap.algos.off_policy import Batch
 from hotlap.algos.records import State
 from hotlap.nets import heads, layers
 from hotlap.nets.noise import factorised
 from hotlap.replay.layout import Transitions
 
-from helpers import config_of, opened, rows, train_from_replay
+from helpers import MODERN_DQN, config_of, opened, rows, train_from_replay
 from toy_envs import Counter, Masked
 
 
@@ -37,6 +36,27 @@ def test_the_target_ignores_an_illegal_action_whose_value_is_100(double, dueling
     steps = Transitions(seen, np.zeros((2, 1), int), np.ones(2), np.full(2, 0.5), seen, legal)
     errors = algo.gradients(state, Batch(steps, None, None), {}).errors
     assert errors.tolist() == [1 + 0.5 * (4 if double else 6), 1 + 0.5 * 100]
+
+
+def test_munchausen_targets_add_the_log_policy_and_heed_both_masks():
+    algo, gap = DQN(munchausen=0.5, temperature=2, hidden=[2]), 2 * np.log(3)
+    state = State(with_q(algo, [0] * 4), None, with_q(algo, [-900, 4, 4 + gap, 100]).networks)
+    seen, legal = (np.zeros((3, 1), np.float32),), np.tile([True, True, True, False], (3, 1))
+    later = np.array([[1, 1, 1, 0], [0, 1, 0, 0], [0, 0, 0, 0]], bool)
+    taken, discount = np.array([[1], [0], [2]]), np.float32([0.5, 0.5, 0])
+    steps = Transitions(seen, taken, np.ones(3), discount, seen, later, mask=legal)
+    # The policy is (0, 1/4, 3/4, 0). Its soft value is 2 log(exp(4 / 2) + 3 exp(4 / 2)).
+    bonus, soft = np.array([np.log(1 / 4), -1 / 0.03, np.log(3 / 4)]), [4 + 2 * np.log(4), 4, 0]
+    errors = jax.jit(algo.gradients)(state, Batch(steps, None, None), {}).errors
+    np.testing.assert_allclose(errors, 1 + bonus + discount * soft, rtol=1e-5)
+
+
+def test_quantiles_are_dueling_one_by_one_and_their_mean_is_the_value():
+    head = heads.QHead(np.random.default_rng(0), 1, opened(Counter).spec.actions, 1, True, False, 2)
+    head = eqx.tree_at(lambda x: x.linear.bias, head, np.float32([10, 20, 1, 2, 3, 8]))
+    policy = head(np.zeros((1, 1), np.float32), None, None, None)
+    assert policy.returns_of(np.array([[1]])).tolist() == [[11, 23]]
+    assert policy.q.tolist() == [[13, 17]]
 
 
 def test_a_states_value_heeds_the_mask_in_its_observation():
@@ -72,7 +92,12 @@ def test_a_random_action_has_the_chance_epsilon_and_is_uniform_over_the_legal_on
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"n_steps": 3, "dueling": True, "noisy": True, "replay": "per", "envs": 2}]
+    "options",
+    [
+        {},
+        {"n_steps": 3, "dueling": True, "noisy": True, "replay": "per", "envs": 2},
+        MODERN_DQN | {"replay": "per"},
+    ],
 )
 def test_dqn_learns_the_values_of_legal_actions_and_never_takes_another(options, out):
     common = {"steps": 6000, "target_update_interval": 100, "gamma": 0.5, "batch_size": 32}
@@ -116,12 +141,6 @@ def test_factorised_noise_is_the_outer_product_of_its_two_vectors():
     weight = layer.weight + layer.spread.weight * np.outer(noise[0, :3], noise[0, 3:])
     bias = layer.bias + layer.spread.bias * noise[0, 3:]
     np.testing.assert_allclose(layer(x, noise), x @ weight + bias, rtol=1e-5)
-
-
-def test_a_terminal_state_adds_nothing_whatever_its_values():
-    q = np.float32([[7, 9]])
-    target = dqn.double_q_target(np.ones(1), np.zeros(1), choosing_q=q, target_q=q, legal=None)
-    assert target.tolist() == [1]
 
 
 def test_a_stored_last_update_that_is_past_the_present_step_leaves_the_target_alone():

@@ -2,13 +2,11 @@
 
 import re
 
-import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from hotlap import DQN, SAC, TD3, RunError, UsageError
-from hotlap.algos.losses import td_loss
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.core import machine
 from hotlap.core.settings import declared
@@ -50,6 +48,14 @@ OTHER_VALUES = {
     "target_noise_clip": 0.01,
     "ent_coef": 0.1,
     "target_entropy": 5,
+    "entropy_per_dimension": 5,
+    "ent_coef_init": 0.1,
+    "batch_norm": True,
+    "norm_reward": True,
+    "atoms": 11,
+    "layer_norm": True,
+    "quantiles": 4,
+    "munchausen": 0.9,
 }
 # The rest are read by code that all three share, so DQN stands for them.
 OWN = {"learning_rate", "tau", "max_grad_norm", "priority_beta"}
@@ -57,8 +63,8 @@ SETTINGS = [
     (cls.name, name)
     for cls in (DQN, TD3, SAC)
     for name in declared(cls)
-    # The tests of asl, of structured spaces and of imitation cover these.
-    if name not in ("cnn", "norm_obs", "norm_obs_keys", "imitation")
+    # The tests of asl, of structured spaces, of imitation and of Munchausen targets cover these.
+    if name not in ("cnn", "norm_obs", "norm_obs_keys", "imitation", "temperature")
     if cls is DQN or name in OWN or name not in declared(OffPolicy)
 ]
 
@@ -95,17 +101,10 @@ def test_gradient_steps_follow_the_steps_of_all_environments(envs, train_freq, e
     assert (run.steps, run.updates) == (96, 72 // train_freq * each)
 
 
-def test_importance_weights_apply_to_each_sample_before_the_mean():
-    errors, weight = np.float32([1, 3]), np.float32([1, 0.1])
-    assert td_loss(errors, weight, huber=False) == pytest.approx((1 + 0.9) / 2)
-    assert jax.grad(td_loss)(errors, weight, huber=False).tolist() == pytest.approx([1, 0.3])
-
-
 def test_loss_adjusted_replay_has_no_priority_below_1_where_the_huber_loss_is_square():
     errors = np.float32([0.5, -32])
     assert TD3(replay="lap").priorities(errors).tolist() == pytest.approx([1, 4])
     assert TD3(replay="per").priorities(errors).tolist() == pytest.approx([0.5**0.6, 8], rel=1e-5)
-    assert td_loss(errors, None, huber=True) == (0.125 + 31.5) / 2
 
 
 def test_importance_weights_are_annealed_over_the_run(out):

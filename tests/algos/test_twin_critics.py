@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box
 from scipy import stats
 
-from hotlap import SAC, TD3
+from hotlap import SAC, TD3, UsageError
 from hotlap.algos import td3
 from hotlap.algos.off_policy import Batch
 from hotlap.nets.distributions import SquashedGaussian
@@ -79,6 +79,44 @@ def test_td3s_actor_and_targets_move_once_in_policy_delay_steps():
         assert not equal(before.model.networks.critic, state.model.networks.critic)
         assert equal(before.model.networks.actor, state.model.networks.actor) == bool(count % 3)
         assert equal(before.extra.target, state.extra.target) == bool(count % 3)
+
+
+def test_sacs_actor_moves_once_in_policy_delay_steps_and_the_rest_at_each():
+    algo = SAC(hidden=[3], batch_size=4, policy_delay=3)
+    state, batch = started(algo)
+    step = jax.jit(lambda s: algo.apply(s, algo.gradients(s, batch, RATES).grads, RATES))
+    for count in range(1, 7):
+        before, state = state, step(state)
+        assert equal(before.model.networks.actor, state.model.networks.actor) == bool(count % 3)
+        assert not any(map(equal, before.extra, state.extra))
+
+
+def test_batch_norm_gives_a_state_and_its_successor_the_same_statistics():
+    algo = SAC(hidden=[3], batch_size=4, batch_norm=True)
+    state, batch = started(algo)
+    seen, later = (np.full((4, 2), x, np.float32) for x in (1, 3))
+    batch = batch._replace(transitions=batch.transitions._replace(observation=(seen,)))
+    batch = batch._replace(transitions=batch.transitions._replace(next_observation=(later,)))
+    reads_one = np.outer([1, 0, 0, 0], [1, 1, 1]).astype(np.float32)
+    state = eqx.tree_at(
+        lambda x: x.model.networks.critic[0].torso.hidden.layers[0].weight, state, reads_one
+    )
+    critics = jax.jit(algo.gradients)(state, batch, RATES).grads.critic
+    mean, deviation, _ = critics[0].torso.hidden.norms[0].running
+    assert (mean.tolist(), deviation.tolist()) == ([2] * 3, [1] * 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"atoms": 11, "norm_reward": False}, "need norm_reward=true"),
+        ({"batch_norm": True, "batch_size": 1}, "at least 2"),
+        ({"entropy_per_dimension": 0, "target_entropy": 1}, "no effect"),
+    ],
+)
+def test_settings_that_cannot_go_together_are_refused(settings, says):
+    with pytest.raises(UsageError, match=says):
+        SAC(**settings).fit(opened("Pendulum-v1").spec, 1, set(settings))
 
 
 def test_smoothing_is_clipped_and_then_kept_within_the_limits():

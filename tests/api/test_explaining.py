@@ -105,7 +105,10 @@ def test_a_presets_healthy_run_has_no_warning_and_shows_its_figures(out, capfd, 
 def test_a_slow_environment_is_named_with_its_remedy(out, capfd, monkeypatch):
     monkeypatch.setattr(diagnosis, "_SECONDS_TO_JUDGE", 0)
     train(lambda: Fixed(lambda *_: time.sleep(0.01) or 1), out, quiet=False)
-    assert re.search(r"Time: environment \d+%, acting.*--workers", capfd.readouterr().err)
+    assert re.search(
+        r"Time: environment \d+%, acting.*--workers.* \d\d ms: --preset sample-efficient",
+        capfd.readouterr().err,
+    )
 
 
 @pytest.mark.parametrize(("algo", "says"), [("sac", "higher train_freq"), ("ppo", "n_epochs")])

@@ -15,7 +15,7 @@ import hotlap
 from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, UsageError, cli
 from hotlap.spaces.reading import SpaceOptions
 
-from helpers import lively
+from helpers import MODERN_DQN, MODERN_SAC, lively
 from toy_envs import AnySpaces, Doors, Masked
 
 NESTED = Dict(
@@ -86,12 +86,16 @@ def compare(policy, path, make, episodes=4):
             None,
         ),
         (PPO(), lambda: AnySpaces(actions=MultiBinary((2, 2))), Features),
-        (DQN(dueling=True, noisy=True), lambda: Masked("obs:mask", "float32"), None),
+        (DQN(dueling=True, noisy=True, **MODERN_DQN), lambda: Masked("obs:mask", "float32"), None),
         (DQN(), lambda: AnySpaces(Box(0, 255, (36, 36), np.uint8), Discrete(9, start=2)), None),
         (PQN(recurrent="gru", previous_action=True), Doors, None),
         (PQN(cnn="small"), lambda: AnySpaces(NESTED, Discrete(40)), None),
         (TD3(hidden=[8]), lambda: AnySpaces(actions=UNEVEN), None),
-        (SAC(hidden=[8]), lambda: gym.make("Pendulum-v1", max_episode_steps=30), None),
+        (
+            SAC(hidden=[8], **MODERN_SAC),
+            lambda: gym.make("Pendulum-v1", max_episode_steps=30),
+            None,
+        ),
     ],
     ids=[
         *("memory", "nested", "background", "stack", "own", "mask key", "grey"),
@@ -103,7 +107,7 @@ def test_onnxruntime_plays_whole_episodes_as_the_policy_does(algo, env, network)
     assert len(set(compare(policy, hotlap.export(policy), env))) > 1
 
 
-@pytest.mark.parametrize("algo", [PPO(), DQN(hidden=[16])], ids=["ppo", "dqn"])
+@pytest.mark.parametrize("algo", [PPO(), DQN(hidden=[16], quantiles=3)], ids=["ppo", "dqn"])
 def test_onnx_picks_as_the_policy_does_and_gives_probabilities_and_values(algo):
     has_critic = isinstance(algo, PPO)
     reading = SpaceOptions(critic_only=("secret",) * has_critic, **PICKS)

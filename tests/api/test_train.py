@@ -39,7 +39,7 @@ def test_cartpole_is_solved_with_no_settings():
     assert hotlap.evaluate(run, episodes=100, checkpoint="last").mean >= 475
 
 
-@pytest.mark.parametrize("preset", presets.every(), ids=lambda preset: preset.name)
+@pytest.mark.parametrize("preset", [x for x in presets.every() if x.env], ids=lambda x: x.name)
 def test_every_preset_is_valid_for_a_registered_id(preset):
     members = {"ALE/*": "ALE/Pong", "mario/*": "mario/1-1", "football/*": "football/5_vs_5"}
     members |= {

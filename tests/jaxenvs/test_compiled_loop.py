@@ -25,6 +25,8 @@ from hotlap.runners import compiled as compiled_runner
 from hotlap.runs.settings import RunSettings
 
 from helpers import (
+    MODERN_DQN,
+    MODERN_SAC,
     QUICK,
     config_of,
     learning_rows,
@@ -135,9 +137,12 @@ LOOPS = {
     "ppo": (PPO(n_steps=4, batch_size=8, n_epochs=2, hidden=[8], recurrent="gru"), Corridor),
     "a3c": (A3C(n_steps=4, hidden=[8]), Slider),
     "pqn": (PQN(n_steps=4, batch_size=8, n_epochs=2, hidden=[8]), Corridor),
-    "dqn": (DQN(**FROM_REPLAY, replay="per", train_freq=3, target_update_interval=50), Corridor),
+    "dqn": (
+        DQN(**FROM_REPLAY, **MODERN_DQN, replay="per", train_freq=3, target_update_interval=50),
+        Corridor,
+    ),
     "td3": (TD3(**FROM_REPLAY, replay="lap", n_steps=2, train_freq=8), Slider),
-    "sac": (SAC(**FROM_REPLAY, train_freq=4, noise_repeat=20), Slider),
+    "sac": (SAC(**FROM_REPLAY, **MODERN_SAC, train_freq=4, noise_repeat=20), Slider),
 }
 
 

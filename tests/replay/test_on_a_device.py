@@ -22,7 +22,8 @@ def filled(steps, **settings):
     """Both buffers, after the same random steps with both kinds of ending."""
     data, rng = DQN(gamma=0.5, **settings).data(), np.random.default_rng(0)
     with opened(Masked, ENVS, last_masks=True) as envs:
-        host, device = ReplayBuffer(data, envs.spec, ENVS), DeviceReplay(Layout(envs.spec), ENVS)
+        layout = Layout(envs.spec, masks=data.masks)
+        host, device = ReplayBuffer(data, envs.spec, ENVS), DeviceReplay(layout, ENVS)
         stored, add = (
             device.from_host(data, host.save(), 1000),
             jax.jit(lambda *x: device.add(data, *x)),
@@ -40,7 +41,9 @@ def filled(steps, **settings):
 
 @pytest.mark.parametrize(("n_steps", "size"), [(1, 1000), (3, 1000), (3, 17), (1, 4)])
 def test_it_holds_the_rows_that_the_hosts_does_and_a_checkpoint_keeps_them(n_steps, size):
-    data, host, device, stored = filled(20, n_steps=n_steps, buffer_size=size, replay="per")
+    both_masks = {"munchausen": 0.9} if size == 1000 else {}
+    options = {"n_steps": n_steps, "buffer_size": size, "replay": "per", **both_masks}
+    data, host, device, stored = filled(20, **options)
     copy = ReplayBuffer(data, device.layout.spec, ENVS)
     saved = device.to_host(data, jax.device_get(stored), host.save())
     copy.restore(saved, np.zeros(ENVS, bool))

@@ -5,7 +5,7 @@ import pytest
 
 from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, testing
 
-from helpers import QUICK
+from helpers import MODERN_DQN, MODERN_SAC, QUICK
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -49,6 +49,19 @@ def test_pqn_passes(probe):
 def test_the_algorithms_with_replay_pass(algo, runner, probe):
     envs = 8 if runner == "asl" else 1
     testing.check(algo, probe, continuous=algo.name != "dqn", steps=3000, runner=runner, envs=envs)
+
+
+@pytest.mark.parametrize("probe", testing.PROBES)
+@pytest.mark.parametrize(
+    "algo",
+    [
+        DQN(target_update_interval=4, **MODERN_DQN, **QUICK),
+        SAC(target_entropy=-3, **MODERN_SAC, **QUICK),
+    ],
+    ids=lambda algo: algo.name,
+)
+def test_their_sample_efficient_forms_pass(algo, probe):
+    testing.check(algo, probe, continuous=algo.name == "sac", steps=3000, compiler="native")
 
 
 class TimeLimitTerminates(PPO):

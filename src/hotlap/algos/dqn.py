@@ -9,19 +9,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from hotlap.algos import losses
+from hotlap.algos import losses, values
 from hotlap.algos.algorithm import IMITATION
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
-from hotlap.algos.records import Gradients, Rates, State
+from hotlap.algos.records import Gradients, Rates, Replay, State
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import FRACTION, redefault, setting
 from hotlap.core.values import Rate
 from hotlap.nets import greedy, noise, statistics
 from hotlap.nets.encoders import Network
-from hotlap.nets.greedy import Greedy, value_of
+from hotlap.nets.greedy import Greedy
 from hotlap.nets.heads import QHead
 from hotlap.nets.layers import noise_size
 from hotlap.nets.model import Model
@@ -29,20 +29,20 @@ from hotlap.nets.networks import Branch, Networks
 from hotlap.nets.noise import Rng
 from hotlap.spaces.spec import Spec
 
+_LOWEST_LOG_POLICY = -1 / 0.03
+"""Vieillard et al. clip the bonus at -1, with a temperature of 0.03."""
 
-def double_q_target(
-    reward: Float[Array, "batch"],
-    discount: Float[Array, "batch"],
-    *,
-    choosing_q: Float[Array, "batch action"],
-    target_q: Float[Array, "batch action"],
-    legal: Bool[Array, "batch action"] | None,
-) -> Float[Array, "batch"]:
-    """One network picks the next action, and the target network values it.
 
-    In plain Q-learning, the target network also picks (van Hasselt et al., 2016).
-    """
-    return reward + discount * value_of(target_q, Greedy(choosing_q, legal).mode())
+def munchausen_bonus(target: Greedy, action: Array, temperature: Any) -> Float[Array, "batch"]:
+    """The action's scaled log-probability, added to its reward (Vieillard et al., 2020)."""
+    log_policy = target._replace(q=target.log_softmax(temperature)).value(action)
+    return temperature * jnp.clip(log_policy, _LOWEST_LOG_POLICY, 0)
+
+
+def soft_returns(target: Greedy, temperature: Any) -> Float[Array, "batch size"]:
+    """Those of the softmax policy, with its entropy."""
+    log_policy = target.log_softmax(temperature)[..., None]
+    return (jnp.exp(log_policy) * (target.returns - temperature * log_policy)).sum(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,11 @@ class DQN(OffPolicy):
         **FRACTION,
         unused={"without exploring_share": lambda own, _: own.exploring_share is None},
     )
-    double: bool = setting(True, "Double DQN: the online network picks the target's action.")
+    double: bool = setting(
+        True,
+        "Double DQN: the online network picks the target's action.",
+        unused={"with munchausen": lambda own, _: own.munchausen is not None},
+    )
     dueling: bool = setting(
         False, "Use a dueling network: a state value plus advantages.", shapes_policy=True
     )
@@ -86,7 +90,28 @@ class DQN(OffPolicy):
     td_loss: Literal["huber", "mse"] = setting(
         "huber",
         "The loss of a TD error: Huber's, or its square.",
-        unused={"with replay=lap, which needs Huber's": lambda own, _: own.replay == "lap"},
+        unused={
+            "with replay=lap, which needs Huber's": lambda own, _: own.replay == "lap",
+            "with quantiles, which need Huber's": lambda own, _: own.quantiles,
+        },
+    )
+    layer_norm: bool = setting(
+        False, "Layer normalisation before each activation.", shapes_policy=True
+    )
+    norm_reward: bool = setting(
+        False, "Normalise rewards so that they are near 1.", shapes_policy=True
+    )
+    quantiles: int | None = setting(
+        None, "Learn this many quantiles of each return.", minimum=2, maximum=1000, fixed=True
+    )
+    munchausen: float | None = setting(
+        None, "Munchausen targets: the weight of the action's log-policy.", **FRACTION, fixed=True
+    )
+    temperature: float = setting(
+        0.03,
+        "That of their softmax policy, for rewards near 1.",
+        positive=True,
+        unused={"without munchausen": lambda own, _: own.munchausen is None},
     )
     imitation: Rate | None = setting(None, **IMITATION)
 
@@ -102,6 +127,9 @@ class DQN(OffPolicy):
         if "epsilon" in given | self.changed() or not (self.noisy or vectorised):
             return fitted
         return dataclasses.replace(fitted, epsilon=0.0 if self.noisy else 0.01)
+
+    def data(self) -> Replay:
+        return super().data()._replace(masks=self.munchausen is not None)
 
     def for_actors(self, given: Set[str]) -> Self:
         """They explore as in Xin et al. (2023), unless they have been told how to."""
@@ -128,9 +156,18 @@ class DQN(OffPolicy):
         return rest | {"epsilon": self.epsilons(rates, envs)[rows]}
 
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Model:
-        torso = self._torso(spec, rng, network, noisy=self.noisy)
-        head = QHead(rng, torso.hidden.size, spec.actions, self._gain, self.dueling, self.noisy)
-        return Model(Networks(Branch(torso, head), None), self._normaliser(spec))
+        torso = self._torso(spec, rng, network, noisy=self.noisy, layer_norm=self.layer_norm)
+        head = QHead(
+            rng,
+            torso.hidden.size,
+            spec.actions,
+            self._gain,
+            self.dueling,
+            self.noisy,
+            self._form.size,
+        )
+        rewards = statistics.ReturnSize.of_nothing(discounted=False) if self.norm_reward else None
+        return Model(Networks(Branch(torso, head), None), self._normaliser(spec), rewards)
 
     def init(self, model: Model, envs: int) -> State:
         return State(model, self._adam.init(model.networks), model.networks)
@@ -152,10 +189,13 @@ class DQN(OffPolicy):
 
     def q_values(self, model: Model, observation: Any, action: Any) -> Array:
         policy = model(observation, None, None).policy
-        return policy.q if action is None else policy.value(action)
+        return (policy.q if action is None else policy.value(action)) * model.reward_scale
 
     def value(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
-        return model(observation, mask, None).value
+        policy, value, _ = model(observation, mask, None)
+        if self.munchausen is not None:
+            value -= self.munchausen * munchausen_bonus(policy, policy.mode(), self.temperature)
+        return value * model.reward_scale
 
     def probabilities(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
         """Those of the greedy policy."""
@@ -176,33 +216,39 @@ class DQN(OffPolicy):
         return noise.factorised(rng, steps, 3, 1, noise_size(model)) if self.noisy else None
 
     def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
-        steps, online = batch.seen_by(state.model).transitions, state.model.networks
-        noise = (None,) * 3 if batch.noise is None else batch.noise
+        batch, online = batch.seen_by(state.model), state.model.networks
+        steps, noise = batch.transitions, (None,) * 3 if batch.noise is None else batch.noise
         later = state.extra(steps.next_observation, steps.next_mask, None, noise[1]).policy
-        chooser = online(steps.next_observation, steps.next_mask, None, noise[2]).policy
-        target = double_q_target(
-            steps.reward,
-            steps.discount,
-            choosing_q=chooser.q if self.double else later.q,
-            target_q=later.q,
-            legal=later.legal,
-        )
+        if self.munchausen is None:
+            chooser = online(steps.next_observation, steps.next_mask, None, noise[2]).policy
+            returns = later.returns_of((chooser if self.double else later).mode())
+        else:
+            now = state.extra(steps.observation, steps.mask, None, noise[1]).policy
+            bonus = self.munchausen * munchausen_bonus(now, steps.action, self.temperature)
+            batch = batch._replace(transitions=steps._replace(reward=steps.reward + bonus))
+            returns = soft_returns(later, self.temperature)
 
-        def loss(networks: Networks) -> tuple[Array, Array]:
+        def loss(networks: Networks) -> tuple[Array, Any]:
             policy = networks(steps.observation, None, None, noise[0]).policy
-            q, huber = policy.value(steps.action), self.td_loss == "huber" or self.replay == "lap"
-            total = losses.td_loss(target - q, batch.weight, huber=huber)
+            total, (q, errors) = batch.td_loss(self._form, policy.returns_of(steps.action), returns)
             if batch.shown is not None:
                 size = jax.lax.stop_gradient(jnp.abs(q).mean())
                 margin = losses.reward_size(steps.reward) + size / 100
                 shortfall = statistics.mean(policy.shortfall(steps.action, margin), batch.shown)
                 total += rates["imitation"] * jnp.minimum(margin, 1) * shortfall
-            return total, q
+            return total, (q, errors)
 
-        (value, q), grads = eqx.filter_value_and_grad(loss, has_aux=True)(online)
-        return Gradients(grads, {"value_loss": value, "q": q.mean()}, target - q)
+        (value, (q, errors)), grads = eqx.filter_value_and_grad(loss, has_aux=True)(online)
+        scale = state.model.reward_scale
+        return Gradients(grads, {"value_loss": value, "q": q.mean() * scale}, errors * scale)
 
     def apply(self, state: State, grads: Networks, rates: Rates) -> State:
         rate = rates["learning_rate"]
         networks, moments = self._adam.step(state.model.networks, grads, state.optimiser, rate)
         return State(state.model._replace(networks=networks), moments, state.extra)
+
+    @property
+    def _form(self) -> values.Quantiles | values.Scalar:
+        if self.quantiles:
+            return values.Quantiles(self.quantiles)
+        return values.Scalar(self.td_loss == "huber" or self.replay == "lap")

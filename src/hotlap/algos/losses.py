@@ -1,10 +1,7 @@
 """Targets and losses that several algorithms share, each near its paper's notation."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float
 
 Series = Float[Array, "time env"]
@@ -45,12 +42,6 @@ def discounted_sums(
         return jnp.where(now[1], 0, total), total
 
     return jax.lax.scan(step, before, (reward, ended))
-
-
-def td_loss(errors: Float[Array, "*critic batch"], weight: Any, *, huber: bool) -> Array:
-    """Each sample is weighted before the mean. Several critics' losses are added up."""
-    each = optax.huber_loss(errors) if huber else errors**2
-    return (each if weight is None else weight * each).mean(-1).sum()
 
 
 def reward_size(reward: Float[Array, "batch"]) -> Array:

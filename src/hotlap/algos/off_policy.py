@@ -45,10 +45,26 @@ class Batch(NamedTuple):
     shown: Any = None
 
     def seen_by(self, model: Model) -> "Batch":
-        """With its observations normalised."""
+        """With its observations normalised, and its rewards scaled."""
         steps = self.transitions
         before, after = map(model.normaliser, (steps.observation, steps.next_observation))
-        return self._replace(transitions=steps._replace(observation=before, next_observation=after))
+        steps = steps._replace(observation=before, next_observation=after)
+        return self._replace(transitions=steps._replace(reward=steps.reward / model.reward_scale))
+
+    def td_loss(self, form: Any, outputs: Array, later: Array, bonus: Any = 0) -> tuple[Array, Any]:
+        """For outputs of a form in `values.py`: the loss, and their values with their TD errors.
+
+        `later` are the next state's, to whose value the `bonus` is added. Each sample is weighted
+        before the mean. Several critics' losses are added up.
+        """
+        steps = self.transitions
+
+        def backup(returns: Array) -> Array:
+            return steps.reward[:, None] + steps.discount[:, None] * (returns + bonus)
+
+        each, q = form.loss(outputs, later, backup), form.mean(outputs)
+        loss = (each if self.weight is None else self.weight * each).mean(-1).sum()
+        return loss, (q, backup(form.mean(later)[:, None])[:, 0] - q)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,7 +126,7 @@ class OffPolicy(Architecture, Algorithm):
 
     def data(self) -> Replay:
         priorities = None if self.replay == "uniform" else self.priorities
-        same = {name: getattr(self, name) for name in Replay._fields[:-3]}
+        same = {name: getattr(self, name) for name in Replay._fields[:-4]}
         weighted, shown = self.replay == "per", getattr(self, "imitation", None) is not None
         return Replay(**same, priorities=priorities, weighted=weighted, demonstrations=shown)
 
@@ -126,8 +142,9 @@ class OffPolicy(Architecture, Algorithm):
 
         count, state = len(batch.arrays[0]), self.prepare(state, rates)
         if isinstance(state.model, Model):
-            seen = batch.layout.unpack([array[0] for array in batch.arrays]).observation
-            state = state._replace(model=state.model.having_seen(seen))
+            seen = batch.layout.unpack([array[0] for array in batch.arrays])
+            model = state.model.having_seen(seen.observation, seen.reward, seen.discount)
+            state = state._replace(model=model)
         state, (rows, errors) = jax.lax.scan(step, state, (batch, noise), unroll=count == 1)
         metrics = {name: row.mean() for name, row in rows.items()}
         return Updated(state, count, metrics, () if self.replay == "uniform" else errors)

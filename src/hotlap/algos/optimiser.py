@@ -9,7 +9,11 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from hotlap.nets.statistics import trainable
+from hotlap.nets.layers import projected
+from hotlap.nets.statistics import Moments, map_moments, trainable
+
+_BATCHES = 99
+"""That a layer's running statistics remember, which makes their momentum 0.99."""
 
 
 class Adam(NamedTuple):
@@ -28,10 +32,16 @@ class Adam(NamedTuple):
         if self.max_grad_norm is not None:
             flat, _ = optax.clip_by_global_norm(self.max_grad_norm).update(flat, optax.EmptyState())
         direction, state = self._transform().update(flat, state)
-        return eqx.apply_updates(network, unravel(-rate * direction)), state
+        network = eqx.apply_updates(network, unravel(-rate * direction))
+        return projected(map_moments(_running, network, grads)), state
 
     def _transform(self) -> Any:
         return optax.scale_by_adam(eps=self.epsilon)
+
+
+def _running(node: Any, grad: Any) -> Any:
+    """The "gradient" of a layer's running statistics is those of the batch."""
+    return node.follow(grad, _BATCHES) if isinstance(node, Moments) else node
 
 
 def follow(target: Any, online: Any, tau: Any) -> Any:
@@ -41,3 +51,7 @@ def follow(target: Any, online: Any, tau: Any) -> Any:
         return (1 - tau) * old + tau * new if jnp.issubdtype(old.dtype, jnp.inexact) else new
 
     return jax.tree.map(move, target, online)
+
+
+def zero_gradients(network: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, eqx.filter(network, eqx.is_inexact_array))

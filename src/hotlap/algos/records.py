@@ -104,7 +104,7 @@ class Replay(NamedTuple):
 
     `priorities` come from the errors of samples, and are None for uniform sampling. If
     `weighted`, a batch has importance weights, by the rate `priority_beta`. With `demonstrations`,
-    it says which of its samples are those.
+    it says which of its samples are those. With `masks`, it has each transition's first mask too.
     """
 
     buffer_size: int
@@ -117,6 +117,7 @@ class Replay(NamedTuple):
     priorities: Callable[[Any], Any] | None
     weighted: bool
     demonstrations: bool = False
+    masks: bool = False
 
     @property
     def next_masks(self) -> bool:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array
 
 from hotlap.algos.off_policy import Batch
-from hotlap.algos.optimiser import follow
+from hotlap.algos.optimiser import follow, zero_gradients
 from hotlap.algos.records import Gradients, Rates, State
-from hotlap.algos.twin_critics import TwinCritics, both
+from hotlap.algos.twin_critics import TwinCritics
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
+from hotlap.nets.batch_norm import training
 from hotlap.nets.model import Model
 from hotlap.nets.networks import Branch, Networks
 from hotlap.nets.noise import Rng
@@ -83,18 +84,17 @@ class TD3(TwinCritics):
             scale=self.target_policy_noise,
             clip=self.target_noise_clip,
         )
-        next_value = both(target.critic, steps.next_observation, next_action).min(0)
-        learned = self._critic_gradients(critics, batch, next_value)
+        learned = self._critic_gradients(state.model, target.critic, batch, next_action)
 
         def loss(actor: Branch) -> Array:
-            action = jnp.tanh(actor(steps.observation))
-            value = critics[0](steps.observation, action).mean()
+            action = jnp.tanh(training(actor)(steps.observation))
+            value = self._form.mean(critics[0](steps.observation, action)).mean()
             return self._held(-value, action - steps.action, batch, rates)
 
         actor_grads = jax.lax.cond(
             self._actors_turn(state),
             lambda: eqx.filter_grad(loss)(actor),
-            lambda: jax.tree.map(jnp.zeros_like, eqx.filter(actor, eqx.is_inexact_array)),
+            lambda: zero_gradients(actor),
         )
         return learned._replace(grads=Networks(actor_grads, learned.grads))
 

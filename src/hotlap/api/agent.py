@@ -124,10 +124,15 @@ class Agent:
         terminated: bool,
         truncated: bool = False,
         next_mask: Any = None,
+        mask: Any = None,
     ) -> None:
-        """Keep a copy of one step. `next_observation` is the episode's own, also at its end."""
+        """Keep a copy of one step. `next_observation` is the episode's own, also at its end.
+
+        `mask` is the one that `act` was given. Only DQN with `munchausen` needs it.
+        """
         before, after = self._observation(observation), self._observation(next_observation)
         before = self._spec.refit(before)
+        first = self._mask(mask, observation, before, "mask") if self._algo.data().masks else None
         legal = self._spec.all_legal(1)
         legal = legal if terminated else self._mask(next_mask, next_observation, after, "next_mask")
         rewards = np.array([finite_number(reward, "the reward")], np.float32)
@@ -138,7 +143,7 @@ class Agent:
             # This step does not follow the last, so no n-step return may span the two.
             self._buffer.memory.cut(valid)
         self._expected = after if self._algo.n_steps > 1 else ()
-        step = Step(before, None, rewards, ended, cut, after, legal, valid, [])
+        step = Step(before, first, rewards, ended, cut, after, legal, valid, [])
         self._buffer.add([ActorStep(step, chosen)])
 
     def learn(

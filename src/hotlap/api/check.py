@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from hotlap.config.code import ALGORITHMS
+from hotlap import presets
+from hotlap.config import code
 from hotlap.core import seeds
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.core.terminal import number
@@ -25,7 +26,6 @@ from hotlap.monitor.diagnosis import FOR_EQUAL_RETURNS
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.reading import USUAL, SpaceOptions
-from hotlap.spaces.spec import Spec
 
 _SECONDS = 1.5
 _LARGE = 1000
@@ -107,7 +107,7 @@ def _examine(source: Source, options: Options, facts: dict[str, str]) -> Iterato
         spec, backend = envs.spec, envs.backend
         facts |= {"observations": str(spec.observations), "actions": str(spec.actions)}
         facts |= {**envs.facts, "action mask": str(spec.mask or "none")}
-        facts["algorithms"] = _algorithms(spec)
+        facts["algorithms"] = ", ".join(code.fitting(spec))
         yield from envs.notices
         seen = Survey.of(envs, _SECONDS)
         facts |= _describe(seen, envs)
@@ -147,15 +147,6 @@ def _a_later_moment(envs: Envs) -> list[dict[str, Any] | None]:
     return envs.save()
 
 
-def _algorithms(spec: Spec) -> str:
-    fitting = []
-    for name, cls in ALGORITHMS.items():
-        with contextlib.suppress(UsageError):
-            cls().fit(spec, 8, frozenset())
-            fitting.append(name)
-    return ", ".join(fitting)
-
-
 def _describe(seen: Survey, envs: Envs) -> dict[str, str]:
     steps, count = len(seen.rewards), len(seen.episodes)
     facts = {"time limit": f"{envs.time_limit:,} steps" if envs.time_limit else "none declared"}
@@ -168,7 +159,11 @@ def _describe(seen: Survey, envs: Envs) -> dict[str, str]:
     facts["rewards"] = _spread(seen.rewards)
     if seen.legal_share:
         facts["legal actions"] = f"{np.mean(seen.legal_share):.0%} on average"
-    return facts | {"speed": f"{steps / seen.seconds:,.0f} steps/s, in one process"}
+    facts["speed"] = f"{steps / seen.seconds:,.0f} steps/s, in one process"
+    # One environment in JAX by itself says nothing of what a step of a batch costs.
+    if envs.backend != "jax" and (advice := presets.advice_on_steps(seen.seconds / max(steps, 1))):
+        facts["advice"] = advice
+    return facts
 
 
 def _spread(values: list[Any]) -> str:
@@ -204,7 +199,7 @@ def _warnings(seen: Survey, envs: Envs) -> Iterator[tuple[str, str]]:
     if (largest := max(map(abs, seen.rewards), default=0)) > _LARGE:
         yield (
             f"Rewards reach {number(largest)} in size. PPO, A3C and PQN scale them.",
-            "For DQN, TD3 or SAC, divide them so that they are near 1.",
+            "For DQN, TD3 or SAC, set norm_reward=true.",
         )
     if is_enough and not seen.observation_changes:
         yield ("The observation never changed.", "Return the state that actions depend on.")

@@ -170,7 +170,8 @@ def presets(name: str | None = _PRESET, as_json: bool = JSON) -> None:
     for preset in chosen:
         for algorithm, settings in preset.algorithms.items():
             mark = "  (never run)" * (algorithm in preset.never_run)
-            print(f"{preset.name:<18}{algorithm:<11}{settings['steps']:>10,}  {preset.env}{mark}")
+            env = preset.env or "any, with --preset"
+            print(f"{preset.name:<18}{algorithm:<11}{settings['steps']:>10,}  {env}{mark}")
             if name:
                 print("\n".join(f"    {key} = {value}" for key, value in settings.items()))
 

@@ -1,6 +1,7 @@
 """Algorithms and networks: as the user gives them, and as a file records them."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 from hotlap.algos.a3c import A3C
 from hotlap.algos.algorithm import Algorithm
@@ -16,6 +17,7 @@ from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared
 from hotlap.nets.encoders import Network
 from hotlap.runs.config import Config
+from hotlap.spaces.spec import Spec
 
 AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
@@ -56,6 +58,16 @@ def recorded_class(given: AlgoLike | None, config: Config) -> type[Algorithm]:
                     "Give the class alone, and change settings with set=."
                 )
     return cls
+
+
+def fitting(spec: Spec, names: Iterable[str] = ALGORITHMS) -> Iterator[str]:
+    """Those of these algorithms that can train on such spaces."""
+    for name in names:
+        try:
+            ALGORITHMS[name]().fit(spec, 8, frozenset())
+        except UsageError:
+            continue
+        yield name
 
 
 def algorithm_name(cls: type[Algorithm]) -> str:

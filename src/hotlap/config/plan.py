@@ -17,6 +17,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared, tagged
 from hotlap.envs import resolving
 from hotlap.envs.base import Options
+from hotlap.envs.opening import spaces_of
 from hotlap.envs.source import EnvLike, Source
 from hotlap.nets.encoders import Network
 from hotlap.runners.job import options_for
@@ -25,6 +26,7 @@ from hotlap.runs.config import Config, Record
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.reading import SpaceOptions
+from hotlap.spaces.spec import Spec
 
 
 class Request(NamedTuple):
@@ -138,7 +140,11 @@ def plan_to_train(request: Request) -> Plan:
     origin = Origin.of(request.init_from) if request.init_from else None
     # Weights from --init-from take the place of a teacher that the file names.
     teacher = Teacher.chosen(request.imitate, None if origin else file.imitate)
-    plan = make_plan(file, request._replace(env=source), origin and origin.config, teacher)
+    request, before = request._replace(env=source), origin and origin.config
+    if names := _to_choose_from(file, request, before):
+        spec = _spaces(file, request._replace(algo=names[0]), teacher)
+        request = request._replace(algo=next(code.fitting(spec, names), names[-1]))
+    plan = make_plan(file, request, before, teacher)
     trust.remember(plan.as_config())
     reading = origin.record.spec.reading if origin else plan.reading
     reading = dataclasses.replace(reading, room=None, game=None)
@@ -166,7 +172,7 @@ def make_plan(
     """It reads no run, and builds no environment. `origin` is the run of `--init-from`."""
     assert request.env is not None
     source = resolving.resolve(request.env)
-    named = file.algo or (origin.algo if origin and origin.algo in code.ALGORITHMS else None)
+    named = _recorded_algorithm(file, origin)
     cls, preset = _algorithm_and_preset(request.algo, request.preset or file.preset, named, source)
     network = code.network_of(request.network, file.network)
     layers = [(SetBy.DEFAULT, cls.run_defaults), (SetBy.PRESET, source.defaults)]
@@ -206,6 +212,26 @@ def make_plan(
         reading=SpaceOptions(own_network=bool(network)),
         teacher=teacher,
     )
+
+
+def _recorded_algorithm(file: Config, origin: Config | None) -> str | None:
+    return file.algo or (origin.algo if origin and origin.algo in code.ALGORITHMS else None)
+
+
+def _to_choose_from(file: Config, request: Request, origin: Config | None) -> list[str]:
+    """The algorithms of a preset for any environment, unless something names the algorithm."""
+    name = request.preset or file.preset or "none"
+    if request.algo or _recorded_algorithm(file, origin) or name.lower() == "none":
+        return []
+    preset = presets.named(name)
+    return [] if preset.env else list(preset.algorithms)
+
+
+def _spaces(file: Config, request: Request, teacher: Teacher | None) -> Spec:
+    """Of a copy of the environment that is built for this, by the run's own settings alone."""
+    file = dataclasses.replace(file, settings=RunSettings.among(file.settings))
+    plan = make_plan(file, request._replace(set=RunSettings.among(request.set)), None, teacher)
+    return spaces_of(plan.source, plan.options)
 
 
 def _algorithm_and_preset(

@@ -8,6 +8,8 @@ ALGORITHMS = {
     "ddpg": "Use its successor, --algo td3.",
     **dict.fromkeys(("ddqn", "doubledqn"), "Use --algo dqn, which is double DQN by default."),
     "duelingdqn": "Use --algo dqn --set dueling=true.",
+    "qrdqn": "Use --algo dqn --set quantiles=16.",
+    "crossq": "Use --algo sac --set batch_norm=true, or --preset sample-efficient.",
     "maskableppo": "Use --algo ppo, which finds action masks by itself.",
     **dict.fromkeys(("recurrentppo", "ppolstm"), "Use --algo ppo --set recurrent=lstm."),
 }
@@ -23,7 +25,7 @@ ADVICE = {
     "exploration_final_eps": _SCHEDULE,
     "net_arch": "Use hidden.",
     "policy": "Leave it out: the network follows from the observation space.",
-    "normalize": "Use norm_obs and norm_reward, which are on by default.",
+    "normalize": "Use norm_obs and norm_reward, which are on by default for PPO.",
     "eval_freq": "Use eval_every.",
     "n_eval_episodes": "Use eval_episodes.",
     "save_freq": "Use checkpoint_every.",

@@ -1,11 +1,15 @@
 """Choosing the back end for a source."""
 
+import contextlib
+
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
+from hotlap.envs import copies
 from hotlap.envs.base import Envs, Options
-from hotlap.envs.copies import CannotBuildAnother
+from hotlap.envs.copies import CannotBuild, CannotBuildAnother, SameObject
 from hotlap.envs.source import Source, kind_of
 from hotlap.envs.workers import NO_WORKERS, NotGymnasium, WorkerEnvs
+from hotlap.spaces.spec import Spec
 
 _BACKENDS = {
     "gymnasium": "hotlap.envs.local:LocalEnvs",
@@ -35,3 +39,19 @@ def open_envs(source: Source, size: int, options: Options, workers: int = 0) -> 
     except CannotBuildAnother as error:
         terminal.say(f"{error}\nIt may allow one instance in a process: giving each its own.")
     return WorkerEnvs(source, size, size, options)
+
+
+def spaces_of(source: Source, options: Options) -> Spec:
+    """From a copy that is closed again, unless it is the only object that a function gives."""
+    with contextlib.ExitStack() as stack:
+        envs = stack.enter_context(open_envs(source, 1, options))
+        envs.with_room(lambda: envs.reset(list(range(envs.size))))
+        try:
+            if callable(maker := source.maker) and not isinstance(maker, type):
+                copies.close(source, copies.build(source, source.build, envs.backend != "jax"))
+        except SameObject:
+            stack.pop_all()
+            copies.release(envs)
+        except CannotBuild:
+            pass
+        return envs.spec

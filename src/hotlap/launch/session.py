@@ -177,7 +177,8 @@ class Session:
             filmed = environments.for_filming(plan, spec, self._stack)
             plays_on = plan.asked["eval_episodes"] == "auto"
             evaluator = Evaluator(plan.run, envs, filmed, plan.has_evaluation_budget, plays_on)
-        diagnosis = Diagnosis(algo, spec, plan.run.steps, bool(step or clone or plan.origin))
+        has_head_start = bool(step or clone or plan.origin)
+        diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset)
         for warning in diagnosis.of_observations(self._envs.observation):
             terminal.say(warning)
         policy_of = functools.partial(Policy, algo, spec, env_args=plan.source.args)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
 from hotlap.core.terminal import number
 from hotlap.envs.episodes import Episode
@@ -33,7 +34,10 @@ FOR_EQUAL_RETURNS = "Reward progress towards the goal, or --imitate a heuristic 
 class Diagnosis:
     """What it says of the whole run, it says only if it has seen it begin with new weights."""
 
-    def __init__(self, algo: Algorithm, spec: Spec, steps: int, has_head_start: bool) -> None:
+    def __init__(
+        self, algo: Algorithm, spec: Spec, steps: int, has_head_start: bool, preset: str = "none"
+    ) -> None:
+        self._preset, self._timed_steps = preset, 0
         self._settings, self._spec, self._is_whole = algo.as_dict(), spec, not has_head_start
         self._patience = max(min(_PATIENCE, steps), _SHARE_OF_PATIENCE * steps)
         self._gamma, self._warned = algo.data().gamma, set[str]()
@@ -52,6 +56,10 @@ class Diagnosis:
         for episode in self._latest if self._gamma is not None else ():
             repeats = max(1 / max(1 - (self._gamma or 0), 1e-6) / max(episode.length, 1), 1)
             self._largest_value = max(self._largest_value, abs(episode.score) * repeats)
+
+    def time(self, seconds: Mapping[str, float], steps: int) -> None:
+        self.seconds.update(seconds)
+        self._timed_steps += steps
 
     def real_value(self) -> float | None:
         """What Q should be near: the discounted return of a recent step, were rewards even."""
@@ -105,7 +113,9 @@ class Diagnosis:
             ((part, most),) = self.seconds.most_common(1)
             fewer = "".join(text for name, text in _FEWER_UPDATES.items() if name in self._settings)
             remedy = f" {_SPEED_REMEDIES[part].format(fewer)}" if most > _DOMINANT * total else ""
-            yield f"{time_shares(self.seconds)}.{remedy}"
+            if remedy and part == "environment" and self._preset != presets.SAMPLE_EFFICIENT:
+                remedy += f" {presets.advice_on_steps(most / max(self._timed_steps, 1))}"
+            yield f"{time_shares(self.seconds)}.{remedy}".rstrip()
 
     def _has_collapsed(self, entropy: float | None) -> bool:
         if entropy is None:

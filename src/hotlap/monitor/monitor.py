@@ -178,7 +178,8 @@ class Monitor:
             self._display.note(f"{first} Such episodes are left out: see episode/blow_ups.")
         history.add(progress, self._metrics, seconds)
         self._diagnosis.see(progress.episodes, tally.extreme_returns)
-        self._diagnosis.seconds.update({} if progress.warming_up else progress.seconds)
+        if not progress.warming_up:
+            self._diagnosis.time(progress.seconds, progress.steps)
         if self._warming_up and not progress.warming_up:
             self._steps_timed, self._seconds_timed = 0, 0.0
         self._warming_up = progress.warming_up

@@ -110,6 +110,7 @@ class Architecture(Settings):
         extra: int = 0,
         noisy: bool = False,
         layer_norm: bool = False,
+        batch_norm: bool = False,
         norm_images: bool = False,
     ) -> Torso:
         """`extra` inputs, such as an action, join the encoder's features."""
@@ -117,7 +118,7 @@ class Architecture(Settings):
         encoder = Encoder(rng, *reads, noisy and spec.revision > 1, layer_norm, critic)
         cell = self._cell(rng, encoder.size + extra)
         sizes = cell.size if cell else encoder.size + extra, *self._both_widths(spec)[critic]
-        hidden = Layers(rng, sizes, self.activation_fn, self._gain, noisy, layer_norm)
+        hidden = Layers(rng, sizes, self.activation_fn, self._gain, noisy, layer_norm, batch_norm)
         return Torso(encoder, cell, hidden)
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -11,6 +12,9 @@ from hotlap.core.errors import UsageError
 from hotlap.nets.layers import one_hot
 from hotlap.spaces.actions import Actions
 from hotlap.spaces.spec import Spec
+
+_NEVER = -200.0
+"""A logit whose exponential is 0 in float32."""
 
 
 def value_of(q: Float[Array, "batch action"], action: Array) -> Float[Array, "batch"]:
@@ -42,6 +46,8 @@ class Greedy(NamedTuple):
     q: Float[Array, "batch action"]
     legal: Bool[Array, "batch action"] | None
     actions: Actions | None = None
+    returns: Any = None
+    """As (batch, action, size), with `q` as their mean: its quantiles, or else `q` itself."""
 
     @classmethod
     def of(cls, q: Array, mask: Array | None, actions: Actions | None) -> "Greedy":
@@ -67,9 +73,18 @@ class Greedy(NamedTuple):
     def value(self, action: Int[Array, "batch component"]) -> Float[Array, "batch"]:
         return value_of(self.q, self._number(action))
 
+    def returns_of(self, action: Int[Array, "batch component"]) -> Float[Array, "batch size"]:
+        return jnp.where(self._is(self._number(action))[..., None], self.returns, 0).sum(1)
+
     def best_value(self) -> Float[Array, "batch"]:
         """It is finite even where nothing is legal, as after an episode's end."""
         return value_of(self.q, self._best())
+
+    def log_softmax(self, temperature: Any) -> Float[Array, "batch action"]:
+        """Of the policy that favours high values. It is finite, but rules out what is illegal."""
+        logits = (self.q - self.best_value()[:, None]) / temperature
+        legal = True if self.legal is None else self.legal
+        return jax.nn.log_softmax(jnp.where(legal, jnp.maximum(logits, _NEVER), _NEVER))
 
     def shortfall(self, action: Array, margin: Any) -> Float[Array, "batch"]:
         """How far `action` is from leading all others by `margin` (Hester et al., 2018)."""

@@ -60,10 +60,10 @@ class PolicyHead(eqx.Module):
         return Gaussian(outputs, self.log_std)
 
 
-def dueling_values(outputs: Float[Array, "batch 1+action"]) -> Float[Array, "batch action"]:
+def dueling_values(outputs: Float[Array, "batch 1+action ..."]) -> Float[Array, "batch action ..."]:
     """A state's value, plus each action's advantage less their mean (Wang et al., 2016)."""
     value, advantage = outputs[:, :1], outputs[:, 1:]
-    return value + advantage - advantage.mean(-1, keepdims=True)
+    return value + advantage - advantage.mean(1, keepdims=True)
 
 
 class QHead(eqx.Module):
@@ -73,6 +73,7 @@ class QHead(eqx.Module):
     pointer: InContext | None
     actions: Actions
     dueling: bool = eqx.field(static=True)
+    quantiles: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -82,13 +83,19 @@ class QHead(eqx.Module):
         gain: float | None,
         dueling: bool = False,
         noisy: bool = False,
+        quantiles: int = 1,
     ) -> None:
         self.pointer = InContext(rng, WIDTH, inputs) if actions.picks else None
-        shape = WIDTH if self.pointer else inputs, math.prod(actions.unpicked) + dueling
+        shape = (
+            WIDTH if self.pointer else inputs,
+            (math.prod(actions.unpicked) + dueling) * quantiles,
+        )
         self.linear = Linear.new(rng, *shape, gain, noisy)
-        self.actions, self.dueling = actions, dueling
+        self.actions, self.dueling, self.quantiles = actions, dueling, quantiles
 
     def __call__(self, features: Array, legal: Any, noise: Array | None, items: Any) -> Greedy:
         q = self.linear(self.pointer(items, features) if self.pointer else features, noise)
-        q = q.reshape(len(q), -1)
-        return Greedy.of(dueling_values(q) if self.dueling else q, legal, self.actions)
+        returns = q.reshape(len(q), -1, self.quantiles)
+        returns = dueling_values(returns) if self.dueling else returns
+        q = returns.mean(-1) if self.quantiles > 1 else returns[..., 0]
+        return Greedy.of(q, legal, self.actions)._replace(returns=returns)

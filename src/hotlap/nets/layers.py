@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.core import limits
+from hotlap.nets.batch_norm import BatchNorm
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 
@@ -84,7 +85,7 @@ class Linear(eqx.Module):
         self, x: Float[Array, "*batch inputs"], noise: Array | None = None
     ) -> Float[Array, "*batch outputs"]:
         """Given no noise, it uses the mean weights."""
-        mean = x @ self.weight + self.bias
+        mean = x @ self.weight if self.bias is None else x @ self.weight + self.bias
         if self.spread is None or noise is None:
             return mean
         inputs, noise = x.shape[-1], noise if x.ndim == 2 else noise[:, None]
@@ -120,6 +121,7 @@ class Layers(eqx.Module):
     """Dense layers with an activation after each. With no widths it changes nothing."""
 
     layers: tuple[Linear, ...]
+    norms: tuple[BatchNorm, ...]
     activation: Activation = eqx.field(static=True)
     inputs: int = eqx.field(static=True)
     size: int = eqx.field(static=True)
@@ -133,15 +135,38 @@ class Layers(eqx.Module):
         gain: float | None,
         noisy: bool,
         layer_norm: bool,
+        batch_norm: bool = False,
     ) -> None:
         """`sizes` are that of the input, and then the layers' widths."""
         pairs = itertools.pairwise(sizes)
         self.layers = tuple(Linear.new(rng, *pair, gain, noisy, layer_norm) for pair in pairs)
+        self.norms = tuple(map(BatchNorm.new, sizes[1:])) if batch_norm else ()
+        if batch_norm:  # It would take a bias away again.
+            self.layers = tuple(Linear(_unit(x.weight), None, x.spread) for x in self.layers)
         self.activation, self.layer_norm = activation, layer_norm
         self.inputs, self.size = sizes[0], sizes[-1]
 
     def __call__(self, x: Float[Array, "batch inputs"], noise: Any) -> Float[Array, "batch size"]:
-        for layer, own in zip(self.layers, share_noise(noise, self.layers), strict=True):
-            x = layer(x, own)
-            x = ACTIVATIONS[self.activation](normalised(x) if self.layer_norm else x)
+        norms = self.norms or [normalised if self.layer_norm else lambda x: x] * len(self.layers)
+        parts = zip(self.layers, norms, share_noise(noise, self.layers), strict=True)
+        for layer, norm, own in parts:
+            x = ACTIVATIONS[self.activation](norm(layer(x, own)))
         return x
+
+
+def projected(network: Any) -> Any:
+    """With length 1 for the weights of each batch-normalised unit (Lyle et al., 2024).
+
+    Their length changes nothing that the unit computes, but as it grows, learning slows.
+    """
+
+    def weights(tree: Any) -> list[Array]:
+        nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Layers))
+        normed = (node for node in nodes if isinstance(node, Layers) and node.norms)
+        return [layer.weight for node in normed for layer in node.layers]
+
+    return eqx.tree_at(weights, network, replace_fn=_unit) if weights(network) else network
+
+
+def _unit(weight: Any) -> Any:
+    return weight * (weight * weight).sum(0) ** -0.5

@@ -33,7 +33,8 @@ class Predictions(NamedTuple):
 class Model(NamedTuple):
     networks: Networks
     normaliser: Normaliser
-    returns: Moments | None = None
+    returns: Any = None
+    """What scales rewards: the `Moments` of returns, or with replay their `ReturnSize`."""
 
     @property
     def reward_scale(self) -> Any:
@@ -136,9 +137,11 @@ class Model(NamedTuple):
         normaliser = map_moments(borrow, self.normaliser, new.observations)
         return Model(self.networks, normaliser, merge(self.returns, new.returns))
 
-    def having_seen(self, observation: Any) -> "Model":
-        seen = self.normaliser.measure(observation, jnp.ones(len(observation[0]), bool))
-        return self._replace(normaliser=merge(self.normaliser, seen))
+    def having_seen(self, observation: Any, reward: Array, discount: Array) -> "Model":
+        """With the statistics of a batch from replay."""
+        seen = self.normaliser.measure(observation, jnp.ones(len(reward), bool))
+        returns = self.returns and self.returns.having_seen(reward, discount)
+        return Model(self.networks, merge(self.normaliser, seen), returns)
 
     def after_update(self, new: Statistics) -> "Model":
         """Observation statistics move between rollouts only, so a rollout has one policy."""

@@ -31,6 +31,8 @@ _FAINT = 0.02
 _IMAGES_APART = 17
 """A background comes from one image in this many. It is prime, to reach most environments."""
 
+_BATCHES_OF_REWARDS, _LONGEST_HORIZON = 1000, 1000
+
 
 class Moments(NamedTuple):
     """The mean and standard deviation of all the samples so far.
@@ -65,6 +67,10 @@ class Moments(NamedTuple):
         deviation = _norm(own * self.deviation, new * other.deviation, own * new * shift)
         return Moments(self.mean + share * shift, deviation, self.samples + other.samples)
 
+    def follow(self, other: "Moments", memory: float) -> "Moments":
+        """Like `merge`, but a moving average once there have been `memory` samples."""
+        return self._replace(samples=jnp.minimum(self.samples, memory)).merge(other)
+
     def standardise(self, x: Array) -> Array:
         return jnp.clip((x - self.mean) / (self.deviation + _TINY), -_CLIP, _CLIP)
 
@@ -77,6 +83,36 @@ class Moments(NamedTuple):
         """Or 1, while every sample has been 0."""
         size = _norm(self.deviation, self.mean)
         return jnp.where(size > 0, size, 1)
+
+
+class ReturnSize(NamedTuple):
+    """How large returns are, as far as single transitions tell. With no `discount`, rewards."""
+
+    reward: Moments
+    discount: Moments | None
+    largest_reward: Any
+
+    @classmethod
+    def of_nothing(cls, discounted: bool = True) -> "ReturnSize":
+        discount = Moments.of_nothing() if discounted else None
+        return cls(Moments.of_nothing(), discount, np.zeros((), np.float32))
+
+    def having_seen(self, reward: Values, discount: Values) -> "ReturnSize":
+        """Replay's latest batches count most, as they are of all the steps so far."""
+        every, memory = jnp.ones(len(reward), bool), _BATCHES_OF_REWARDS * len(reward)
+        return ReturnSize(
+            self.reward.follow(Moments.of(reward, every), memory),
+            self.discount and self.discount.follow(Moments.of(discount, every), memory),
+            jnp.maximum(self.largest_reward, jnp.abs(reward).max()),
+        )
+
+    @property
+    def root_mean_square(self) -> Array:
+        """That of a reward, times the steps that count; or half the largest reward, if more."""
+        if self.discount is None:
+            return self.reward.root_mean_square
+        horizon = 1 / jnp.maximum(1 - self.discount.mean, 1 / _LONGEST_HORIZON)
+        return jnp.maximum(self.reward.root_mean_square * horizon, self.largest_reward / 2)
 
 
 def _norm(*terms: Array) -> Array:

@@ -11,13 +11,17 @@ from hotlap.core.errors import UsageError, suggest
 
 _TABLES = _ARGS, _GPU = "env_args", "gpu"
 
+SAMPLE_EFFICIENT = "sample-efficient"
+COSTLY_STEP = 0.002
+"""In seconds. From here on, a step costs about as much as that preset's updates do."""
+
 
 class Preset(NamedTuple):
     name: str
     env: str
-    """An id, or a pattern such as ALE/*."""
+    """An id, or a pattern such as ALE/*. It is empty for a preset that suits any, if asked for."""
     algorithms: dict[str, dict[str, Any]]
-    """The first is the one that `hotlap train` uses unless it is told another."""
+    """Unless it is told another, `hotlap train` uses the first; with no `env`, the first to fit."""
     never_run: Sequence[str] = ()
     """The algorithms whose settings have no score of their own."""
 
@@ -50,13 +54,19 @@ def every() -> tuple[Preset, ...]:
     found = {}
     for file in files:
         tables, name = tomllib.loads(file.read_text("utf-8")), file.name.removesuffix(".toml")
-        env, never_run = tables.pop("env"), tables.pop("never_run", ())
+        env, never_run = tables.pop("env", ""), tables.pop("never_run", ())
         found[name] = Preset(name, env, tables, never_run)
     for preset in found.values():
         for algorithm, own in preset.algorithms.items():
             if other := own.pop("like", None):  # It starts from that preset's table.
                 preset.algorithms[algorithm] = found[other].algorithms[algorithm] | own
     return tuple(found[name] for name in sorted(found))
+
+
+def advice_on_steps(seconds: float) -> str:
+    """For an environment whose step takes this long, or nothing if that is short."""
+    text = f"A step takes {1000 * seconds:,.0f} ms: --preset {SAMPLE_EFFICIENT} learns from fewer."
+    return text if seconds >= COSTLY_STEP else ""
 
 
 def for_env(env: str, algorithm: str | None = None) -> Preset | None:

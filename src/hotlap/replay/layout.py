@@ -24,6 +24,7 @@ class Transitions(NamedTuple):
 
     `reward` is summed over up to n steps, and `discount` is 0 where the episode terminated.
     `extras` has the values of any further columns at the first step, in the layout's order.
+    `mask` is that of the first step, if the layout keeps it.
     """
 
     observation: Any
@@ -33,6 +34,7 @@ class Transitions(NamedTuple):
     next_observation: Any
     next_mask: Any
     extras: Any = None
+    mask: Any = None
 
 
 class _Column(NamedTuple):
@@ -53,6 +55,8 @@ class Layout:
     spec: Spec
     extras: tuple[tuple[str, tuple[int, ...], str], ...] = ()
     """The name, shape and type of each further column, such as a goal."""
+    masks: bool = False
+    """Whether to keep the mask before a transition, beside the one after it."""
 
     @functools.cached_property
     def images(self) -> dict[int, Field]:
@@ -68,6 +72,7 @@ class Layout:
             leaves = enumerate(spec.observations.zeros())
             examples |= {f"{name}.{i}": leaf for i, leaf in leaves if i not in self.images}
         examples |= {"next_mask": spec.all_legal()} if spec.mask else {}
+        examples |= {"mask": spec.all_legal()} if spec.mask and self.masks else {}
         examples |= {name: np.zeros(shape, dtype) for name, shape, dtype in self.extras}
         widths, columns = [0, 0], {}
         for name, leaf in examples.items():
@@ -82,13 +87,13 @@ class Layout:
 
     def cells(self, transitions: Transitions) -> list[Any]:
         """What goes in each column."""
-        before, action, reward, discount, after, mask, extras = transitions
+        before, action, reward, discount, after, next_mask, extras, mask = transitions
         if self.images:
             before, after = (
                 [x for i, x in enumerate(leaves) if i not in self.images]
                 for leaves in (before, after)
             )
-        masks = () if mask is None else [mask]
+        masks = () if next_mask is None else [next_mask, mask][: 1 + self.masks]
         return [action, reward, discount, *before, *after, *masks, *(extras or ())]
 
     def pack(self, transitions: Transitions, xp: Any) -> list[Any]:
@@ -117,12 +122,12 @@ class Layout:
         spec, lists = self.spec, self.spec.observations.lists
         if tuple(rooms) == spec.rooms:
             return rows
-        old = Layout(spec.with_room(dict(zip(lists, rooms, strict=True))), self.extras)
+        old = dataclasses.replace(self, spec=spec.with_room(dict(zip(lists, rooms, strict=True))))
         cells = []
         for name, column in old.columns.items():
             if column.table == table:
                 cell = rows[:, column.start : column.stop].reshape(len(rows), *column.shape)
-                if name == "next_mask":
+                if name in ("next_mask", "mask"):
                     cell = spec.refit_mask(cell)
                 elif column.shape != self.columns[name].shape:
                     cell = lists[int(name.partition(".")[2])].refit(cell)
@@ -144,4 +149,5 @@ class Layout:
             tuple(cells[f"next_observation.{i}"] for i in places),
             cells.get("next_mask"),
             tuple(cells[name] for name, *_ in self.extras) or None,
+            cells.get("mask"),
         )

@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 class ReplayMemory:
     def __init__(self, shape: Shape, gamma: float, frames: Any = None) -> None:
-        self._windows = Windows(shape.n_steps, gamma)
+        self._windows = Windows(shape.n_steps, gamma, shape.layout.masks)
         self.storage = Storage(shape.layout, shape.capacity, shape.envs * shape.n_steps, frames)
         self._tree = SumTree(shape.capacity) if shape.prioritized else None
         self._spec, self._has_images = shape.layout.spec, bool(shape.layout.images)

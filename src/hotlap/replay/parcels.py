@@ -35,7 +35,7 @@ class Sender:
     """A parcel holds what up to `length` steps of each environment have completed."""
 
     def __init__(self, layout: Layout, n_steps: int, gamma: float, envs: int, length: int) -> None:
-        self._windows, self._complete = Windows(n_steps, gamma), list[Transitions]()
+        self._windows, self._complete = Windows(n_steps, gamma, layout.masks), list[Transitions]()
         self._frames = {
             place: Frames(field, Frames.size_to_keep(field, envs, length + n_steps))
             for place, field in layout.images.items()

@@ -18,14 +18,15 @@ class Window(NamedTuple):
     reward: Any
     open: Any
     extras: Any = None
+    mask: Any = None
 
 
 class Windows:
     """A transition ends after `length` steps, or with its episode, whichever comes first."""
 
-    def __init__(self, length: int, gamma: float) -> None:
+    def __init__(self, length: int, gamma: float, masks: bool = False) -> None:
         self._length, self._weights = length, [np.float32(gamma**age) for age in range(1, length)]
-        self._windows: list[Window] = []
+        self._masks, self._windows = masks, list[Window]()
         self._end: Any = None
         """Where the latest step led: its next observation, its next mask, and its termination."""
         self._discounts = [np.array([gamma**steps, 0], np.float32) for steps in range(length + 1)]
@@ -33,14 +34,16 @@ class Windows:
     def push(self, step: Step, action: np.ndarray, extras: Any = None) -> list[Transitions]:
         """The transitions that this step completes."""
         end = step.next_observation, step.next_mask, step.terminated
+        mask = step.mask.copy() if self._masks and step.mask is not None else None
         if self._length == 1:
-            return self._close((step.observation, action, step.reward, step.valid, extras), 1, end)
+            window = step.observation, action, step.reward, step.valid, extras, mask
+            return self._close(window, 1, end)
         # The caller may go on to write over the step.
         self._end = end = _copy(end[0]), None if end[1] is None else end[1].copy(), end[2].copy()
         start = _copy(step.observation), action.copy(), step.reward.astype(np.float32)
         for window, weight in zip(self._windows, self._weights, strict=False):
             window.reward[...] += weight * step.reward
-        self._windows.insert(0, Window(*start, step.valid.copy(), extras and _copy(extras)))
+        self._windows.insert(0, Window(*start, step.valid.copy(), extras and _copy(extras), mask))
         full = self._windows.pop() if len(self._windows) >= self._length else None
         ended, closed = step.terminated | step.truncated, []
         if 1 in ended.tobytes():
@@ -59,10 +62,10 @@ class Windows:
         return {"windows": list(self._windows), "end": self._end}
 
     def restore(self, saved: dict[str, Any], spec: Spec) -> None:
-        self._windows = [
-            Window(spec.refit(x[0]), *map(np.array, x[1:4]), *(y and tuple(y) for y in x[4:]))
-            for x in saved["windows"]
-        ]
+        self._windows = []
+        for before, *arrays, extras, mask in (Window(*x) for x in saved["windows"]):
+            rest = *map(np.array, arrays), extras and tuple(extras), spec.refit_mask(mask)
+            self._windows.append(Window(spec.refit(before), *rest))
         if end := saved["end"]:
             self._end = spec.refit(end[0]), spec.refit_mask(end[1]), end[2]
         # What is not a row for each environment fails here, and not when its window closes.
@@ -71,11 +74,11 @@ class Windows:
                 rows_of(part, window.open)
 
     def _close(self, window: Any, steps: int, end: Any) -> list[Transitions]:
-        (before, action, reward, rows, extras), (after, mask, terminated) = window, end
+        (before, action, reward, rows, extras, mask), (after, legal, terminated) = window, end
         if 1 not in (flags := rows.tobytes()):
             return []
         discount = self._discounts[steps].take(terminated)
-        whole = Transitions._make((before, action, reward, discount, after, mask, extras))
+        whole = Transitions._make((before, action, reward, discount, after, legal, extras, mask))
         return [Transitions(*(rows_of(x, rows) for x in whole)) if 0 in flags else whole]
 
 

@@ -130,7 +130,7 @@ def gradient_steps(algo: Algorithm, envs: int, steps: int) -> tuple[float, int]:
 def for_a_device(algo: Algorithm, spec: Spec, envs: int) -> tuple[Buffer, DeviceBuffer]:
     """The host's buffer, which keeps the counts and is saved, and the device's own."""
     if isinstance(data := algo.data(), Replay):
-        return ReplayBuffer(data, spec, envs), DeviceReplay(Layout(spec), envs)
+        return ReplayBuffer(data, spec, envs), DeviceReplay(Layout(spec, masks=data.masks), envs)
     return RolloutBuffer(data.length, envs), DeviceBuffer()
 
 

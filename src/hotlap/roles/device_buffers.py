@@ -72,7 +72,8 @@ class DeviceReplay(DeviceBuffer):
         replay, capacity, spec = saved["replay"], data.buffer_size, self.layout.spec
         added, shape = replay["storage"]["added"], (data.n_steps - 1, self.envs)
         blank = spec.observations.zeros(*shape), spec.actions.zeros(*shape)
-        windows = Window(*blank, np.zeros(shape, np.float32), np.zeros(shape, bool))
+        mask = spec.all_legal(*shape) if data.masks else None
+        windows = Window(*blank, np.zeros(shape, np.float32), np.zeros(shape, bool), mask=mask)
         for age, window in enumerate(replay["windows"]["windows"]):
             for place, array in zip(*map(jax.tree.leaves, (windows, window)), strict=True):
                 place[age] = array
@@ -112,7 +113,9 @@ class DeviceReplay(DeviceBuffer):
             step = join_axes(rollout._replace(carry=None))
             start = step.observation, step.action, step.reward
             discount = jnp.where(step.terminated, 0, data.gamma)
-            whole = Transitions(*start, discount, step.next_observation, step.next_mask)
+            whole = Transitions(
+                *start, discount, step.next_observation, step.next_mask, mask=step.mask
+            )
             return self._write(data, stored, whole, step.valid)
         steps = rollout._replace(carry=None)
         return jax.lax.scan(lambda own, step: (self._push(data, own, step), None), stored, steps)[0]
@@ -143,7 +146,8 @@ class DeviceReplay(DeviceBuffer):
 
     def _push(self, data: Replay, stored: Stored, step: Rollout) -> Stored:
         """A transition ends after `n_steps` steps, or with its episode."""
-        new = Window(step.observation, step.action, jnp.zeros(self.envs), step.valid)
+        mask = step.mask if data.masks else None
+        new = Window(step.observation, step.action, jnp.zeros(self.envs), step.valid, mask=mask)
         windows = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), new, stored.windows)
         age = np.arange(data.n_steps, dtype=np.float32)[:, None]
         reward = windows.reward + data.gamma**age * step.reward
@@ -153,6 +157,7 @@ class DeviceReplay(DeviceBuffer):
         end = step.next_observation, step.next_mask
         ends = jax.tree.map(lambda x: jnp.broadcast_to(x, (data.n_steps, *x.shape)), end)
         whole = Transitions(windows.observation, windows.action, reward, discount, *ends)
+        whole = whole._replace(mask=windows.mask)
         stored = self._write(data, stored, join_axes(whole), closes.ravel())
         windows = windows._replace(reward=reward, open=windows.open & ~closes)
         younger = jax.tree.map(lambda x: x[:-1], windows)

@@ -127,4 +127,5 @@ class ReplayBuffer(Buffer):
 
 
 def shape_of(data: Replay, spec: Spec, envs: int) -> Shape:
-    return Shape(Layout(spec), data.buffer_size, bool(data.priorities), envs, data.n_steps)
+    layout = Layout(spec, masks=data.masks)
+    return Shape(layout, data.buffer_size, bool(data.priorities), envs, data.n_steps)

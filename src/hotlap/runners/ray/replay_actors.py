@@ -44,7 +44,7 @@ class ReplayActor:
             placed = jax.device_put(model, own.device)
             branch = index, life, job.first_step
             self._actor = collector(job.algo, placed, envs, run.send_every, run.seed, *branch)
-            layout = Layout(job.spec)
+            layout = Layout(job.spec, masks=data.masks)
             self._sender = Sender(layout, data.n_steps, data.gamma, envs.size, run.send_every)
 
     def collect(self, order: Order) -> tuple[Progress, Parcel]:

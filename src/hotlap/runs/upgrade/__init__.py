@@ -17,6 +17,9 @@ _ADDED = {
     **{"compiler": "auto", "policy_lag": 0, "devices": 1, "precision": "auto"},
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
     "critic_hidden": "none",
+    **{"batch_norm": False, "norm_reward": False, "atoms": "none", "policy_delay": 1},
+    **{"ent_coef_init": 1.0, "entropy_per_dimension": -1.0},
+    **{"layer_norm": False, "quantiles": "none", "munchausen": "none", "temperature": 0.03},
     "noise_repeat": "none",
     **{name: [] for name in ("ignore", "critic_only", "grids", "norm_obs_keys")},
 }

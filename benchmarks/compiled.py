@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import harness
 from harness import spread
+from workloads import PLAIN_EXPLORATION
 
 
 class Workload(NamedTuple):
@@ -56,7 +57,9 @@ WORKLOADS = {
 
 def job_for(workload, seed):
     if workload.algo == "ppo":
-        cadence = {"batch_size": workload.envs * workload.settings["n_steps"] // 4}
+        cadence = {
+            "batch_size": workload.envs * workload.settings["n_steps"] // 4
+        } | PLAIN_EXPLORATION
     else:
         cadence = {"train_freq": workload.envs}
     sizes = {"envs": workload.envs, "steps": workload.envs * workload.steps_each}

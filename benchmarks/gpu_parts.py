@@ -155,7 +155,7 @@ def pong_rate(bench):
     workload, envs, rollouts = WORKLOADS["W7"], *((2, 2) if bench.small else (128, 12))
     settings = workload.settings | ({"n_steps": 4, "batch_size": 8} if bench.small else {})
     rollout = envs * settings["n_steps"]
-    own = settings | {"envs": envs, "steps": rollouts * rollout, "policy_lag": 1}
+    own = settings | workload.ours | {"envs": envs, "steps": rollouts * rollout, "policy_lag": 1}
     ours = bench.record(
         "Hotlap", bench.rate(workload.env, "ppo", own)["steps_per_second"], "steps/s"
     )

@@ -64,11 +64,15 @@ def run_brax(job):
     return last_json([sys.executable, HERE / "peer_brax.py", json.dumps(job)])
 
 
+def kept_result(key):
+    """The file for a result that took minutes. It is with the peers, for this kind of machine."""
+    PEERS_FOLDER.mkdir(exist_ok=True)
+    digest = hashlib.sha256(json.dumps([key, describe_machine()]).encode()).hexdigest()
+    return PEERS_FOLDER / f"result-{digest[:16]}.json"
+
+
 def run_peer_once(name, job):
-    """For a job that takes minutes. Its result is kept with the peers, for this kind of machine."""
-    peers_python()
-    key = json.dumps([name, job, describe_machine(), (HERE / "peers.txt").read_text()])
-    kept = PEERS_FOLDER / f"result-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    kept = kept_result([name, job, (HERE / "peers.txt").read_text()])
     if not kept.exists():
         kept.write_text(json.dumps(run_peer(name, job)))
     return json.loads(kept.read_text())

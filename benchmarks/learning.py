@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import harness
-from scoring import score
+from scoring import episodes_for, score
 
 import hotlap
 from hotlap import presets
@@ -28,17 +28,12 @@ DEFAULTS_STEPS = {
     "LunarLander-v3": 200_000,
     "HalfCheetah-v5": 200_000,
 }
-MUJOCO = ("HalfCheetah", "Hopper", "InvertedPendulum", "Walker2d")
 
 
 class Case(NamedTuple):
     name: str
     score_of_seed: Callable[[int], float]
     seeds: int = 3
-
-
-def episodes_for(env):
-    return 20 if env.startswith(MUJOCO) else 100
 
 
 def hotlap_score(env, flags, seed):

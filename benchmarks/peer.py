@@ -81,7 +81,10 @@ def measure(model, job):
     eval_mean = None
     if episodes := job.get("eval_episodes"):
         eval_mean = score(
-            lambda o, _: model.predict(o, deterministic=True)[0], job["env"], episodes
+            lambda o, _: model.predict(o, deterministic=True)[0][()],
+            job["env"],
+            episodes,
+            masked=False,
         )
     return {"steps_per_second": rate, "eval_mean": eval_mean}
 

@@ -29,8 +29,10 @@ class Workload(NamedTuple):
 
 
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2}
+PLAIN_EXPLORATION = {"sparse_noise_repeat": "none", "ent_coef": 0}
 # Hotlap keeps its normalisation on, which is work that the peers are spared.
-_OUR_PPO = {"hidden": [64, 64], "activation_fn": "tanh", "shared": False}
+_OUR_NETWORK = {"hidden": [64, 64], "activation_fn": "tanh", "shared": False}
+_OUR_PPO = _OUR_NETWORK | PLAIN_EXPLORATION
 _THEIR_PPO = {"policy_kwargs": {"net_arch": [64, 64]}}
 
 _W1 = Workload(
@@ -55,7 +57,7 @@ _W10 = Workload(
     "a3c",
     envs=8,
     settings={"n_steps": 5, "learning_rate": 7e-4, "gae_lambda": 1.0, "ent_coef": 0.01},
-    ours=_OUR_PPO | {"runner": "sync"},
+    ours=_OUR_NETWORK | {"runner": "sync"},
     theirs=_THEIR_PPO,
     steps=320_000,
     peer_steps=24_000,
@@ -156,7 +158,7 @@ WORKLOADS = {
         "ppo",
         envs=8,
         settings=_PPO | {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
-        ours={},
+        ours=PLAIN_EXPLORATION,
         theirs={},
         steps=4096,
         peer_steps=2048,
@@ -202,7 +204,7 @@ WORKLOADS = {
     ),
     "hogwild": _W10._replace(
         about="W10 on two hogwild workers, against one; each has 8 envs",
-        ours=_OUR_PPO | {"runner": "hogwild", "workers": 1},
+        ours=_OUR_NETWORK | {"runner": "hogwild", "workers": 1},
         steps=480_000,
         target=1.5,
         variant={"workers": 2, "envs": 16},
@@ -222,7 +224,7 @@ WORKLOADS = {
         env="tasks:WaitingPendulum",
         envs=1,
         settings={"n_steps": 256, "batch_size": 256, "n_epochs": 160, "threads": 1},
-        ours={"hidden": [256, 256]},
+        ours={"hidden": [256, 256]} | PLAIN_EXPLORATION,
         steps=7680,
         target=1.7,
         variant={"policy_lag": 1},

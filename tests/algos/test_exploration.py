@@ -1,14 +1,17 @@
 """Exploration noise that is correlated in time."""
 
+import gymnasium as gym
 import jax
 import numpy as np
 import pytest
 
 import hotlap
 from hotlap.nets.noise import KeyedGenerator
-from hotlap.roles.exploration import repeated, run_lengths
+from hotlap.roles.exploration import autocorrelation, has_event, repeated, run_lengths
 
-from helpers import same_weights, stop_at_step, train, train_from_replay, weights
+from helpers import rows, same_weights, stop_at_step, train, train_from_replay, weights
+
+CAR = "MountainCarContinuous-v0"
 
 
 class Given:
@@ -55,9 +58,80 @@ def test_each_step_keeps_its_distribution_and_no_run_is_too_long(steps, keyed):
     assert same == pytest.approx([4 / 13, 1 / 13, 0], abs=0.01)
 
 
-@pytest.mark.parametrize(("trainer", "algo"), [(train, "ppo"), (train_from_replay, "sac")])
-def test_a_resume_is_exact_within_a_run(trainer, algo, tmp_path):
-    options = {"noise_repeat": 1000, "envs": 8, "steps": 256, "log_every": 128, "eval_episodes": 0}
-    whole = trainer("Pendulum-v1", tmp_path / "whole", algo, **options)
-    trainer("Pendulum-v1", tmp_path / "cut", algo, callback=stop_at_step(128), **options)
+@pytest.mark.parametrize(
+    ("trainer", "algo", "name"),
+    [(train, "ppo", "sparse_noise_repeat"), (train_from_replay, "sac", "noise_repeat")],
+)
+def test_a_resume_is_exact_within_a_run(trainer, algo, name, tmp_path):
+    options = {name: 1000, "envs": 8, "steps": 512, "log_every": 256, "eval_episodes": 0}
+    whole = trainer(CAR, tmp_path / "whole", algo, **options)
+    trainer(CAR, tmp_path / "cut", algo, callback=stop_at_step(256), **options)
     assert same_weights(weights(whole), weights(hotlap.resume(tmp_path / "cut", quiet=True)))
+
+
+@pytest.mark.parametrize("unit", [1, 1e-20, 1e30])
+def test_autocorrelation_by_hand(unit):
+    def of(*rewards):
+        return autocorrelation(unit * np.float32(rewards)[:, None])
+
+    # Less their mean these are -3, -1, 1 and 3 halves, so it is (3 - 1 + 3) / (9 + 1 + 1 + 9).
+    assert of(1, 2, 3, 4) == pytest.approx(1 / 4)
+    assert of(1, 2, 1, 2) == pytest.approx(-3 / 4)
+    assert of(0.1, 0.1, 0.1) == of(5) == 0
+
+
+def test_an_event_is_a_reward_that_does_not_go_on():
+    # Nothing; a cost for each step; a prize; a cost that an end stops; an end with no reward; and
+    # a cost with the padding of a reset after it.
+    reward = np.float32([[0, 0, 0], [-1, -1, -1], [0, 5, 0], [-1, -1, -1], [0, 0, 0], [-1, 0, -1]])
+    terminated, valid = np.zeros((3, 6), bool), np.ones((3, 6), bool)
+    terminated[2, 3:5], valid[1, 5] = True, False
+    assert has_event(reward.T, terminated, valid).nonzero()[0].tolist() == [2, 3]
+
+
+class Late(gym.Env):
+    """The first copy is rewarded at its step 200. Each copy's actions are kept."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(50)
+
+    def __init__(self, played):
+        self.actions, self.played = [], played
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        if not self.actions:
+            self.played.append(self.actions)
+        self.actions.append(action)
+        return (
+            0,
+            float(self.actions is self.played[0] and len(self.actions) == 200),
+            False,
+            False,
+            {},
+        )
+
+
+def test_each_environment_searches_from_its_second_rollout_until_it_is_rewarded(out):
+    played = []
+    options = {"n_steps": 128, "steps": 1024, "log_every": 256, "eval_episodes": 0}
+    train(lambda: Late(played), out, sparse_noise_repeat=10, **options)
+    repeats = [(np.diff(np.reshape(actions, (4, 128))) == 0).mean(1) > 0.3 for actions in played]
+    assert np.array(repeats).tolist() == [[False, True, False, False], [False, True, True, True]]
+    # The policy stands still until the first reward.
+    assert [row["train/policy_loss"] != 0 for row in rows(out)[:2]] == [False, True]
+
+
+def test_dense_rewards_are_learned_as_if_there_were_no_search(tmp_path):
+    runs = [
+        weights(train("Pendulum-v1", tmp_path / x, sparse_noise_repeat=x, eval_episodes=0))
+        for x in ("100", "none")
+    ]
+    assert same_weights(*runs)
+
+
+@pytest.mark.parametrize("compiler", ["native", "xla"])
+def test_a_cost_of_actions_does_not_stop_the_search_in_jax(compiler, out):
+    options = {"steps": 30_000, "eval_every": 0, "eval_episodes": 2, "compiler": compiler}
+    assert hotlap.train(f"gymnax/{CAR}", out=out, quiet=True, **options).eval_mean > 80

@@ -52,7 +52,7 @@ def plain(tmp_path_factory):
 
 FOR_MEMORY_OR_IMAGES = {"recurrent_size", "sequence_length", "cnn"}
 FOR_MEMORY_OR_IMAGES |= {"norm_images", "subtract_background"}
-TESTED_APART = {"norm_obs_keys", "imitation", "sparse_rewards"}
+TESTED_APART = {"norm_obs_keys", "imitation", "sparse_rewards", "sparse_noise_repeat"}
 
 
 @pytest.mark.parametrize("name", sorted(declared(PPO).keys() - FOR_MEMORY_OR_IMAGES - TESTED_APART))

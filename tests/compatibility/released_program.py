@@ -126,6 +126,10 @@ class ClippedTD3(hotlap.TD3):
         return super().apply(state, jax.tree.map(lambda g: g.clip(-0.01, 0.01), grads), rates)
 
 
+PLAIN = {"sparse_noise_repeat": "none", "ent_coef": 0}
+"""The changelog's step for training as the release did."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CautiousPPO(hotlap.PPO):
     def should_stop(self, metrics):
@@ -176,7 +180,7 @@ def main():
         "on policy": trained("a", "CartPole-v1", Reinforce, hidden=None),
         "off policy": trained("b", "CartPole-v1", LinearQ, replay="per", **replay),
         "td3": trained("c", "Pendulum-v1", ClippedTD3, gradient_steps=3, norm_obs=False, **gentle),
-        "ppo": trained("d", "CartPole-v1", CautiousPPO, n_steps=8, learning_rate=0.01),
+        "ppo": trained("d", "CartPole-v1", CautiousPPO, n_steps=8, learning_rate=0.01, **PLAIN),
         "agent": own_loop(),
         "scores": [scores.mean, scores.std, scores.baseline.mean, scores.difference.mean],
     }

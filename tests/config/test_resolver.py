@@ -51,7 +51,7 @@ def test_the_last_layer_wins_and_each_value_keeps_its_source(first, second):
     layers = [(first, {"gamma": 0.5, "vf_coef": 2}), (second, {"gamma": "0.75"})]
     found = resolver.resolve(PPO, layers, Facts(spec=SPEC))
     assert (found.algo.gamma, found.algo.vf_coef, found.run.log_every) == (0.75, 2, 1000)
-    sources = [found.set_by[name] for name in ("gamma", "vf_coef", "ent_coef", "log_every")]
+    sources = [found.set_by[name] for name in ("gamma", "vf_coef", "clip_range", "log_every")]
     assert sources == [second, first, SetBy.DEFAULT, SetBy.SPACES]
 
 

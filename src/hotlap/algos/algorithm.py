@@ -70,7 +70,8 @@ class Algorithm(Settings, abc.ABC):
 
     def final_rates(self) -> dict[str, float]:
         """Where each schedule ends, which is how much a trained policy explores."""
-        return {k: schedules.parse(x).end for k, x in self.rates().items() if k != "noise_repeat"}
+        rates = self.rates().items()
+        return {k: schedules.parse(x).end for k, x in rates if not k.endswith("noise_repeat")}
 
     def rates_of_actor(self, rates: Rates, rows: range, envs: int) -> Rates:
         """Those that `noise` takes, for an actor that has only these of the run's environments."""

@@ -26,6 +26,7 @@ A = TypeVar("A", bound=Algorithm)
 WITH_DEMONSTRATIONS: dict[str, Any] = {
     "imitation": "linear(1, 0, fraction=0.2)",
     "learning_starts": 0,
+    "sparse_noise_repeat": None,
     "log_std_init": CLONE_LOG_STD,
     "epsilon": "linear(0.2, 0.05, fraction=0.2)",
 }

@@ -10,19 +10,23 @@ from jaxtyping import Array
 from hotlap.algos.on_policy import ActorCritic, Epochs
 from hotlap.algos.records import Metrics, Rates, State
 from hotlap.algos.samples import Samples
-from hotlap.core.settings import setting
+from hotlap.core.settings import COUNT, setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
-from hotlap.nets.architecture import has_grids
+from hotlap.nets.architecture import has_grids, has_only_choices
 from hotlap.nets.statistics import Values
 from hotlap.spaces.spec import Spec
 
-_FEWER_PASSES = {"n_epochs": 4, "batch_size": 256}
+_FEWER_PASSES: dict[str, Any] = {"n_epochs": 4, "batch_size": 256}
 """In the usual ten, the larger networks for lists and grids learn a rollout's noise by heart."""
 
 _FOR_LISTS = _FEWER_PASSES | {"n_steps": 256, "gae_lambda": 0.8}
 _FOR_GRIDS = _FEWER_PASSES | {"normalize_advantage": False, "ent_coef": 0.002, "target_kl": 0.02}
+_FOR_GRIDS |= {"sparse_noise_repeat": None}
 """Rewards are often rare there. Until one comes, advantages are noise, best not scaled up."""
+
+_FOR_CHOICES = {"ent_coef": 0.02}
+"""Without it, the first few rewards make the policy certain, also where it has learned nothing."""
 
 _HIGHEST_WEIGHT = 5
 
@@ -51,6 +55,9 @@ class PPO(Epochs, ActorCritic):
     target_kl: float | None = setting(
         None, "Stop an update early once a minibatch's KL is 1.5 times this.", positive=True
     )
+    sparse_noise_repeat: Rate | None = setting(
+        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards give no signal.", **COUNT
+    )
 
     @property
     def independent_part(self) -> tuple[str, ...]:
@@ -58,7 +65,8 @@ class PPO(Epochs, ActorCritic):
         return ("model.networks.critic", "optimiser.critic", "value_loss") if is_apart else ()
 
     def for_spaces(self, spec: Spec, given: Set[str]) -> Self:
-        better = _FOR_LISTS if spec.observations.lists else _FOR_GRIDS if has_grids(spec) else {}
+        plain = _FOR_CHOICES if has_only_choices(spec) else {}
+        better = _FOR_LISTS if spec.observations.lists else _FOR_GRIDS if has_grids(spec) else plain
         chosen: dict[str, Any] = {x: better[x] for x in better.keys() - given - self.changed()}
         return dataclasses.replace(self, **chosen)
 
@@ -68,6 +76,10 @@ class PPO(Epochs, ActorCritic):
         That is the decoupled objective of Hilton, Cobbe and Schulman (2022).
         """
         samples, metrics = super().prepare(state, rollout)
+        if self.sparse_noise_repeat is not None and state.model.returns is not None:
+            # Before any reward, advantages are only the critic's errors, and would end the search.
+            has_reward = (state.model.returns.samples > 0) | rollout.reward.any()
+            samples = samples._replace(advantage=jnp.where(has_reward, samples.advantage, 0))
         if not self.lags:
             return samples, metrics
         acted = samples.arranged(rollout.notes[..., 0], self.sample_length)

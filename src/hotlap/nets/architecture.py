@@ -38,6 +38,10 @@ def has_grids(spec: Spec) -> bool:
     return _has(spec, Grid)
 
 
+def has_only_choices(spec: Spec) -> bool:
+    return spec.actions.discrete
+
+
 WIDTHS: dict[str, Any] = {"minimum": 1, "maximum": limits.WIDTH, "fixed": True}
 _WITHOUT_IMAGES = {"without images": lambda _, spec: not _has(spec, Image)}
 

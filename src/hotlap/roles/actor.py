@@ -195,6 +195,8 @@ class Collector(Explorer):
                 carry[...], self.carry = self.carry, results[1]
                 self.observe(step)
             yield row
+        if self.last_noise is not None:
+            self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
 
     def collect_joined(self, length: int, rates: Rates, at_random: bool) -> list[ActorStep]:
         """The same steps end to end, as one step of that many more environments."""

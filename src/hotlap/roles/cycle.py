@@ -118,6 +118,7 @@ class Cycle:
         acting, rollout, report = collect(
             algo, model, self.batch, acting, noise, held, self.sparing, warm_up
         )
+        last = exploration.after(rollout, rates, last, jnp)
         stored = self.buffer.add(data, state.buffer, rollout)
 
         @jax.jit  # So that one trace serves both the metrics' names and the loop.

@@ -1,4 +1,12 @@
-"""Any algorithm's exploration noise, correlated in time by `noise_repeat`."""
+"""Any algorithm's exploration noise, correlated in time.
+
+`noise_repeat` holds for all environments. `sparse_noise_repeat` holds for those that are searching:
+their rewards have given nothing to learn from yet. Where rewards are dense it would do harm, since
+a run of steps counts as one sample of the policy's gradient, and biases it towards less noise.
+
+`last` goes from one turn to the next. An environment's row has its phase, the steps that are left
+of its present run, and then that run's draw.
+"""
 
 import math
 from typing import Any
@@ -7,24 +15,62 @@ import numpy as np
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Rates
+from hotlap.envs.base import Rollout
 from hotlap.nets.noise import Rng, library_of
 
-
-def draw(algo: Algorithm, rng: Rng, model: Any, rates: Rates, last: Any, *batch: int) -> Any:
-    """The algorithm's `noise`, and the next call's `last`."""
-    if "noise_repeat" not in rates:
-        return algo.noise(rng, model, rates, *batch), last
-    noise = algo.noise(rng, model, rates, math.prod(batch[:-1]), batch[-1])
-    noise, last = repeated(rng, noise, last, rates["noise_repeat"])
-    return noise.reshape(*batch, *noise.shape[2:]), last
+FIRST_ROLLOUT, SEARCHING, LEARNING = range(3)
+_DENSE_CORRELATION = 0.1
+"""Three standard errors, in a rollout of the usual size."""
 
 
 def start(algo: Algorithm, model: Any, envs: int) -> Any:
-    """The first call's `last`."""
-    if algo.noise_repeat is None:
+    """The first turn's `last`."""
+    if not algo.rates().keys() & {"noise_repeat", "sparse_noise_repeat"}:
         return None
     one = algo.noise(np.random.default_rng(0), model, algo.final_rates(), 1)
-    return np.zeros((envs, 1 + one.size), np.float32)
+    return np.zeros((envs, 2 + one.size), np.float32)
+
+
+def draw(algo: Algorithm, rng: Rng, model: Any, rates: Rates, last: Any, *batch: int) -> Any:
+    """The algorithm's `noise`, and the next `last`."""
+    if "noise_repeat" not in rates and "sparse_noise_repeat" not in rates:
+        return algo.noise(rng, model, rates, *batch), last
+    xp, phase, runs = library_of(rng), last[:, :1], last[:, 1:]
+    sparse = (phase == SEARCHING) * rates.get("sparse_noise_repeat", 1)
+    longest = xp.maximum(sparse, rates.get("noise_repeat", 1))
+    noise = algo.noise(rng, model, rates, math.prod(batch[:-1]), batch[-1])
+    if xp is not np or longest.max() >= 2 or runs[:, 0].any():
+        noise, runs = repeated(rng, noise, runs, longest[..., None])
+    return noise.reshape(*batch, *noise.shape[2:]), xp.concatenate([phase, runs], 1)
+
+
+def after(rollout: Rollout, rates: Rates, last: Any, xp: Any = np) -> Any:
+    """`last`, with each environment's phase for the next rollout."""
+    if "sparse_noise_repeat" not in rates or (xp is np and (last[:, 0] == LEARNING).all()):
+        return last
+    reward, phase = xp.where(rollout.valid, rollout.reward, 0), last[:, 0]
+    # Only the first rollout can tell: later, a cost of actions would be correlated too.
+    is_dense = (phase == FIRST_ROLLOUT) & (autocorrelation(reward, xp) > _DENSE_CORRELATION)
+    learns = (phase == LEARNING) | is_dense | has_event(reward, rollout.terminated, rollout.valid)
+    phase = xp.where(learns, LEARNING, SEARCHING)
+    return xp.concatenate([phase[:, None], last[:, 1:]], 1, dtype=np.float32)
+
+
+def autocorrelation(reward: Any, xp: Any = np) -> Any:
+    """From one step to the next. It is near 0 unless rewards depend on the state.
+
+    A new policy's actions hardly do, so a cost of actions counts for no more than a constant.
+    """
+    change = reward - reward[0, 0]
+    change = change / xp.maximum(abs(change).max(), 1e-30)
+    centred = change - change.mean()
+    return (centred[1:] * centred[:-1]).sum() / xp.maximum((centred**2).sum(), 1e-30)
+
+
+def has_event(reward: Any, terminated: Any, valid: Any) -> Any:
+    """Whether each environment had a reward that the episode's end, or no reward, came after."""
+    stops = (reward[:-1] != 0) & (reward[1:] == 0) & valid[1:]
+    return stops.any(0) | ((reward != 0) & terminated).any(0)
 
 
 def run_lengths(uniform: Any, longest: Any) -> Any:
@@ -40,8 +86,7 @@ def repeated(rng: Rng, noise: Any, last: Any, longest: Any) -> tuple[Any, Any]:
     """Noise of (time, environment, ...) in which each draw lasts for a run of steps.
 
     Each step's noise keeps its distribution, whichever that is. Epsilon-greedy becomes the
-    temporally extended kind of Dabney et al. (2021). `last` goes from one call to the next. For
-    each environment it has the steps that are left of the present run, and then that run's draw.
+    temporally extended kind of Dabney et al. (2021). This `last` is without the phase.
     """
     xp, (steps, envs) = library_of(rng), noise.shape[:2]
     lengths = run_lengths(rng.random((envs, steps, 1), np.float32), longest)

@@ -14,6 +14,7 @@ from hotlap.compute.devices import usual_options
 from hotlap.compute.programs import CompiledCall
 from hotlap.envs.base import Envs, Rollout, Step, goes_on
 from hotlap.nets.cells import masked_carry
+from hotlap.roles import exploration
 from hotlap.roles.actor import ActorStep, Collector
 from hotlap.roles.mirror import Exchange, Mirror, start
 from hotlap.roles.rollout_buffer import RolloutBuffer
@@ -81,6 +82,8 @@ class MirroredCollector(Collector):
             continues = goes_on(self._step(row).step)
             yield row
         self.carry = masked_carry(jax.device_get(carry), continues)
+        if self.last_noise is not None:
+            self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
 
     def gathered(self) -> Rollout:
         """The last turn. Its images and notes are arrays of their own, on the device."""

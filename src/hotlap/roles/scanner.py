@@ -15,6 +15,7 @@ from hotlap.compute.programs import CompiledCall
 from hotlap.envs.base import Step
 from hotlap.jaxenvs.batch import Batch
 from hotlap.jaxenvs.envs import JaxEnvs
+from hotlap.roles import exploration
 from hotlap.roles.actor import ActorStep, Explorer
 from hotlap.roles.cycle import Acting, collect
 from hotlap.roles.state import Packs
@@ -59,6 +60,8 @@ class Scanner(Explorer):
         self.envs.packs = self._call.state[len(self._weights) :][: len(self.envs.packs)]
         for place, array in zip(*map(jax.tree.leaves, (self.rollout, rollout)), strict=True):
             place[...] = array
+        if self.last_noise is not None:
+            self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
         step = Step.blank(self.envs.spec, 0)._replace(episodes=self.envs.episodes(report))
         yield ActorStep(step, self.rollout.action)
 

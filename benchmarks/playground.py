@@ -14,7 +14,7 @@ from pathlib import Path
 import harness
 
 ENV = "playground/CartpoleBalance"
-GOAL = {"score": 900, "every": 16_384, "episodes": 10, "seconds": 300}
+GOAL = {"score": 900, "every": 16_384, "episodes": 10, "seconds": 150}
 STEPS = 512 * GOAL["every"]
 
 HOTLAP = {"envs": 64, "n_steps": 32, "batch_size": 256, "n_epochs": 8, "gamma": 0.99}
@@ -45,6 +45,7 @@ def hotlap_finish(seed):
 def brax_finish(seed, xla_flags=""):
     job = {"env": ENV, "seed": seed, "device": "cpu", "goal": GOAL, "xla_flags": xla_flags}
     result = harness.run_brax(job | {"settings": BRAX | {"num_timesteps": STEPS}})
+    print(f"  Brax, seed {seed}: first evaluated after training at {result['curve'][1][2]} s")
     return result.get("reached_at", math.inf) - result["started"], result["steps"]
 
 

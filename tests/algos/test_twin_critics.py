@@ -70,25 +70,16 @@ def test_sacs_target_is_the_lower_critic_less_the_weighted_log_probability():
     np.testing.assert_allclose(errors, expected, rtol=1e-5)
 
 
-def test_td3s_actor_and_targets_move_once_in_policy_delay_steps():
-    algo = TD3(hidden=[3], batch_size=4, policy_delay=3)
+@pytest.mark.parametrize("cls", [TD3, SAC])
+def test_the_actor_moves_once_in_policy_delay_steps_and_with_it_td3s_targets(cls):
+    algo = cls(hidden=[3], batch_size=4, policy_delay=3)
     state, batch = started(algo)
     step = jax.jit(lambda s: algo.apply(s, algo.gradients(s, batch, RATES).grads, RATES))
     for count in range(1, 7):
         before, state = state, step(state)
         assert not equal(before.model.networks.critic, state.model.networks.critic)
         assert equal(before.model.networks.actor, state.model.networks.actor) == bool(count % 3)
-        assert equal(before.extra.target, state.extra.target) == bool(count % 3)
-
-
-def test_sacs_actor_moves_once_in_policy_delay_steps_and_the_rest_at_each():
-    algo = SAC(hidden=[3], batch_size=4, policy_delay=3)
-    state, batch = started(algo)
-    step = jax.jit(lambda s: algo.apply(s, algo.gradients(s, batch, RATES).grads, RATES))
-    for count in range(1, 7):
-        before, state = state, step(state)
-        assert equal(before.model.networks.actor, state.model.networks.actor) == bool(count % 3)
-        assert not any(map(equal, before.extra, state.extra))
+        assert equal(before.extra.target, state.extra.target) == bool(count % 3 and cls is TD3)
 
 
 def test_batch_norm_gives_a_state_and_its_successor_the_same_statistics():

@@ -103,3 +103,10 @@ def test_a_step_moves_the_running_statistics_and_leaves_weights_of_length_1(befo
 def test_the_size_of_returns_is_a_rewards_times_the_steps_that_count(reward, discount, size):
     seen = ReturnSize.of_nothing().having_seen(np.float32(reward), np.float32(discount))
     assert seen.root_mean_square == pytest.approx(size, rel=1e-5)
+
+
+@pytest.mark.parametrize(("zeros", "size"), [(3, 3), (99_999, 6 / 100)])
+def test_the_size_of_rewards_is_at_least_a_hundredth_of_the_largest(zeros, size):
+    reward = np.float32([0] * zeros + [-6])
+    seen = ReturnSize.of_nothing(discounted=False).having_seen(reward, reward)
+    assert seen.root_mean_square == pytest.approx(size, rel=1e-5)

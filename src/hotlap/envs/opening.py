@@ -46,9 +46,10 @@ def spaces_of(source: Source, options: Options) -> Spec:
     with contextlib.ExitStack() as stack:
         envs = stack.enter_context(open_envs(source, 1, options))
         envs.with_room(lambda: envs.reset(list(range(envs.size))))
+        if isinstance(source.maker, type) or not callable(source.maker) or envs.backend == "jax":
+            return envs.spec
         try:
-            if callable(maker := source.maker) and not isinstance(maker, type):
-                copies.close(source, copies.build(source, source.build, envs.backend != "jax"))
+            copies.close(source, copies.build(source, source.build, 1))
         except SameObject:
             stack.pop_all()
             copies.release(envs)

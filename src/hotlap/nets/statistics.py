@@ -108,9 +108,9 @@ class ReturnSize(NamedTuple):
 
     @property
     def root_mean_square(self) -> Array:
-        """That of a reward, times the steps that count; or half the largest reward, if more."""
+        """That of a reward, times the steps that count. A rare, large reward sets a floor."""
         if self.discount is None:
-            return self.reward.root_mean_square
+            return jnp.maximum(self.reward.root_mean_square, self.largest_reward / 100)
         horizon = 1 / jnp.maximum(1 - self.discount.mean, 1 / _LONGEST_HORIZON)
         return jnp.maximum(self.reward.root_mean_square * horizon, self.largest_reward / 2)
 

@@ -20,9 +20,10 @@ STEPS = 512 * GOAL["every"]
 HOTLAP = {"envs": 64, "n_steps": 32, "batch_size": 256, "n_epochs": 8, "gamma": 0.99}
 HOTLAP |= {"learning_rate": 1e-3, "train_max_episode_steps": 200}
 BRAX = {"num_envs": 64, "unroll_length": 32, "batch_size": 16, "num_minibatches": 4}
-BRAX |= {"num_updates_per_batch": 8, "discounting": 0.99, "learning_rate": 3e-3}
+BRAX |= {"num_updates_per_batch": 8, "discounting": 0.99, "learning_rate": 1e-3}
 BRAX |= {"reward_scaling": 0.1, "entropy_cost": 0.0, "num_resets_per_eval": 1}
 BRAX |= {"clipping_epsilon": 0.2, "max_grad_norm": 0.5}
+BRAX["normalize_observations"] = False  # With it, no settings that were tried reached the goal.
 BRAX["network_factory"] = {
     "policy_hidden_layer_sizes": [64, 64],
     "value_hidden_layer_sizes": [64, 64],
@@ -45,7 +46,6 @@ def hotlap_finish(seed):
 def brax_finish(seed, xla_flags=""):
     job = {"env": ENV, "seed": seed, "device": "cpu", "goal": GOAL, "xla_flags": xla_flags}
     result = harness.run_brax(job | {"settings": BRAX | {"num_timesteps": STEPS}})
-    print(f"  Brax, seed {seed}: first evaluated after training at {result['curve'][1][2]} s")
     return result.get("reached_at", math.inf) - result["started"], result["steps"]
 
 
@@ -66,7 +66,8 @@ def main():
         finishes = list(map(finish, seeds))
         medians.append(statistics.median(seconds for seconds, _ in finishes))
         each = "; ".join(f"{seconds:.1f} s at {steps:,}" for seconds, steps in finishes)
-        print(f"{name:<24}{each}; ratio of medians {medians[-1] / medians[0]:.2f}", flush=True)
+        ratio = f"{medians[-1] / medians[0]:.2f}" if max(medians) < math.inf else "not known"
+        print(f"{name:<24}{each}; ratio of medians {ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -423,6 +423,7 @@ def test_a_new_state_is_worked_out_from_the_old_one_alone_and_each_user_has_its_
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "bitcast_convert_type to another size"),
         (jax.vmap(lambda x: lax.while_loop(jnp.all, jnp.floor, x)), "a condition for each row"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "key<rbg>"),
+        (lambda x: jnp.asarray(x).at[0].apply(jnp.negative), "a function to apply"),
         (lambda x: jax.debug.print("{}", x), "debug_"),
         (lambda x: lax.scan(lambda *_: (jax.debug.print("."),) * 2, None, x), "debug_"),
         (lambda x: lax.exp(x, accuracy=lax.Tolerance(ulps=1)), "exp with the parameter accuracy"),

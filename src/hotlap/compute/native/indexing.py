@@ -25,6 +25,8 @@ class Indexing(Rules):
         return out
 
     def scatter(self, _: Any, x: View, indices: View, updates: View, **params: Any) -> View:
+        if params.get("update_jaxpr"):
+            raise Unsupported("scatter with a function to apply")
         out, clips = self._lowering.writable(x), params["mode"] == Mode.CLIP
         visit = params.get("visit", self._kernels.write)
         self._each_slice(out, indices, updates, params["dimension_numbers"], visit, clips)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -152,10 +153,11 @@ def bare_rate(envs, steps):
 def pong_rate(bench):
     if not bench.has("envpool"):
         return
-    workload, envs, rollouts = WORKLOADS["W7"], *((2, 2) if bench.small else (128, 12))
+    workload, envs, rollouts = WORKLOADS["W7"], *((2, 2) if bench.small else (128, 100))
     settings = workload.settings | ({"n_steps": 4, "batch_size": 8} if bench.small else {})
     rollout = envs * settings["n_steps"]
     own = settings | workload.ours | {"envs": envs, "steps": rollouts * rollout, "policy_lag": 1}
+    own["max_seconds"] = bench.options.seconds / 5
     ours = bench.record(
         "Hotlap", bench.rate(workload.env, "ppo", own)["steps_per_second"], "steps/s"
     )
@@ -179,20 +181,23 @@ def pong_score(bench):
 
 
 def auto(bench):
-    """A long command is cut short, so its rate counts. A tenth is allowed for noise."""
-    commands = [("CartPole-v1", {"steps": 512} if bench.small else {}, True)]
+    """A long command is cut short, so its rate counts. A tenth is allowed for noise.
+
+    It is cut by time: with fewer `steps`, `auto` would always take the CPU.
+    """
+    commands = [("CartPole-v1", {"steps": 512} if bench.small else {})]
     if not bench.small:
-        commands.append(("Pendulum-v1", {"steps": 4000}, False))
+        commands.append(("Pendulum-v1", {"max_seconds": 3, "eval_episodes": 0}))
         if bench.has("gym_super_mario_bros"):
-            commands.append(("mario/1-1", {"steps": 8192}, False))
-    for env, settings, is_whole in commands:
+            commands.append(("mario/1-1", {"max_seconds": 6, "eval_episodes": 0}))
+    for env, settings in commands:
         speeds, flags = [], ["--algo=sac"] * (env == "Pendulum-v1")
-        settings |= {} if is_whole else {"eval_episodes": 0}
         for device in "auto", "cpu":
             with harness.train_hotlap(env, settings | {"device": device}, *flags) as result:
                 whole = result["steps"] / result["command_seconds"]
-                speed = whole if is_whole else result["steps_per_second"]
-            speeds.append(bench.record(f"{env} on {device}", speed, "steps/s"))
+                speed = result["steps_per_second"] if "max_seconds" in settings else whole
+                took = tomllib.loads(Path(result["out"], "config.toml").read_text())["device"]
+            speeds.append(bench.record(f"{env} on {device}", speed, "steps/s", note=f"({took})"))
         bench.judge("ratio", speeds[0] / speeds[1], 0.9)
 
 

@@ -49,7 +49,10 @@ def build(job):
         network["activation_fn"] = getattr(importlib.import_module(module), name)
     policy = "MlpLstmPolicy" if job["class"] == "RecurrentPPO" else "MlpPolicy"
     policy = "CnnPolicy" if job["env"].startswith("ALE/") else policy
-    return algorithm(policy, envs, seed=job["seed"], device=job.get("device", "cpu"), **settings)
+    device = job.get("device", "cpu")
+    if device == "cuda" and not importlib.import_module("torch").cuda.is_available():
+        sys.exit("This PyTorch finds no GPU, and SB3 would use the CPU without a word.")
+    return algorithm(policy, envs, seed=job["seed"], device=device, **settings)
 
 
 def race(model, job):

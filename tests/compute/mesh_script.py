@@ -6,7 +6,6 @@ JAX_NUM_CPU_DEVICES=2 python mesh_script.py equal|images|probes
 import sys
 
 import numpy as np
-from traffic import Traffic
 
 import hotlap
 from hotlap import DQN, PPO, PQN, SAC, testing
@@ -14,6 +13,7 @@ from hotlap.compute import xla
 
 from helpers import QUICK, stop_at_step, train, train_from_replay, weights
 from jax_envs import Corridor, in_jax
+from traffic import Traffic
 
 PROGRAMS, build = [], xla.XlaCode.__init__
 xla.XlaCode.__init__ = lambda self, *given: build(self, *given) or PROGRAMS.append(self)

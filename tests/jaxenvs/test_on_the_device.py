@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from traffic import Traffic
 
 import hotlap
 from hotlap import DQN, PPO, SAC, RunError
@@ -20,6 +19,7 @@ from hotlap.runners.loop import EpisodeLog
 
 from helpers import lively, opened, rows
 from jax_envs import Corridor, Shop, Slider
+from traffic import Traffic
 
 METRICS = parse_metrics(["cell:max", "never:sum", "never:last"])
 
@@ -44,8 +44,10 @@ def test_half_a_million_steps_are_one_call_and_under_a_byte_each_however_many_ep
     before, after = rows(out)
     assert after["episodes"] - before["episodes"] > half / 8
     assert len(traffic.calls) == 1
-    # A cycle's rates go up. Its sums and metrics come down, and 121 episodes for the whole call.
-    assert 0 < sum(traffic.up) <= 40 * rows_of_a_plan
+    # A cycle's step and counts go up, with the rates of two updates.
+    rates = len(algo.rates()) + len(algo.elapsed(0, 0))
+    assert sum(traffic.up) == (13 + 8 * rates) * rows_of_a_plan + 4
+    # Its sums and metrics come down, and 121 episodes for the whole call.
     assert 0 < sum(traffic.down) <= 80 * rows_of_a_plan + 2000
     assert sum(traffic.up + traffic.down) < half
 

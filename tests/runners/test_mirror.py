@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from traffic import Traffic
 
 import hotlap
 from hotlap.envs.base import blew_up
@@ -24,6 +23,7 @@ from helpers import (
     train_from_replay,
     weights,
 )
+from traffic import Traffic
 
 GAME, SIDE, ENVS = "ALE/Breakout-v5", 36, 2
 FRAME = SIDE * SIDE

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import hotlap
 from hotlap import PPO, UsageError, testing
-from hotlap.compute import compilers, precision, programs
+from hotlap.compute import compilers, devices, precision, programs
 from hotlap.config import resolver
 from hotlap.config.resolver import Facts, SetBy
 from hotlap.nets.greedy import Greedy
@@ -104,6 +104,22 @@ def test_a_run_in_bfloat16_acts_learns_and_is_evaluated_in_it_and_stores_float32
     traces.clear()
     hotlap.load(out).value(Film().reset()[0])
     assert [given[-1].precision for given in traces] == ["bfloat16"]
+
+
+def test_runs_and_policies_that_share_a_device_keep_their_own_precisions(out, traces, monkeypatch):
+    """A CPU has a device for each precision, and a GPU only the one."""
+    shared = devices.cpu(1, "shared")
+    monkeypatch.setattr(devices, "cpu", lambda *_: shared)
+    train(Counter, "exact")
+    traces.clear()
+    programs._recent.clear()
+    train(Counter, out, precision="bfloat16", callback=lambda _: hotlap.load("exact") and None)
+    rounded, exact = hotlap.load(out), hotlap.load("exact")
+    rounded.value([0.0])
+    hotlap.evaluate(rounded, Counter, episodes=3)
+    assert {given[-1].precision for given in traces} == {"bfloat16"}
+    exact.value([0.0])
+    assert traces[-1][-1].precision == "float32"
 
 
 def test_bfloat16_learns_a_probe():

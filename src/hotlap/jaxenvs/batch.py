@@ -199,7 +199,7 @@ class Batch:
     def placed(self, wanted: devices.Placement) -> devices.Placement:
         """For a program that steps it, and does not learn. Cameras are on any GPU that there is."""
         if self.functions.worlds and (device := devices.find("auto")).platform != "cpu":
-            wanted = devices.placement_on(device)
+            wanted = wanted if wanted.device == device else devices.placement_on(device)
         return wanted.for_environments()._replace(compiles_quickly=self.functions.is_engine)
 
     def decode(self, actions: Array) -> Any:

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotlap.compute import compilers, memory
+from hotlap.compute import compilers, devices, memory
 from hotlap.compute.arrays import fill
 from hotlap.config.plan import Plan
 from hotlap.core import extras, machine, paths, terminal
@@ -181,7 +181,13 @@ class Session:
         diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset)
         for warning in diagnosis.of_observations(self._envs.observation):
             terminal.say(warning)
-        policy_of = functools.partial(Policy, algo, spec, env_args=plan.source.args)
+        policy_of = functools.partial(
+            Policy,
+            algo,
+            spec,
+            env_args=plan.source.args,
+            placement=devices.placement_on(place.device),
+        )
         self.plan, terms = plan, plan.evaluation_terms
         self._monitor = Monitor(
             runner, evaluator, plan.run, job.schedules, terms, quiet, diagnosis, policy_of

@@ -138,12 +138,12 @@ class PolicyPlayer(Player):
         self._rates = policy.algo.final_rates() if sample else None
 
     def begin(self, envs: Envs) -> None:
-        self._actor = Actor(self._policy.algo, self._model_for(envs), self._rng, envs.size)
+        self._actor = self._policy._another(Actor, self._model_for(envs), self._rng, envs.size)
 
     def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
         if not isinstance(envs, JaxEnvs):
             return super().play_unwatched(envs, seeds, cuts)
-        actor = Playthrough(self._policy.algo, self._model_for(envs), self._rng, envs.size)
+        actor = self._policy._another(Playthrough, self._model_for(envs), self._rng, envs.size)
         return actor.play(envs, seeds, self._rates, cuts.steps_in(envs), cuts.repeats)
 
     def _model_for(self, envs: Envs) -> Any:
@@ -167,7 +167,7 @@ class OpponentPlayer(PolicyPlayer):
     def begin(self, envs: Envs) -> None:
         own = self._policy.spec
         own.require(dataclasses.replace(own, actions=envs.spec.actions), "the opponent", envs.name)
-        self._actor = Actor(self._policy.algo, self._policy._model, self._rng, envs.size)
+        self._actor = self._policy._another(Actor, self._policy._model, self._rng, envs.size)
 
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         natives, spare = envs.native_observations(), playing.argmax()

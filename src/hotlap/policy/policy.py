@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hotlap.algos.algorithm import Algorithm
+from hotlap.compute.devices import Placement
 from hotlap.core.errors import UsageError
 from hotlap.nets.cells import masked_carry
 from hotlap.nets.heads import for_actions
@@ -31,12 +32,13 @@ class Policy:
         metrics: tuple[str, ...] = (),
         seed: int | None = None,
         env_args: Mapping[str, Any] | None = None,
+        placement: Placement | None = None,
     ) -> None:
         self.env_args = env_args or {}
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._model, self._rates = model, algo.final_rates()
         self._carry_size = algo.carry_size(model)
-        self._actor = Actor(algo, model, np.random.default_rng(seed))
+        self._actor = Actor(algo, model, np.random.default_rng(seed), 1, placement)
         self._actors_by_spec: dict[Spec, Actor] = {}
 
     def reset(self) -> None:
@@ -110,8 +112,12 @@ class Policy:
             return self._actor
         if spec not in self._actors_by_spec:
             model = for_actions(self._model, spec.actions)
-            self._actors_by_spec[spec] = Actor(self.algo, model, self._actor.rng)
+            self._actors_by_spec[spec] = self._another(Actor, model, self._actor.rng, 1)
         return self._actors_by_spec[spec]
+
+    def _another(self, kind: type[Actor], model: Any, rng: np.random.Generator, size: int) -> Any:
+        """With this policy's compiler and precision, whatever else has come to share its GPU."""
+        return kind(self.algo, model, rng, size, self._actor.placement)
 
 
 def _pad(x: np.ndarray, rows: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Rates
 from hotlap.compute.arrays import Packing, join_axes
-from hotlap.compute.devices import placement_of
+from hotlap.compute.devices import Placement, placement_of
 from hotlap.compute.programs import CompiledCall
 from hotlap.core import seeds
 from hotlap.envs.base import Envs, Rollout, Step, goes_on
@@ -38,11 +38,17 @@ class _Query(NamedTuple):
 
 
 class Actor:
-    """It plays `size` episodes at once, on the device that `model` is on."""
+    """It plays `size` episodes at once, by default as was last chosen for the `model`'s device."""
 
     def __init__(
-        self, algo: Algorithm, model: Any, rng: np.random.Generator, size: int = 1
+        self,
+        algo: Algorithm,
+        model: Any,
+        rng: np.random.Generator,
+        size: int = 1,
+        placement: Placement | None = None,
     ) -> None:
+        self.placement = placement or placement_of(model)
         self._algo, self._model, self.rng, self._size = algo, model, rng, size
         self._packing = packing_of(model, algo.independent_part, "model")
         self._weights: Packs = self._packing.pack(model)
@@ -103,16 +109,16 @@ class Actor:
         key = method, *[x.shape for x in observation], *[part is None for part in rest]
         if key not in self._calls:
             query, example = _Query(method, self._packing), (observation, *rest)
-            where = placement_of(self._model)
-            self._calls[key] = CompiledCall(query, self._algo, self._weights, example, where)
+            call = CompiledCall(query, self._algo, self._weights, example, self.placement)
+            self._calls[key] = call
         return self._calls[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_calls": {}, "_packing": None}
+        return vars(self) | {"_calls": {}, "_packing": None, "placement": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Equinox knows parts of a tree's structure by their identity, which a copy would lose.
-        vars(self).update(state)
+        vars(self).update(state, placement=placement_of(state["_model"]))
         self._packing = packing_of(self._model, self._algo.independent_part, "model")
 
 

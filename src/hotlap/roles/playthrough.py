@@ -9,7 +9,6 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Rates
 from hotlap.compute.arrays import Packing
-from hotlap.compute.devices import placement_of
 from hotlap.compute.programs import CompiledCall
 from hotlap.envs.episodes import Episode
 from hotlap.jaxenvs.batch import Batch, Report
@@ -73,7 +72,7 @@ class Playthrough(Actor):
         self, envs: JaxEnvs, seeds: Any, rates: Rates | None, steps: int, repeats: int | None
     ) -> list[tuple[Episode, bool]]:
         """An episode for each seed, and whether it was cut, after `steps` or `repeats`."""
-        envs.place(placement := envs.batch.placed(placement_of(self._model)))
+        envs.place(placement := envs.batch.placed(self.placement))
         envs.reset(seeds)
         batch, call, wanted = envs.batch, None, np.arange(envs.size) < len(seeds)
         whole, real = np.zeros(envs.size, np.int32), np.zeros(envs.size, np.float32)

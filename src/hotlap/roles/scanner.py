@@ -10,7 +10,6 @@ import numpy as np
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import Rates
 from hotlap.compute.arrays import Packing
-from hotlap.compute.devices import placement_of
 from hotlap.compute.programs import CompiledCall
 from hotlap.envs.base import Step
 from hotlap.jaxenvs.batch import Batch
@@ -46,7 +45,7 @@ class Scanner(Explorer):
         noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
         example = self.carry, noise, algo.held_noise(spare, model, envs.size)
         function, state = _Collect(envs.batch, self._packing), [*self._weights, *envs.packs]
-        placement = envs.batch.placed(placement_of(model))
+        placement = envs.batch.placed(self.placement)
         self._calls["collect",] = self._call = CompiledCall(
             function, algo, state, example, placement
         )

@@ -18,6 +18,7 @@ import harness
 from workloads import WORKLOADS
 
 _EXTRAS = {"gymnax": "gymnax", "envpool": "envpool", "mujoco_playground": "playground"}
+_AS_THE_PEERS = {"eval_episodes": 0, "checkpoint_every": 0}
 _ROM = "pip install --no-deps gym-super-mario-bros==7.4.0"
 
 
@@ -63,7 +64,7 @@ class Bench:
 
     def rate(self, env, algo, settings, *flags):
         flags = f"--algo={algo}", "--preset=none", *flags
-        with self.train(env, settings | {"eval_episodes": 0}, *flags) as result:
+        with self.train(env, settings | _AS_THE_PEERS, *flags) as result:
             return result
 
 

@@ -19,8 +19,8 @@ from hotlap.envs.base import Rollout
 from hotlap.nets.noise import Rng, library_of
 
 FIRST_ROLLOUT, SEARCHING, LEARNING = range(3)
-_DENSE_CORRELATION = 0.1
-"""Three standard errors, in a rollout of the usual size."""
+_DENSE_CORRELATION = 0.3
+"""Locomotion has 0.5 and more. Penalties that only come in clusters, as near a cliff, have 0.2."""
 
 
 def start(algo: Algorithm, model: Any, envs: int) -> Any:

@@ -7,7 +7,13 @@ import pytest
 
 import hotlap
 from hotlap.nets.noise import KeyedGenerator
-from hotlap.roles.exploration import autocorrelation, has_event, repeated, run_lengths
+from hotlap.roles.exploration import (
+    autocorrelation,
+    has_event,
+    is_more_than_a_cost,
+    repeated,
+    run_lengths,
+)
 
 from helpers import rows, same_weights, stop_at_step, train, train_from_replay, weights
 
@@ -89,6 +95,41 @@ def test_an_event_is_a_reward_that_does_not_go_on():
     assert has_event(reward.T, terminated, valid).nonzero()[0].tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("unit", [1, 1e-20, 1e30])
+def test_a_dense_reward_is_told_from_a_cost_of_actions(unit):
+    rng = np.random.default_rng(0)
+    action, goal = rng.standard_normal((2, 128, 2), np.float32)
+    force, rare = action.clip(-1, 1), rng.random(128) < 0.1
+    sparse = np.full(128, -1), -1 - 99 * rare, -(force**2).sum(-1), -1 - abs(force) @ [1, 3]
+    dense = -((force - goal) ** 2).sum(-1), force[:, 0] + goal[:, 0]
+    reward = unit * np.float32([*sparse, *dense]).T
+    found = is_more_than_a_cost(reward, np.stack([action] * 6, 1))
+    assert found.nonzero()[0].tolist() == [4, 5]
+
+
+class Aim(gym.Env):
+    """The goal is drawn anew at each step, so its rewards do not correlate."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, pay=1):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.goal, {}
+
+    def step(self, action):
+        reward = -self.pay * abs(action - self.goal).item()
+        return self.reset()[0], reward, False, False, {}
+
+
+def test_an_entropy_bonus_does_not_widen_the_noise_before_the_first_reward(out):
+    train(lambda: Aim(pay=0), out, ent_coef=0.01, log_std_init=0, eval_episodes=0)
+    assert rows(out)[-1]["train/entropy"] == pytest.approx(np.log(2 * np.pi * np.e) / 2, abs=1e-5)
+
+
 class Late(gym.Env):
     """The first copy is rewarded at its step 200. Each copy's actions are kept."""
 
@@ -123,9 +164,10 @@ def test_each_environment_searches_from_its_second_rollout_until_it_is_rewarded(
     assert [row["train/policy_loss"] != 0 for row in rows(out)[:2]] == [False, True]
 
 
-def test_dense_rewards_are_learned_as_if_there_were_no_search(tmp_path):
+@pytest.mark.parametrize("env", ["Pendulum-v1", Aim])
+def test_dense_rewards_are_learned_as_if_there_were_no_search(env, tmp_path):
     runs = [
-        weights(train("Pendulum-v1", tmp_path / x, sparse_noise_repeat=x, eval_episodes=0))
+        weights(train(env, tmp_path / x, sparse_noise_repeat=x, eval_episodes=0))
         for x in ("100", "none")
     ]
     assert same_weights(*runs)

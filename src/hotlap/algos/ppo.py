@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Set
 from typing import Any, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from hotlap.algos.on_policy import ActorCritic, Epochs
-from hotlap.algos.records import Metrics, Rates, State
+from hotlap.algos.records import Gradients, Metrics, Rates, State
 from hotlap.algos.samples import Samples
 from hotlap.core.settings import COUNT, setting
 from hotlap.core.values import Rate
@@ -76,7 +77,7 @@ class PPO(Epochs, ActorCritic):
         That is the decoupled objective of Hilton, Cobbe and Schulman (2022).
         """
         samples, metrics = super().prepare(state, rollout)
-        if self.sparse_noise_repeat is not None and state.model.returns is not None:
+        if self._waits_for_a_reward:
             # Before any reward, advantages are only the critic's errors, and would end the search.
             has_reward = (state.model.returns.samples > 0) | rollout.reward.any()
             samples = samples._replace(advantage=jnp.where(has_reward, samples.advantage, 0))
@@ -86,6 +87,14 @@ class PPO(Epochs, ActorCritic):
         log_weight = jnp.where(samples.valid, samples.log_prob - acted, 0)
         weight = jnp.minimum(jnp.exp(log_weight), _HIGHEST_WEIGHT)
         return samples._replace(advantage=weight * samples.advantage), metrics
+
+    def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
+        found = super().gradients(state, batch, rates)
+        if not self._waits_for_a_reward or (grad := found.grads.actor.head.log_std) is None:
+            return found
+        # With no advantages against it, an entropy bonus would widen the noise without limit.
+        grad = jnp.where(state.model.returns.samples > 0, grad, 0)
+        return eqx.tree_at(lambda x: x.grads.actor.head.log_std, found, grad)
 
     def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
         # A sample that does not count may hold any action, whose ratio could overflow.
@@ -99,3 +108,7 @@ class PPO(Epochs, ActorCritic):
 
     def should_stop(self, metrics: Metrics) -> Array | None:
         return None if self.target_kl is None else metrics["approx_kl"] > 1.5 * self.target_kl
+
+    @property
+    def _waits_for_a_reward(self) -> bool:
+        return self.sparse_noise_repeat is not None and self.norm_reward

@@ -50,8 +50,11 @@ def after(rollout: Rollout, rates: Rates, last: Any, xp: Any = np) -> Any:
         return last
     reward, phase = xp.where(rollout.valid, rollout.reward, 0), last[:, 0]
     # Only the first rollout can tell: later, a cost of actions would be correlated too.
-    is_dense = (phase == FIRST_ROLLOUT) & (autocorrelation(reward, xp) > _DENSE_CORRELATION)
-    learns = (phase == LEARNING) | is_dense | has_event(reward, rollout.terminated, rollout.valid)
+    is_dense = autocorrelation(reward, xp) > _DENSE_CORRELATION
+    if rollout.action.dtype.kind == "f":
+        is_dense = is_dense | is_more_than_a_cost(reward, rollout.action, xp)
+    learns = (phase == LEARNING) | has_event(reward, rollout.terminated, rollout.valid)
+    learns = learns | ((phase == FIRST_ROLLOUT) & is_dense)
     phase = xp.where(learns, LEARNING, SEARCHING)
     return xp.concatenate([phase[:, None], last[:, 1:]], 1, dtype=np.float32)
 
@@ -61,10 +64,25 @@ def autocorrelation(reward: Any, xp: Any = np) -> Any:
 
     A new policy's actions hardly do, so a cost of actions counts for no more than a constant.
     """
-    change = reward - reward[0, 0]
-    change = change / xp.maximum(abs(change).max(), 1e-30)
-    centred = change - change.mean()
+    centred = _centred(reward.ravel(), xp).reshape(reward.shape)
     return (centred[1:] * centred[:-1]).sum() / xp.maximum((centred**2).sum(), 1e-30)
+
+
+def is_more_than_a_cost(reward: Any, action: Any, xp: Any = np) -> Any:
+    """Whether each environment's reward changes at most steps, and not mainly by its action's size.
+
+    That finds dense rewards whose state is drawn anew at each step, or that are mostly noise.
+    """
+    x, y = _centred(reward, xp), _centred((action.clip(-1, 1) ** 2).sum(-1), xp)
+    is_a_cost = (x * y).sum(0) ** 2 >= (x**2).sum(0) * (y**2).sum(0) / 2
+    return ((reward[1:] != reward[:-1]).sum(0) > len(reward) / 2) & ~is_a_cost
+
+
+def _centred(x: Any, xp: Any) -> Any:
+    """Along its first axis, and in a unit in which squares neither overflow nor vanish."""
+    change = x - x[0]
+    change = change / xp.maximum(abs(change).max(0), 1e-30)
+    return change - change.mean(0)
 
 
 def has_event(reward: Any, terminated: Any, valid: Any) -> Any:

@@ -61,6 +61,13 @@ def test_settings_are_those_of_the_chosen_algorithm_and_one_that_is_named_is_kep
         plan_to_train(Request(Counter, preset=PRESET, set={"atoms": 11}))
 
 
+def test_a_run_that_starts_from_one_with_the_preset_has_it_too(tmp_path):
+    sizes = {"steps": 12, "learning_starts": 8, "batch_size": 4, "eval_episodes": 0, "quiet": True}
+    first = hotlap.train(Counter, preset=PRESET, out=tmp_path / "first", **sizes)
+    second = hotlap.train(Counter, init_from=first, out=tmp_path / "second", **sizes)
+    assert config_of(second)["preset"] == PRESET
+
+
 def test_looking_at_the_spaces_closes_a_copy_but_not_the_only_object():
     class Notes(Counter):
         def close(self):

@@ -172,8 +172,10 @@ def make_plan(
     """It reads no run, and builds no environment. `origin` is the run of `--init-from`."""
     assert request.env is not None
     source = resolving.resolve(request.env)
-    named = _recorded_algorithm(file, origin)
-    cls, preset = _algorithm_and_preset(request.algo, request.preset or file.preset, named, source)
+    named, name = _recorded_algorithm(file, origin), request.preset or file.preset
+    if origin and origin.preset == presets.SAMPLE_EFFICIENT and request.algo in (None, origin.algo):
+        name = name or origin.preset  # No environment names it, and the weights have its shapes.
+    cls, preset = _algorithm_and_preset(request.algo, name, named, source)
     network = code.network_of(request.network, file.network)
     layers = [(SetBy.DEFAULT, cls.run_defaults), (SetBy.PRESET, source.defaults)]
     layers += _layers(cls, preset, file, request, origin, teacher)

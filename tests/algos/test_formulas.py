@@ -64,10 +64,13 @@ def test_samples_that_do_not_count_stay_out_of_every_average():
     assert statistics.explained_variance(jnp.array([1.5, 2.5, 0]), target=x, valid=valid) == 0.75
 
 
-def test_running_statistics_within_a_network_are_not_trained():
+def test_running_statistics_within_a_network_follow_the_batch_and_not_adam():
     network = {"weight": jnp.ones(2), "seen": statistics.Moments.of_nothing((2,))}
     moments = Adam().init(network)
-    moved, _ = Adam().step(network, jax.tree.map(jnp.ones_like, network), moments, 0.5)
+    batch = statistics.Moments(jnp.full(2, 7.0), jnp.full(2, 3.0), jnp.float32(1))
+    moved, _ = Adam().step(network, {"weight": jnp.ones(2), "seen": batch}, moments, 0.5)
     assert moments.mu.shape == (2,)
     np.testing.assert_allclose(moved["weight"], [0.5, 0.5], rtol=1e-4)
-    jax.tree.map(np.testing.assert_array_equal, moved["seen"], network["seen"])
+    jax.tree.map(np.testing.assert_allclose, moved["seen"], batch)
+    kept, _ = Adam().step(moved, jax.tree.map(jnp.zeros_like, moved), moments, 0.5)
+    jax.tree.map(np.testing.assert_array_equal, kept["seen"], moved["seen"])

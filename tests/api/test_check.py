@@ -77,7 +77,7 @@ def test_a_sound_environment_is_described_and_has_no_findings(env, facts):
     [
         (lambda: Counter(10**9), "No episode ended", "max_episode_steps"),
         (Guess, "terminated after exactly 5", "truncated"),
-        (lambda: Guess(offset=1e5), "Rewards reach", "divide"),
+        (lambda: Guess(offset=1e5), "Rewards reach", "norm_reward=true"),
         (lambda: gym.wrappers.TransformReward(Guess(), lambda _: 0), "was 0", "progress"),
         (Unrepeatable, "two different episodes", "self.np_random"),
         (GlobalDice, "could not be played again", "draw from self.np_random"),

@@ -88,8 +88,8 @@ class Branches(hotlap.PPO):
 
 def test_a_variant_that_branches_on_a_number_is_compiled_for_each(tmp_path):
     heads = [
-        weights(train(Guess, tmp_path / str(weight), Branches, weight=weight, threads=1))
-        for weight in (1, 0)
+        weights(train(Guess, tmp_path / str(x), Branches, weight=x, ent_coef=0, threads=1))
+        for x in (1, 0)
     ]
     assert [head["networks.actor.head.linear.bias"].any() for head in heads] == [True, False]
 

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Set
 from typing import Any, Self
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hotlap.algos.on_policy import ActorCritic, Epochs
-from hotlap.algos.records import Gradients, Metrics, Rates, State
+from hotlap.algos.on_policy import Epochs
+from hotlap.algos.records import Metrics, Rates, State
 from hotlap.algos.samples import Samples
-from hotlap.core.settings import COUNT, setting
+from hotlap.algos.sparse import SparseSearch
+from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
 from hotlap.nets.architecture import has_grids, has_only_choices
@@ -45,7 +45,7 @@ def approximate_kl(log_ratio: Values) -> Values:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PPO(Epochs, ActorCritic):
+class PPO(Epochs, SparseSearch):
     """PPO with a clipped objective. Any setting may also be given as text."""
 
     name = "ppo"
@@ -55,9 +55,6 @@ class PPO(Epochs, ActorCritic):
     )
     target_kl: float | None = setting(
         None, "Stop an update early once a minibatch's KL is 1.5 times this.", positive=True
-    )
-    sparse_noise_repeat: Rate | None = setting(
-        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards give no signal.", **COUNT
     )
 
     @property
@@ -77,24 +74,12 @@ class PPO(Epochs, ActorCritic):
         That is the decoupled objective of Hilton, Cobbe and Schulman (2022).
         """
         samples, metrics = super().prepare(state, rollout)
-        if self._waits_for_a_reward:
-            # Before any reward, advantages are only the critic's errors, and would end the search.
-            has_reward = (state.model.returns.samples > 0) | rollout.reward.any()
-            samples = samples._replace(advantage=jnp.where(has_reward, samples.advantage, 0))
         if not self.lags:
             return samples, metrics
         acted = samples.arranged(rollout.notes[..., 0], self.sample_length)
         log_weight = jnp.where(samples.valid, samples.log_prob - acted, 0)
         weight = jnp.minimum(jnp.exp(log_weight), _HIGHEST_WEIGHT)
         return samples._replace(advantage=weight * samples.advantage), metrics
-
-    def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
-        found = super().gradients(state, batch, rates)
-        if not self._waits_for_a_reward or (grad := found.grads.actor.head.log_std) is None:
-            return found
-        # With no advantages against it, an entropy bonus would widen the noise without limit.
-        grad = jnp.where(state.model.returns.samples > 0, grad, 0)
-        return eqx.tree_at(lambda x: x.grads.actor.head.log_std, found, grad)
 
     def policy_loss(self, log_prob: Array, batch: Samples, rates: Rates) -> tuple[Array, Metrics]:
         # A sample that does not count may hold any action, whose ratio could overflow.
@@ -108,7 +93,3 @@ class PPO(Epochs, ActorCritic):
 
     def should_stop(self, metrics: Metrics) -> Array | None:
         return None if self.target_kl is None else metrics["approx_kl"] > 1.5 * self.target_kl
-
-    @property
-    def _waits_for_a_reward(self) -> bool:
-        return self.sparse_noise_repeat is not None and self.norm_reward

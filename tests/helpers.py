@@ -44,6 +44,10 @@ def train_from_replay(env, out, algo, **options):
     return hotlap.train(env, algo, out=out, **usual | options)
 
 
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
 def stop_at_step(step):
     return lambda event: event.step >= step and event.stop()
 

@@ -81,7 +81,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 def _placed(envs: Envs, plan: Plan) -> Envs:
     """Before their first reset, which a CPU would compile too, and take long over."""
     if envs.backend == "jax" and not plan.run.is_distributed:
-        device = devices.find("gpu" if plan.run.device == "gpu" else "cpu")
+        device = devices.find(plan.run.device)
         envs.place(devices.placement_on(device)._replace(compiler=plan.run.compiler))
     return envs
 

@@ -166,7 +166,7 @@ class Session:
         except machine.TooLarge as error:
             name = "batch_size" if "batch_size" in plan.settings else "envs"
             raise error.with_remedy({name: plan.settings[name]}) from None
-        self._compiler = compilers.announce(choices)
+        self._announced = compilers.announce(choices)
         self._stack.callback(runner.close)
         if clone:
             runner.demonstrate(clone.demonstrations)
@@ -196,12 +196,16 @@ class Session:
             self._monitor.restore(checkpoint)
         return self._monitor
 
+    @property
+    def _compiler(self) -> str:
+        return self._announced or self.runner.compiler
+
     def platform(self) -> dict[str, Any]:
         return {
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": machine.processor(),
             "device": self._place.device.device_kind,
-            "compiler": self._compiler or self.runner.compiler,
+            "compiler": self._compiler,
             "python": platform.python_version(),
             **{package: metadata.version(package) for package in _PACKAGES},
         }
@@ -258,7 +262,7 @@ class Session:
             f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
         facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}
-        facts |= {"compiler": self._compiler or self.runner.compiler, "precision": run.precision}
+        facts |= {"compiler": self._compiler, "precision": run.precision}
         facts |= {"observations": spec.observations, "actions": spec.actions, **self._envs.facts}
         facts |= {"action mask": spec.mask, "picks": run.picks, **self._networks}
         lines = [f"  {name:<14}{fact}" for name, fact in facts.items() if fact is not None]

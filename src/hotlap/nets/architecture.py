@@ -43,7 +43,7 @@ def has_only_choices(spec: Spec) -> bool:
 
 
 WIDTHS: dict[str, Any] = {"minimum": 1, "maximum": limits.WIDTH, "fixed": True}
-_WITHOUT_IMAGES = {"without images": lambda _, spec: not _has(spec, Image)}
+_WITHOUT_IMAGES = {"without images": lambda _, spec: not has_images(spec)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ class Architecture(Settings):
         self._normaliser(spec)
         pairs = itertools.pairwise(max(self._both_widths(spec), key=sum))
         sizing.require_room(sum(a * b for a, b in pairs), sizing.TRAINING_COPIES)
-        cnn = self.cnn if "cnn" in given or _has(spec, Image) else "nature"
+        cnn = self.cnn if "cnn" in given or has_images(spec) else "nature"
         hidden = self._both_widths(spec)[0]
         return dataclasses.replace(self, hidden=hidden, cnn=cnn)
 

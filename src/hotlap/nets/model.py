@@ -60,9 +60,9 @@ class Model(NamedTuple):
 
     def predict(self, rollout: Rollout) -> Predictions:
         """The rollout's `notes`, if it has them, must be this model's."""
-        steps = rollout._replace(carry=None)
         if rollout.carry is None and not any(self._convolves):
             return self._predict_at_once(rollout)
+        steps = rollout._replace(carry=None)
         # Unless an episode is cut there, a step's next value is the next step's value.
         own = jnp.append(rollout.truncated[:-1].any(axis=1), True)
         if rollout.notes is None:
@@ -80,11 +80,8 @@ class Model(NamedTuple):
 
     def _predict_at_once(self, rollout: Rollout) -> Predictions:
         """The few next observations that no later step has are valued in lots of one size."""
-        shape, steps = rollout.reward.shape, join_axes(rollout)
-        outputs, count = (
-            self(steps.observation, steps.mask, None, steps.held_noise),
-            len(steps.valid),
-        )
+        shape, count, steps = rollout.reward.shape, rollout.reward.size, join_axes(rollout)
+        outputs = self(steps.observation, steps.mask, None, steps.held_noise)
         own = (rollout.truncated | ~jnp.roll(rollout.valid, -1, 0)).at[-1].set(True)
         own, lot = (own & ~rollout.terminated).ravel(), min(max(shape[1], _LEAST_LOT), count)
         places = jnp.where(own, own.cumsum() - 1, count + lot)

@@ -82,8 +82,7 @@ class MirroredCollector(Collector):
             continues = goes_on(self._step(row).step)
             yield row
         self.carry = masked_carry(jax.device_get(carry), continues)
-        if self.last_noise is not None:
-            self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
+        self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
 
     def gathered(self) -> Rollout:
         """The last turn. Its images and notes are arrays of their own, on the device."""

@@ -83,11 +83,11 @@ class Playthrough(Actor):
         last = [np.zeros(x.shape, x.dtype) for x in last]
         episodes = _Episodes(wanted, report, self.carry, last, whole)
         most = _STEPS_A_CALL if rates is None else _STEPS_A_CALL_WITH_NOISE
+        function, state = _Play(batch, self._packing), [*self._weights, *envs.packs]
         while steps and episodes.playing.any():
             before = self.save_noise()
             cuts = np.array([min(steps, most), min(repeats or 0, 2**31 - 1)], np.int32)
             arguments = episodes, self._draw(rates, most), cuts
-            function, state = _Play(batch, self._packing), [*self._weights, *envs.packs]
             call = call or CompiledCall(function, self._algo, state, arguments, placement)
             taken, episodes = call(*arguments)
             steps -= int(taken)

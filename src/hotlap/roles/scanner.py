@@ -59,8 +59,7 @@ class Scanner(Explorer):
         self.envs.packs = self._call.state[len(self._weights) :][: len(self.envs.packs)]
         for place, array in zip(*map(jax.tree.leaves, (self.rollout, rollout)), strict=True):
             place[...] = array
-        if self.last_noise is not None:
-            self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
+        self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
         step = Step.blank(self.envs.spec, 0)._replace(episodes=self.envs.episodes(report))
         yield ActorStep(step, self.rollout.action)
 

@@ -24,16 +24,13 @@ class Indexing(Rules):
         )
         return out
 
-    def scatter(self, _: Any, x: View, indices: View, updates: View, **params: Any) -> View:
-        if params.get("update_jaxpr"):
+    def scatter(self, _: Any, *operands: View, update_jaxpr: Any, **params: Any) -> View:
+        if update_jaxpr:
             raise Unsupported("scatter with a function to apply")
-        out, clips = self._lowering.writable(x), params["mode"] == Mode.CLIP
-        visit = params.get("visit", self._kernels.write)
-        self._each_slice(out, indices, updates, params["dimension_numbers"], visit, clips)
-        return out
+        return self._scattered(self._kernels.write, *operands, **params)
 
     def scatter_add(self, _: Any, *operands: View, **params: Any) -> View:
-        return self.scatter(_, *operands, **params, visit=self._add_to)
+        return self._scattered(self._add_to, *operands, **params)
 
     def dynamic_slice(self, _: Any, x: View, *starts: View, slice_sizes: Shape) -> View:
         # A view would keep all of `x` from being written in place.
@@ -51,6 +48,11 @@ class Indexing(Rules):
         self._each(
             [steps], lambda at: self._add_to(*(y.row(self._main, at[0], axis) for y in pair))
         )
+        return out
+
+    def _scattered(self, visit: Any, x: View, indices: View, updates: View, **params: Any) -> View:
+        out, clips = self._lowering.writable(x), params["mode"] == Mode.CLIP
+        self._each_slice(out, indices, updates, params["dimension_numbers"], visit, clips)
         return out
 
     def _window(self, x: View, starts: Sequence[View], shape: Shape) -> View:

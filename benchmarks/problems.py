@@ -1,6 +1,6 @@
-"""Problems as users bring them, with default settings: lists, grids and awkward units.
+"""Problems as users bring them, with few settings: lists, grids, rare rewards and awkward units.
 
-python benchmarks/problems.py                   # all: about 45 minutes on one core
+python benchmarks/problems.py                   # all: about 55 minutes on one core
 python benchmarks/problems.py dispatch --seeds 1
 """
 
@@ -32,12 +32,17 @@ _COURIER = Case(
     f"{_DISPATCH}:best_rate",
 )
 _SAC = "--algo=sac --preset=none --steps=15k"
+_ROOMS = Case("minigrid:MiniGrid-MultiRoom-N4-S5-v0", "--steps=200k --set=threads=1")
 
 CASES = {
     "dispatch": _COURIER,
     "dispatch-imitate": _COURIER._replace(imitates=True),
     "doorkey-5x5": Case("minigrid:MiniGrid-DoorKey-5x5-v0", "--steps=150k", seeds=5),
     "doorkey-8x8": Case("minigrid:MiniGrid-DoorKey-8x8-v0", "--steps=500k", seeds=1),
+    "multiroom": _ROOMS,
+    "multiroom-bonus": _ROOMS._replace(
+        flags=f"{_ROOMS.flags} --set=exploration_bonus=linear(0.1,0)"
+    ),
     "pendulum": Case("Pendulum-v1", _SAC),
     "pendulum-units": Case("tasks:pendulum_in_other_units", _SAC),
 }

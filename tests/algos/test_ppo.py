@@ -38,6 +38,7 @@ OTHER_VALUES = {
     "previous_action": True,
     "noisy": True,
     "noise_repeat": 8,
+    "exploration_bonus": 0.1,
 }
 
 

@@ -54,6 +54,7 @@ def test_a_rollouts_end_bootstraps_from_the_next_states_legal_actions():
 OTHER_VALUES = {
     "policy_lag": 1,
     "noise_repeat": 8,
+    "exploration_bonus": 0.1,
     **{"learning_rate": 0.1, "n_steps": 8, "gamma": 0.5, "q_lambda": 0.1, "epsilon": 0.5},
     **{"batch_size": 8, "n_epochs": 3, "max_grad_norm": 1e-4, "hidden": [5], "recurrent": "gru"},
     **{"norm_obs": False, "norm_reward": False, "activation_fn": "tanh", "previous_action": True},

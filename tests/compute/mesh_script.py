@@ -33,7 +33,7 @@ def equal():
     options = {"eval_episodes": 0, "log_every": 32, "hidden": [8], "envs": 2}
     for start, algo, env, first, own in (
         (train, "ppo", "CartPole-v1", 2, {}),
-        (train, "pqn", "CartPole-v1", 1, {}),
+        (train, "pqn", "CartPole-v1", 1, {"exploration_bonus": 0.1}),
         (train_from_replay, "sac", "Pendulum-v1", 1, {}),
         (train_from_replay, "dqn", Corridor, 2, {"compiler": "xla"}),
     ):

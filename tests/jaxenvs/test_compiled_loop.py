@@ -136,7 +136,7 @@ FROM_REPLAY = {"hidden": [8], "batch_size": 8, "learning_starts": 16, "buffer_si
 LOOPS = {
     "ppo": (PPO(n_steps=4, batch_size=8, n_epochs=2, hidden=[8], recurrent="gru"), Corridor),
     "a3c": (A3C(n_steps=4, hidden=[8]), Slider),
-    "pqn": (PQN(n_steps=4, batch_size=8, n_epochs=2, hidden=[8]), Corridor),
+    "pqn": (PQN(n_steps=4, batch_size=8, n_epochs=2, hidden=[8], exploration_bonus=0.1), Corridor),
     "dqn": (
         DQN(**FROM_REPLAY, **MODERN_DQN, replay="per", train_freq=3, target_update_interval=50),
         Corridor,

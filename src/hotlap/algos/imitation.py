@@ -35,6 +35,7 @@ _WHILE_CLONING: dict[str, Any] = {
     "n_epochs": 2,
     "target_kl": None,
     "policy_lag": 0,
+    "exploration_bonus": None,
     "whole_episodes": False,
     "gradient_steps": 10,
     "replay": "uniform",

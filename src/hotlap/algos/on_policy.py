@@ -124,6 +124,9 @@ class LambdaReturns(architecture.RolloutArchitecture, OnPolicy):
         returns = Moments.of_nothing() if self.norm_reward else None
         return Model(self._networks(spec, rng, network), normaliser, returns)
 
+    def _first_local(self, model: Model, envs: int) -> Any:
+        return jnp.zeros(envs, jnp.float32)
+
     def carry_size(self, model: Model) -> int:
         return model.networks.carry_size
 
@@ -262,7 +265,7 @@ class ActorCritic(architecture.ActorAndCritic, LambdaReturns):
 
     def init(self, model: Model, envs: int) -> State:
         optimiser = Networks(*map(self._adam.init, model.networks))
-        return State(model, optimiser, local=jnp.zeros(envs, jnp.float32))
+        return State(model, optimiser, local=self._first_local(model, envs))
 
     def noise(self, rng: Rng, model: Model, rates: Rates, *batch: int) -> Any:
         return noise.for_policy(rng, model.networks.actor.head.actions, *batch)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hotlap.algos.on_policy import Epochs
+from hotlap.algos.novelty import NoveltyBonus
 from hotlap.algos.records import Metrics, Rates, State
 from hotlap.algos.samples import Samples
 from hotlap.algos.sparse import SparseSearch
@@ -45,7 +45,7 @@ def approximate_kl(log_ratio: Values) -> Values:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PPO(Epochs, SparseSearch):
+class PPO(NoveltyBonus, SparseSearch):
     """PPO with a clipped objective. Any setting may also be given as text."""
 
     name = "ppo"

@@ -10,10 +10,10 @@ from collections.abc import Set
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from hotlap.algos.novelty import NoveltyBonus
 from hotlap.algos.on_policy import WITHOUT_TRACES, Epochs
 from hotlap.algos.optimiser import Adam
 from hotlap.algos.records import Gradients, Metrics, Rates, Rollouts, State
@@ -34,7 +34,7 @@ _MARGIN = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PQN(Epochs):
+class PQN(NoveltyBonus):
     """Q-learning from rollouts, for discrete actions. Any setting may also be given as text."""
 
     name = "pqn"
@@ -68,7 +68,7 @@ class PQN(Epochs):
         return Networks(Branch(torso, QHead(rng, torso.hidden.size, spec.actions, gain=0.1)), None)
 
     def init(self, model: Model, envs: int) -> State:
-        return State(model, self._adam.init(model.networks), local=jnp.zeros(envs, jnp.float32))
+        return State(model, self._adam.init(model.networks), local=self._first_local(model, envs))
 
     def noise(self, rng: Rng, model: Model, rates: Rates, *batch: int) -> Any:
         count = math.prod(model.networks.actor.head.actions.choices)

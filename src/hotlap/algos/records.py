@@ -18,7 +18,7 @@ Metrics = dict[str, Array]
 class State(NamedTuple):
     """All that an algorithm has learned: `model` to act with, and the rest to go on training.
 
-    `local` has a row for each environment, and stays with the worker that steps them.
+    `local` is about the environments, and stays with the worker that steps them.
     """
 
     model: Any

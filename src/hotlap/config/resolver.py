@@ -170,7 +170,7 @@ def refuse_fixed(now: Resolved, before: Mapping[str, Any]) -> None:
     about = declared(RunSettings) | declared(type(now.algo))
     for name, value in now.settings.items():
         fixed_if = about[name].fixed_if
-        if value != before[name] and (fixed_if(now.run, now) if fixed_if else about[name].fixed):
+        if value != before[name] and (fixed_if(before, now) if fixed_if else about[name].fixed):
             raise UsageError(
                 f"{name} cannot change from {before[name]} on resume: the saved state depends on "
                 "it. Start a new run, with --init-from if the weights still fit."

@@ -53,7 +53,7 @@ class Declared(NamedTuple):
     fixed: bool = False
     """Refuses a change on resume. A game's fixed argument goes with a policy to similar games."""
     fixed_if: Predicate | None = None
-    """Takes the place of `fixed` on resume, where that depends on the run."""
+    """Takes the place of `fixed` on resume. It is given the settings before, and the new plan."""
     shapes_policy: bool = False
     """Changes what the same weights compute: it is fixed, and `init_from` refuses a change too."""
     unused: Mapping[str, Predicate] = types.MappingProxyType({})

@@ -66,6 +66,8 @@ class Rollout(NamedTuple):
     carry: Any
     notes: Any = None
     next_mask: Any = None
+    bonus: Any = None
+    """What the learner adds to each normalised reward."""
 
     @property
     def goes_on(self) -> Any:

@@ -38,6 +38,13 @@ def as_floats(field: Field, x: Array) -> Array:
     return jnp.concatenate([scaled, hot.astype(jnp.float32)], -1)
 
 
+def as_vector(field: Field, x: Array) -> Array:
+    """`as_floats` in one row for each observation, in which a list's entities are added up."""
+    if isinstance(field, Entities):
+        return jnp.where(x[..., :1] > 0, as_floats(field, x), 0).sum(1)
+    return as_floats(field, x).reshape(len(x), -1)
+
+
 def float_shape(field: Field) -> tuple[int, ...]:
     """That of one observation, or of one entity."""
     if isinstance(field, Planes):

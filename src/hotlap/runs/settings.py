@@ -35,7 +35,7 @@ def _only_for(runners: str, name: str, default: Any, help: str, **about: Any) ->
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    """The context of each `unused` and `fixed_if` is the run's plan."""
+    """The context of each `unused` is the run's plan."""
 
     runner: Literal["sync", "asl", "hogwild", "ray"] = _fixed(
         "sync", "How acting and learning are scheduled; hogwild by default for A3C."

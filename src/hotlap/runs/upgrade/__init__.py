@@ -20,7 +20,7 @@ _ADDED = {
     **{"batch_norm": False, "norm_reward": False, "atoms": "none", "policy_delay": 1},
     **{"ent_coef_init": 1.0, "entropy_per_dimension": -1.0},
     **{"layer_norm": False, "quantiles": "none", "munchausen": "none", "temperature": 0.03},
-    **dict.fromkeys(("noise_repeat", "sparse_noise_repeat"), "none"),
+    **dict.fromkeys(("noise_repeat", "sparse_noise_repeat", "exploration_bonus"), "none"),
     **{name: [] for name in ("ignore", "critic_only", "grids", "norm_obs_keys")},
 }
 

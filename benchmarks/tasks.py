@@ -3,6 +3,7 @@
 import time
 
 import gymnasium as gym
+import numpy as np
 
 
 class WaitingPendulum(gym.Wrapper):
@@ -16,6 +17,40 @@ class WaitingPendulum(gym.Wrapper):
         if self.pause:
             time.sleep(self.pause)
         return super().step(action)
+
+
+class BitFlipping(gym.Env):
+    """Andrychowicz et al. (2017): flip one bit a step, to match a goal within `bits` steps."""
+
+    def __init__(self, bits=20):
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = gym.spaces.Dict(
+            {key: gym.spaces.MultiBinary(bits) for key in keys}
+        )
+        self.action_space, self.bits = gym.spaces.Discrete(bits), bits
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.state[action] ^= 1
+        self.steps += 1
+        done = self.compute_terminated(self.state, self.goal, {})
+        reward = self.compute_reward(self.state, self.goal, {})
+        return self.observe(), reward, done, self.steps == self.bits, {"is_success": done}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return achieved_goal.tobytes() == desired_goal.tobytes()
+
+    def observe(self):
+        state = self.state.copy()
+        return {"observation": state, "achieved_goal": state, "desired_goal": self.goal}
 
 
 def cartpole_without_velocities():

@@ -245,3 +245,48 @@ class Film(Counter):
 
     def _picture(self, action):
         return np.full((37, 41, 3), 40 * self.count[0] + 9 * action, np.uint8)
+
+
+class Corridor(gym.Env):
+    """A goal environment. An action is the number of places to go, and the goal is out of reach.
+
+    The `wall` is a crash, which costs 8 outside `compute_reward`. Each place has a `toll`, which
+    is in `info`. Like a careless environment, it writes over its arrays and its `info`.
+    """
+
+    def __init__(self, length=3, wall=None, toll=0.0, blows_up_at=None, continuous=False):
+        keys = "achieved_goal", "desired_goal", "observation"
+        self.observation_space = gym.spaces.Dict({k: gym.spaces.Box(-99, 99, (1,)) for k in keys})
+        self.action_space = gym.spaces.Box(0, 2, (1,)) if continuous else gym.spaces.Discrete(3)
+        self.seen, self.info = {key: np.zeros(1) for key in keys}, {}
+        self.length, self.wall, self.toll, self.blows_up_at = length, wall, toll, blows_up_at
+        self.continuous = continuous
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.steps = 0
+        self.seen["desired_goal"][0] = self.np_random.uniform(-9, -1)
+        return self._show()
+
+    def step(self, action):
+        self.place, self.steps = self.place + round(np.sum(action)), self.steps + 1
+        seen, info = self._show()
+        crashed = self.place == self.wall
+        reward = Corridor.compute_reward(self, seen["achieved_goal"], seen["desired_goal"], info)
+        return seen, reward - 8 * crashed, crashed, self.steps == self.length, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (1 if achieved_goal[0] == desired_goal[0] else -1) - info.get("toll", 0)
+
+    def _show(self):
+        self.seen["achieved_goal"][0] = self.place
+        self.seen["observation"][0] = np.nan if self.place == self.blows_up_at else self.steps
+        self.info["toll"] = self.toll * self.place
+        if not self.continuous:
+            self.info["action_mask"] = np.array([self.place % 2 == 0, True, True])
+        return self.seen, self.info
+
+
+class CorridorWithAnEnd(Corridor):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return achieved_goal[0] == desired_goal[0]

@@ -50,6 +50,7 @@ OTHER_VALUES = {
     "target_entropy": 5,
     "entropy_per_dimension": 5,
     "ent_coef_init": 0.1,
+    "clipped_double_q": False,
     "batch_norm": True,
     "norm_reward": True,
     "atoms": 11,
@@ -63,8 +64,8 @@ SETTINGS = [
     (cls.name, name)
     for cls in (DQN, TD3, SAC)
     for name in declared(cls)
-    # The tests of asl, of structured spaces, of imitation and of Munchausen targets cover these.
-    if name not in ("cnn", "norm_obs", "norm_obs_keys", "imitation", "temperature")
+    # The tests of asl, structured spaces, imitation, Munchausen targets and hindsight cover these.
+    if name not in ("cnn", "norm_obs", "norm_obs_keys", "imitation", "temperature", "her")
     if cls is DQN or name in OWN or name not in declared(OffPolicy)
 ]
 

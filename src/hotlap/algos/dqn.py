@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Set
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -50,6 +50,8 @@ class DQN(OffPolicy):
     """DQN, for discrete actions. Any setting may also be given as text."""
 
     name, exploration = "dqn", "epsilon"
+    # The later actions of an n-step return were chosen for another goal.
+    goal_defaults: ClassVar = {"n_steps": 1}
 
     learning_rate: Rate = redefault(OffPolicy, "learning_rate", "linear(1e-3, 1e-5)")
     n_steps: int = redefault(OffPolicy, "n_steps", 3)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
@@ -15,6 +15,7 @@ from hotlap.algos.records import Across, Rates, Replay, State, Updated
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import COUNT, FRACTION, redefault, setting
 from hotlap.core.values import Rate
+from hotlap.envs import goals
 from hotlap.nets.architecture import WIDTHS, Architecture
 from hotlap.nets.layers import Activation
 from hotlap.nets.model import Model
@@ -76,6 +77,8 @@ class OffPolicy(Architecture, Algorithm):
     run_defaults: ClassVar = {"envs": 1}
     exploration: ClassVar[str | None] = None
     """The rate that says how much it explores, if one does."""
+    goal_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that differ with hindsight replay."""
 
     learning_rate: Rate = setting(3e-4, "The learning rate of Adam.", positive=True)
     gamma: float = setting(0.99, "The discount factor.", **FRACTION, fixed=True)
@@ -115,6 +118,9 @@ class OffPolicy(Architecture, Algorithm):
             "with priority_alpha=0": lambda own, _: own.priority_alpha == 0,
         },
     )
+    her: Literal["auto"] | bool = setting(
+        "auto", "Hindsight experience replay: on for a goal environment.", fixed=True
+    )
     max_grad_norm: float | None = setting(None, "Clip gradients to this norm.", positive=True)
     adam_epsilon: float = setting(1e-8, "Adam's epsilon.", positive=True)
     hidden: tuple[int, ...] = setting((256, 256), "Hidden layers' widths.", **WIDTHS)
@@ -126,7 +132,7 @@ class OffPolicy(Architecture, Algorithm):
 
     def data(self) -> Replay:
         priorities = None if self.replay == "uniform" else self.priorities
-        same = {name: getattr(self, name) for name in Replay._fields[:-4]}
+        same = {name: getattr(self, name) for name in (*Replay._fields[:-5], "her")}
         weighted, shown = self.replay == "per", getattr(self, "imitation", None) is not None
         return Replay(**same, priorities=priorities, weighted=weighted, demonstrations=shown)
 
@@ -152,7 +158,14 @@ class OffPolicy(Architecture, Algorithm):
     def prepare(self, state: State, rates: Rates) -> State:
         return state
 
+    def for_spaces(self, spec: Spec, given: Set[str]) -> Self:
+        better = self.goal_defaults if self.her and spec.goals else {}
+        chosen = {name: better[name] for name in better.keys() - given - self.changed()}
+        return dataclasses.replace(self, **chosen)
+
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
+        if self.her is True and not spec.goals:
+            raise UsageError(f"her=true needs {goals.NEEDS}.")
         if self.buffer_size < envs:
             raise UsageError(f"buffer_size must be at least the number of environments, {envs}.")
         return super().fit(spec, envs, given)._settled(spec, given)

@@ -1,7 +1,7 @@
 """What an algorithm and a runner hand each other."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
@@ -118,6 +118,7 @@ class Replay(NamedTuple):
     weighted: bool
     demonstrations: bool = False
     masks: bool = False
+    her: Literal["auto"] | bool = False
 
     @property
     def next_masks(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -42,6 +42,7 @@ class SAC(TwinCritics):
     """SAC, for bounded continuous actions. Any setting may also be given as text."""
 
     name, _outputs_per_dimension = "sac", 2
+    goal_defaults: ClassVar = TwinCritics.goal_defaults | {"ent_coef_init": 0.1}
 
     ent_coef: Literal["auto"] | float = setting(
         "auto", "The entropy temperature: a constant, or learned.", minimum=0

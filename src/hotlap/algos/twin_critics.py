@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Set
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -40,12 +40,25 @@ def both(critics: Critics, observation: Any, action: Array) -> Float[Array, "cri
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TwinCritics(OffPolicy):
     _outputs_per_dimension = 1
+    goal_defaults: ClassVar = {
+        "gamma": 0.98,
+        "learning_rate": "linear(2e-3, 1e-4)",
+        "batch_size": 128,
+        "tau": 0.02,
+        "hidden": (128, 128, 128),
+        "activation_fn": "silu",
+        # The lower target's bias is a cost at every step, which hides a distant goal's value.
+        "clipped_double_q": False,
+    }
 
     critic_learning_rate: Rate | None = setting(
         None, "The critics' learning rate, if it differs.", positive=True
     )
     critic_hidden: tuple[int, ...] | None = setting(
         None, "The critics' hidden layers, if they differ.", **WIDTHS
+    )
+    clipped_double_q: bool = setting(
+        True, "A target is the lower of the two critics' values; if false, either one's."
     )
     batch_norm: bool = setting(
         False,
@@ -102,7 +115,7 @@ class TwinCritics(OffPolicy):
     def _critic_gradients(
         self, model: Model, targets: Critics, batch: Batch, next_action: Array, bonus: Any = 0
     ) -> Gradients:
-        """Both critics learn from the lower target. A sample's error is the larger of their two."""
+        """Both critics learn from one target. A sample's error is the larger of their two."""
         steps, form = batch.transitions, self._form
         pairs = (steps.observation, steps.action), (steps.next_observation, next_action)
 
@@ -116,7 +129,8 @@ class TwinCritics(OffPolicy):
             return jnp.stack([x.head(half) for x, half in zip(critics, halves, strict=True)])
 
         first, second = outputs(targets, 1)
-        later = jnp.where((form.mean(first) < form.mean(second))[:, None], first, second)
+        is_lower, is_even = form.mean(first) < form.mean(second), np.arange(len(first)) % 2 == 0
+        later = jnp.where((is_lower if self.clipped_double_q else is_even)[:, None], first, second)
 
         def loss(critics: Critics) -> tuple[Array, Any]:
             return batch.td_loss(form, outputs(critics, 0), later, bonus)

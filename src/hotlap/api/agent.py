@@ -81,6 +81,8 @@ class Agent:
         spec = spec.grown(LEAST_ROOM) if spec.has_unmeasured_lists else spec
         if "imitation" in given:
             raise UsageError("imitation is for hotlap.train with imitate=. Leave it out.")
+        if algorithm.her is True:
+            raise UsageError("An Agent cannot ask about other goals. For her, use hotlap.train.")
         algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, 1, given)
         self._start(algorithm, spec, code.network_of(network), run)
 

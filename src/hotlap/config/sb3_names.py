@@ -2,8 +2,10 @@
 
 _SCHEDULE = 'Use epsilon, as in "linear(1, 0.05, fraction=0.1)".'
 _NETWORK = "Use hidden for the layers, activation_fn, or --network for a network of your own."
+_HER = "Hindsight replay is the setting her of dqn, td3 and sac, and is on for a goal environment."
 
 ALGORITHMS = {
+    "her": _HER,
     "a2c": "A2C is the synchronous form of A3C: use --algo a3c --runner sync.",
     "ddpg": "Use its successor, --algo td3.",
     **dict.fromkeys(("ddqn", "doubledqn"), "Use --algo dqn, which is double DQN by default."),
@@ -22,6 +24,7 @@ ADVICE = {
     **dict.fromkeys(("log_dir", "tensorboard_log"), "Use out: TensorBoard reads the run's folder."),
     **dict.fromkeys(("verbose", "progress_bar"), "Progress is shown unless you give quiet."),
     **dict.fromkeys(("use_sde", "sde_sample_freq"), "There is no gSDE. For PPO, noisy is near it."),
+    **dict.fromkeys(("her", "replay_buffer_class", "replay_buffer_kwargs"), _HER),
     "exploration_final_eps": _SCHEDULE,
     "net_arch": "Use hidden.",
     "policy": "Leave it out: the network follows from the observation space.",

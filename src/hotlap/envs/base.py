@@ -203,6 +203,14 @@ class Envs(abc.ABC):
         """For lists of this many entities, from the next reset on."""
         raise NotImplementedError
 
+    def record(self, recorder: Callable[..., Any]) -> None:
+        """After a reset, wrap each one in `recorder(env, spec, episode)`, if the spec has goals."""
+        raise NotImplementedError
+
+    def recorded(self) -> list[Any]:
+        """All that the recorders' `take` gives."""
+        raise NotImplementedError
+
     def with_room(self, attempt: Callable[[], T]) -> T:
         """`attempt` begins with a reset. It is repeated with more room if a list is too long."""
         while True:

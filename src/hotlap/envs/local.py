@@ -4,8 +4,9 @@ An episode is saved as the random state that it began in, and the actions that i
 """
 
 import contextlib
+import dataclasses
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from hotlap.core import seeds as generators
 from hotlap.core.errors import FAILURES, UsageError
-from hotlap.envs import copies
+from hotlap.envs import copies, goals
 from hotlap.envs.base import Options, Step
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import OLD_API, Source, layers, time_limit, wrong_step
@@ -30,7 +31,7 @@ _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 class _Copy:
     """One environment, and how its episode came about."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: Any) -> None:
         self.env, self.actions, self.origin = env, bytearray(), dict[str, Any]()
 
     def reset(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
@@ -91,6 +92,13 @@ class LocalEnvs(TrackedEnvs):
 
     def render(self) -> Clip:
         return clip_of(self._envs[0], self.name)
+
+    def record(self, recorder: Callable[..., Any]) -> None:
+        for copy, env, episode in zip(self._copies, self._envs, self._episodes, strict=True):
+            copy.env = recorder(env, self.spec, episode)
+
+    def recorded(self) -> list[Any]:
+        return [item for copy in self._copies for item in copy.env.take()]
 
     def save(self) -> list[dict[str, Any] | None]:
         saved, space = list[Any](), self.spec.actions
@@ -162,6 +170,7 @@ class LocalEnvs(TrackedEnvs):
         stacked = any(isinstance(x, gym.wrappers.FrameStackObservation) for x in layers(env))
         stacked |= getattr(env.unwrapped, "stacks_frames", False)
         self._read_spaces((env.observation_space, env.action_space), [env], stacked)
+        self.spec = dataclasses.replace(self.spec, goals=goals.find(env, self.spec))
         self._action_bytes = self.spec.actions.size * np.dtype(self.spec.actions.dtype).itemsize
         self._is_scalar = isinstance(env.action_space, gym.spaces.Discrete)
         self._is_nested = self.spec.actions.is_nested

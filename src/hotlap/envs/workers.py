@@ -1,7 +1,7 @@
 """Environments shared out among worker processes, which step at the same time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,12 @@ class WorkerEnvs(Envs):
 
     def make_room(self, room: int) -> None:
         self._pool.call("make_room", [(room,)] * self.workers)
+
+    def record(self, recorder: Callable[..., Any]) -> None:
+        self._pool.call("record", [(recorder,)] * self.workers)
+
+    def recorded(self) -> list[Any]:
+        return join(self._pool.call("recorded", [()] * self.workers))
 
     def native_observations(self) -> list[Any]:
         return join(self._call("native_observations"))

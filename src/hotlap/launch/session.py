@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from hotlap.compute import compilers, devices, memory
 from hotlap.compute.arrays import fill
+from hotlap.config import code
 from hotlap.config.plan import Plan
 from hotlap.core import extras, machine, paths, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
+from hotlap.envs import goals
 from hotlap.launch import environments, placing
 from hotlap.launch.imitation import Clone
 from hotlap.media import sketch
@@ -27,6 +29,7 @@ from hotlap.monitor.runner import Runner
 from hotlap.nets import sizing, summary
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Estimate
+from hotlap.replay.hindsight import GOALS_PER_STEP
 from hotlap.runners.compiled import vectorise
 from hotlap.runners.growing import GrowingRunner
 from hotlap.runners.job import Job
@@ -34,6 +37,7 @@ from hotlap.runs import config as configs
 from hotlap.runs import curves
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
+from hotlap.spaces.spec import Spec
 
 _PACKAGES = ("hotlap", "jax", "jaxlib", "llvmlite", "equinox", "optax", "gymnasium", "numpy")
 
@@ -264,6 +268,20 @@ class Session:
         facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}
         facts |= {"compiler": self._compiler, "precision": run.precision}
         facts |= {"observations": spec.observations, "actions": spec.actions, **self._envs.facts}
-        facts |= {"action mask": spec.mask, "picks": run.picks, **self._networks}
+        facts |= {"action mask": spec.mask, "picks": run.picks}
+        facts |= {"hindsight": _hindsight(plan.settings.get("her"), spec), **self._networks}
         lines = [f"  {name:<14}{fact}" for name, fact in facts.items() if fact is not None]
         return "\n".join([title, *lines, *placing.remarks(plan), *self._remarks])
+
+
+def _hindsight(her: Any, spec: Spec) -> str | None:
+    """For an observation with a goal. `her` is None where the algorithm has no replay."""
+    if her is False or goals.place_of_goal(spec) is None:
+        return None
+    if not spec.goals:
+        return f"off: it needs {goals.NEEDS}"
+    if her is None:
+        better = next(code.fitting(spec, ("sac", "dqn")), None)
+        return better and f"off: --algo {better} has it, and learns goals from far fewer steps"
+    ends = "" if spec.goals.can_terminate else "; with no compute_terminated, none ends an episode"
+    return f"{GOALS_PER_STEP} later goals for each step{ends}"

@@ -46,6 +46,10 @@ class Sender:
         # The caller may go on to write over the step.
         self._complete += [_joined([transitions]) for transitions in complete]
 
+    def extend(self, complete: Sequence[Transitions]) -> None:
+        """Further transitions, which have no images."""
+        self._complete += complete
+
     def take(self) -> Parcel:
         if not self._complete:
             return Parcel(None, {})

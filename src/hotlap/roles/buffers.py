@@ -25,7 +25,7 @@ from hotlap.roles.device_buffers import DeviceBuffer, DeviceReplay
 from hotlap.roles.mirror import Mirror, MirroredFrames
 from hotlap.roles.mirrored_actor import MirroredRollouts
 from hotlap.roles.opponents import collector
-from hotlap.roles.replay_buffer import ReplayBuffer, shape_of
+from hotlap.roles.replay_buffer import ReplayBuffer, relabelling, shape_of
 from hotlap.roles.rollout_buffer import EpisodeBuffer, RolloutBuffer
 from hotlap.roles.scanner import Scanner
 from hotlap.spaces.fields import Field
@@ -82,6 +82,7 @@ def filling(buffer: ReplayBuffer, algo: Algorithm, model: Any, envs: Envs, *seed
         for x in buffer.frames.values()
     )
     mirror = Mirror(buffer.frames, buffer.lock) if shares else None
+    buffer.relabelled = relabelling(cast(Replay, algo.data()), envs)
     return collector(algo, model, envs, buffer.turn, *seed, mirror=mirror)
 
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from hotlap.algos.off_policy import Sampled
 from hotlap.algos.records import Rates, Replay
 from hotlap.datasets.demonstrations import Demonstrations
+from hotlap.envs.base import Envs
 from hotlap.envs.episodes import Episode
-from hotlap.replay.layout import Layout
+from hotlap.replay.hindsight import Hindsight
+from hotlap.replay.layout import Layout, Transitions
 from hotlap.replay.memory import ReplayMemory, Shape
 from hotlap.replay.parcels import Parcel, Receiver, Sender
 from hotlap.roles.actor import ActorStep
@@ -27,6 +29,9 @@ class ReplayBuffer(Buffer):
 
     If the `frames` of its images are on a device too, a batch has its images there.
     """
+
+    relabelled: Callable[[], list[Transitions]] = list
+    """Further transitions from the environments whose steps are added. They earn no updates."""
 
     def __init__(self, data: Replay, spec: Spec, envs: int, frames: Any = None) -> None:
         shape = shape_of(data, spec, envs)
@@ -64,6 +69,8 @@ class ReplayBuffer(Buffer):
                 self.memory.add(step, action)
                 steps += step.valid.tobytes().count(1)
                 episodes += step.episodes
+            for transitions in self.relabelled():
+                self.memory.storage.add(transitions)
             self._earn(steps)
         return episodes
 
@@ -106,6 +113,7 @@ class ReplayBuffer(Buffer):
             # The policy as it stands fills the replay again, before anything more is learned.
             pending, self._empty_at, self._shown = 0, steps, 0
         self.memory.cut(restarted)
+        self.relabelled()  # What came of playing saved episodes again is in the replay already.
         self.filled_at = self._empty_at + self._data.n_steps * self.envs
         self.move_to(steps, pending)
 
@@ -124,6 +132,13 @@ class ReplayBuffer(Buffer):
     def _earn(self, steps: int) -> None:
         now = self.steps + steps
         self.move_to(now, self.pending + self.earned(self.steps, now))
+
+
+def relabelling(data: Replay, envs: Envs) -> Callable[[], list[Transitions]]:
+    """What gives the transitions of hindsight, as the episodes of these environments end."""
+    if not (data.her and envs.spec.goals):
+        return list
+    return Hindsight(envs, data.n_steps, data.gamma, strict=data.her is True).take
 
 
 def shape_of(data: Replay, spec: Spec, envs: int) -> Shape:

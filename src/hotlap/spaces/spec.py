@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,12 +20,21 @@ from hotlap.spaces.observations import Observation, Observations
 from hotlap.spaces.reading import REVISION, USUAL, SpaceOptions
 
 
+class Goals(NamedTuple):
+    """The desired goal's place among the fields, and whether a goal can end an episode."""
+
+    place: int
+    can_terminate: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     observations: Observations
     actions: Actions
     mask: masks.MaskSource | None = None
     reading: SpaceOptions = USUAL
+    goals: Goals | None = dataclasses.field(default=None, compare=False)
+    """Of an open goal environment whose steps hindsight can relabel. It is not stored."""
 
     @classmethod
     def of(
@@ -115,7 +124,8 @@ class Spec:
             fields[place] = replace(fields[place], shape=(room, fields[place].shape[1]), **changes)
         if actions.picks and actions.picks[1] in rooms:
             actions = actions.with_room(rooms[actions.picks[1]])
-        return Spec(Observations(tuple(fields)), actions, self.mask, self.reading)._within_limits()
+        observations = Observations(tuple(fields))
+        return replace(self, observations=observations, actions=actions)._within_limits()
 
     def grown(self, room: int) -> "Spec":
         """As if `max_entities=auto` had come to `room`."""

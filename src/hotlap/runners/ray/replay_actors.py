@@ -18,7 +18,7 @@ from hotlap.replay.layout import Layout
 from hotlap.replay.parcels import Parcel, Sender
 from hotlap.roles.buffers import require_room
 from hotlap.roles.opponents import collector
-from hotlap.roles.replay_buffer import ReplayBuffer
+from hotlap.roles.replay_buffer import ReplayBuffer, relabelling
 from hotlap.runners.asl.actors import Actors
 from hotlap.runners.asl.sharer import Sharer, Weights
 from hotlap.runners.job import Job
@@ -46,6 +46,7 @@ class ReplayActor:
             self._actor = collector(job.algo, placed, envs, run.send_every, run.seed, *branch)
             layout = Layout(job.spec, masks=data.masks)
             self._sender = Sender(layout, data.n_steps, data.gamma, envs.size, run.send_every)
+            self._relabelled = relabelling(data, envs)
 
     def collect(self, order: Order) -> tuple[Progress, Parcel]:
         if order.version != self._version and not order.at_random:
@@ -57,6 +58,7 @@ class ReplayActor:
                 self._sender.add(step, action)
                 progress.steps += int(np.count_nonzero(step.valid))
                 progress.episodes += step.episodes
+        self._sender.extend(self._relabelled())
         return progress, self._sender.take()
 
     def close(self) -> None:

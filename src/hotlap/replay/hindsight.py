@@ -1,0 +1,192 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), with goals from later in the episode.
+
+An episode is relabelled when it ends, beside its environment, in whichever process that is. The
+results are ordinary transitions, so storage, priorities and checkpoints know nothing of goals. Nor
+is anything saved here: a resume plays the episode under way again, and so records it again.
+"""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError, described
+from hotlap.envs.base import Envs
+from hotlap.envs.episodes import RunningEpisode
+from hotlap.envs.goals import ACHIEVED, DESIRED, Rules
+from hotlap.replay.layout import Transitions
+from hotlap.replay.windows import rows_of
+from hotlap.spaces import masks
+from hotlap.spaces.fields import NotFinite
+from hotlap.spaces.spec import Spec
+
+GOALS_PER_STEP = 4
+
+_LONGEST = 1000
+"""A longer episode is relabelled in parts of this many steps, since it may never end."""
+
+
+class Moment(NamedTuple):
+    """What the environment showed, and the step that led there unless it was a reset."""
+
+    observation: Any
+    info: Any
+    mask: Any = None
+    action: Any = None
+    reward: Any = 0.0
+    terminated: bool = False
+
+
+class Hindsight:
+    """It has the environments record their episodes. If `strict`, it may not leave any out."""
+
+    def __init__(self, envs: Envs, n_steps: int, gamma: float, strict: bool) -> None:
+        self._envs, self._strict, self._has_warned = envs, strict, False
+        envs.record(functools.partial(_Recorder, n_steps=n_steps, gamma=gamma))
+
+    def take(self) -> list[Transitions]:
+        """The relabelled steps of the episodes that have ended since the last call."""
+        found = self._envs.recorded()
+        for fault in (x for x in found if isinstance(x, str)):
+            text = f"Hindsight cannot relabel an episode of {self._envs.name}: {fault}"
+            remedy = "compute_reward and compute_terminated have to give what step() does."
+            if self._strict:
+                raise UsageError(f"{text} {remedy} Or set her=false.")
+            if not self._has_warned:
+                terminal.say(f"Warning: {text} Such episodes keep their own goals. {remedy}")
+                self._has_warned = True
+        return [x for x in found if not isinstance(x, str)]
+
+
+class Relabeller:
+    """The steps of one episode, as they would have been for other goals."""
+
+    def __init__(self, rules: Rules, episode: Sequence[Moment]) -> None:
+        self._rules, self._episode = rules, episode
+        self._others = list(map(self._apart_from_the_goal, episode, episode[1:]))
+
+    def n_step(self, first: int, goal: Any, n: int, gamma: float) -> tuple[float, float, int]:
+        """From the step `first`: the return, its discount, and the moment that it leads to."""
+        total, discount = 0.0, 1.0
+        for step in range(first, min(first + n, len(self._others))):
+            after, (penalty, failed) = self._episode[step + 1], self._others[step]
+            question = after.observation[ACHIEVED], goal, after.info
+            total += discount * (self._rules.reward(*question) + penalty)
+            if failed or self._rules.terminated(*question):
+                return total, 0.0, step + 1
+            discount *= gamma
+        return total, discount, step + 1
+
+    def _apart_from_the_goal(self, before: Moment, after: Moment) -> tuple[float, bool]:
+        """A step's reward and termination that no goal would change, such as those of a crash.
+
+        Any other difference from the rules may depend on the goal, and so raises `_Unexplained`.
+        """
+        rules, achieved, info = self._rules, after.observation[ACHIEVED], after.info
+        reward = np.asarray(after.reward).item()
+        # An environment that moves on to a new goal may show it in the step that pays for the old.
+        for goal in after.observation[DESIRED], before.observation[DESIRED]:
+            paid, ends = rules.reward(achieved, goal, info), rules.terminated(achieved, goal, info)
+            failed = bool(after.terminated) and not ends
+            if math.isclose(reward, paid, rel_tol=1e-4, abs_tol=1e-6) and ends <= after.terminated:
+                return 0.0, failed
+        if failed and (rules.can_terminate or paid != rules.reward(achieved, achieved, info)):
+            return reward - paid, True
+        if ends > after.terminated:
+            raise _Unexplained("compute_terminated is true at a step that did not terminate.")
+        raise _Unexplained(f"a step paid {reward:.6g}, where compute_reward gives {paid:.6g}.")
+
+
+class _Unexplained(Exception):
+    pass
+
+
+class _Recorder(gym.Wrapper):
+    """Around an environment whose episode has just begun."""
+
+    def __init__(
+        self, env: gym.Env, spec: Spec, begun: RunningEpisode, n_steps: int, gamma: float
+    ) -> None:
+        super().__init__(env)
+        self._spec, self._rules, self._n_steps, self._gamma = spec, Rules(env), n_steps, gamma
+        self._episode = [self._moment(begun.observation, begun.info)]
+        self._ended = list[list[Moment]]()
+
+    def reset(self, **how: Any) -> Any:
+        first = self.env.reset(**how)
+        self._episode = [self._moment(*first)]
+        return first
+
+    def step(self, action: Any) -> Any:
+        taken = _copied(action)
+        seen, reward, terminated, truncated, info = result = self.env.step(action)
+        self._episode.append(self._moment(seen, info, taken, reward, bool(terminated)))
+        if terminated or truncated or len(self._episode) > _LONGEST:
+            self._ended.append(self._episode)
+            self._episode = self._episode[-1:]
+        return result
+
+    def take(self) -> Iterator[Transitions | str]:
+        """For each episode that has ended, its relabelled steps, or why there can be none."""
+        while self._ended:
+            try:
+                yield self._relabelled(self._ended.pop(0))
+            except NotFinite:
+                continue  # The simulation blew up, which the run reports.
+            except _Unexplained as error:
+                yield str(error)
+            except Exception as error:
+                yield f"asking about one step raised {described(error)}."
+
+    def _moment(
+        self, seen: Any, info: Any, action: Any = None, reward: Any = 0.0, terminated: bool = False
+    ) -> Moment:
+        source, mask = self._spec.mask, None
+        if source and not terminated:
+            mask = source.fetch(seen, info, lambda x: masks.of_attribute(self.get_wrapper_attr(x)))
+        return Moment._make(_copied((seen, info, mask, action, reward, terminated)))
+
+    def _relabelled(self, episode: list[Moment]) -> Transitions:
+        spec, steps = self._spec, len(episode) - 1
+        assert spec.goals
+        seen = spec.observations.stack([moment.observation for moment in episode])
+        if spec.observations.first_non_finite(seen) or not np.isfinite(episode[-1].reward):
+            raise NotFinite
+        actions = np.concatenate([spec.actions.encode(moment.action) for moment in episode[1:]])
+        legal: Any = spec.all_legal(steps + 1)
+        for row, moment in enumerate(episode):
+            if moment.mask is not None:
+                legal[row] = spec.read_mask(moment.mask, seen, row)
+
+        # The episode is its own seed, so that there is no random state to save.
+        rng = np.random.default_rng([zlib.crc32(x.tobytes()) for x in (*seen, actions)])
+        first = np.arange(steps).repeat(GOALS_PER_STEP)
+        later = rng.integers(first + 1, steps, endpoint=True)
+        achieved = [moment.observation[ACHIEVED] for moment in episode]
+        n_step, how = Relabeller(self._rules, episode).n_step, (self._n_steps, self._gamma)
+        pairs = zip(first.tolist(), later.tolist(), strict=True)
+        reward, discount, last = np.array([n_step(t, achieved[at], *how) for t, at in pairs]).T
+
+        place, last = spec.goals.place, last.astype(int)
+        field = spec.observations.fields[place]
+        goals = np.array([field.convert(goal) for goal in achieved], field.dtype)[later]
+        before, after = (
+            tuple(goals if i == place else x[rows] for i, x in enumerate(seen))
+            for rows in (first, last)
+        )
+        mask, next_mask = rows_of(legal, first), rows_of(legal, last)
+        return Transitions(before, actions[first], reward, discount, after, next_mask, None, mask)
+
+
+def _copied(value: Any) -> Any:
+    """An environment may write over its arrays and dicts. Other objects may not allow a copy."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

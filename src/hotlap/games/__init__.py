@@ -5,6 +5,7 @@ import gymnasium as gym
 from hotlap.envs import registry
 
 MARIO_STAGES = [f"{world}-{stage}" for world in range(1, 9) for stage in range(1, 5)]
+MARIO_ALL = "all"
 
 registry.FAMILIES |= {
     "ALE/": "hotlap.games.atari:find",
@@ -12,5 +13,5 @@ registry.FAMILIES |= {
     **dict.fromkeys(("brax/", "gymnax/", "playground/"), "hotlap.jaxenvs.libraries:find"),
 }
 gym.register("hotlap/JobScheduling-v0", "hotlap.games.scheduling:JobScheduling")
-for _stage in MARIO_STAGES:
+for _stage in (*MARIO_STAGES, MARIO_ALL):
     gym.register(f"mario/{_stage}", "hotlap.games.mario:Mario", kwargs={"stage": _stage})

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import importlib.util
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, Literal
 
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import setting
 from hotlap.envs.source import Source
-from hotlap.games import MARIO_STAGES
+from hotlap.games import MARIO_ALL, MARIO_STAGES
 from hotlap.games.console import emulator, game
 from hotlap.games.console.moves import Buttons
 
@@ -24,9 +25,9 @@ _COMPLEX = [*_SIMPLE, "LEFT+A", "LEFT+B", "LEFT+A+B", "DOWN", "UP"]
 _SETS = {"right": _RIGHT, "simple": _SIMPLE, "complex": _COMPLEX}
 
 # Where the game keeps things in its memory.
-ROUTINE, PAGE, X, HEIGHT = 0x0E, 0x6D, 0x86, 0xB5
+ROUTINE, PAGE, X, HEIGHT, Y, MAZE, AREA_KIND = 0x0E, 0x6D, 0x86, 0xB5, 0xCE, 0x6D9, 0x74E
 IN_CLOUDS, TIME_IS_UP, STAGE, WORLD, AREA, MODE = 0x743, 0x759, 0x75C, 0x75F, 0x760, 0x770
-COINS, SCORE, CLOCK = 0x75E, 0x7DD, 0x7F8
+OFF_THE_GROUND, COINS, SCORE, CLOCK = 0x1D, 0x75E, 0x7DD, 0x7F8
 
 _PLAYING, _ON_THE_POLE, _DYING = 8, (4, 5), (6, 11)
 _IN_TRANSIT = (0, 1, 2, 3, 7)
@@ -34,7 +35,8 @@ _IN_TRANSIT = (0, 1, 2, 3, 7)
 _IN_GAME, _VICTORY = 1, 2
 _WITH_A_CUT_SCENE = (1, 2, 4, 7)
 """In these worlds, a walk to a pipe before the second stage is an area of its own."""
-_LONGEST_STRIDE = 5
+_OUTCOMES = "flag", "death", "timeout", "warp", "loop"
+_LONGEST_STRIDE, _SHORTEST_LOOP, _IN_SIGHT = 5, 512, 192
 _LONGEST_WAIT = 2000
 
 
@@ -63,16 +65,29 @@ def progress_reward(*, moved: int, ticks: int, points: int, outcome: str | None)
 
 class Mario(emulator.EmulatedGame):
     _stuck_for = 0
+    _of_an_episode = (
+        *emulator.EmulatedGame._of_an_episode,
+        *("_world", "_x", "_clock", "_score", "_area", "_looped_at"),
+        *("_travelled", "_distance", "_stuck_for"),
+    )
 
     def __init__(self, stage: str, render_mode: str | None = None, **arguments: Any) -> None:
         given = Arguments(**arguments)
-        self._world, self._stage = map(int, stage.split("-"))
+        stages = MARIO_STAGES if stage == MARIO_ALL else [stage]
         self._stuck_after = given.stuck_after
         self._reward = shaped_reward if given.reward == "shaped" else progress_reward
         self.console = emulator.Console(_rom(given.rom))
         with self.console.running():
             super().__init__(given, render_mode, buttons=self.console.buttons, sets=_SETS)
-            self._start = self._first_state()
+            title = self.console.save()
+            self._starts = [self._first_state(title, *map(int, x.split("-"))) for x in stages]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Consecutive seeds go through the stages."""
+        count = len(self._starts)
+        number = self.np_random.integers(count) if seed is None and count > 1 else seed or 0
+        self._start = self._starts[number % count]
+        return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         before = self._distance
@@ -84,44 +99,62 @@ class Mario(emulator.EmulatedGame):
     def _restart(self) -> None:
         self.console.load(self._start)
         self._read()
+        self._world = self._ram[WORLD]
         self._outcome: str | None = None
+        self._looped_at: int | None = None
         self._travelled = self._distance = self._x
         self._stuck_for = 0
 
     def _tick(self, held: Buttons) -> tuple[float, bool]:
-        x, clock, score = self._x, self._clock, self._score
+        x, area, clock, score = self._x, self._area, self._clock, self._score
         self.console.run_frame(held)
         self._read()
         moved = self._x - x if abs(self._x - x) <= _LONGEST_STRIDE else 0
-        if self._ram[ROUTINE] in _IN_TRANSIT:
+        if has_left := self._ram[ROUTINE] in _IN_TRANSIT:
             self._wait_for_control()
+            self._looped_at = None
+        is_back = self._area == area and self._x < x - _SHORTEST_LOOP
+        self._looped_at = self._x if is_back else self._looped_at
         self._travelled += moved
         self._distance = max(self._distance, self._travelled)
-        self._outcome = outcome = self._judge()
+        self._outcome = outcome = self._judge() or self._judge_loop(has_left)
         ticks, points = max(clock - self._clock, 0), max(self._score - score, 0)
         reward = self._reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
         return reward, outcome is not None
 
     def _info(self) -> dict[str, Any]:
-        outcomes = {name: self._outcome == name for name in ("flag", "death", "timeout", "warp")}
+        outcomes, ram = {name: self._outcome == name for name in _OUTCOMES}, self._ram
         place = {"distance": self._distance, "x": self._x, "time": self._clock}
-        return outcomes | place | {"score": self._score, "coins": self._ram[COINS]}
+        return outcomes | place | {"score": self._score, "coins": ram[COINS], "cell": self._cell()}
+
+    def _cell(self) -> Hashable:
+        """A maze counts the right turns, and a hidden block that has been found gives a coin."""
+        ram = self._ram
+        unseen = self._looped_at is None, ram[MAZE : MAZE + 2], ram[COINS] > 0
+        place = self._x // 48, ram[Y] // 32, ram[OFF_THE_GROUND] > 0
+        return ram[WORLD], ram[STAGE], self._area, *unseen, *place
 
     def _judge(self) -> str | None:
         ram = self._ram
         if ram[ROUTINE] in _ON_THE_POLE or ram[MODE] == _VICTORY:
             return "flag"
-        if ram[WORLD] + 1 != self._world:
+        if ram[WORLD] != self._world:
             return "warp"
         # A fall from the clouds leads back to the ground.
         if ram[ROUTINE] in _DYING or (1 < ram[HEIGHT] < 128 and not ram[IN_CLOUDS]):
             return "timeout" if ram[TIME_IS_UP] else "death"
         return None
 
+    def _judge_loop(self, by_a_pipe: bool) -> str | None:
+        """A maze sends Mario back while the screen is the same, and may yet show the right pipe."""
+        if self._looped_at is None or not (by_a_pipe or self._x > self._looped_at + _IN_SIGHT):
+            return None
+        return "loop"
+
     def _read(self) -> None:
         blocks = self.console.data.memory.blocks
         self._ram = ram = blocks[0] + blocks[1024]
-        self._x = 256 * ram[PAGE] + ram[X]
+        self._x, self._area = 256 * ram[PAGE] + ram[X], ram[AREA_KIND : AREA_KIND + 2]
         self._clock = _decimal(ram[CLOCK : CLOCK + 3])
         self._score = 10 * _decimal(ram[SCORE : SCORE + 6])
 
@@ -132,9 +165,9 @@ class Mario(emulator.EmulatedGame):
             self.console.run_frame()
             self._read()
 
-    def _first_state(self) -> bytes:
+    def _first_state(self, title: bytes, world: int, stage: int) -> bytes:
         """Choose the stage on the title screen, press START, and wait for the first free frame."""
-        world, stage = self._world, self._stage
+        self.console.load(title)
         area = stage + (stage > 1 and world in _WITH_A_CUT_SCENE)
         for frame in range(_LONGEST_WAIT):
             self._read()
@@ -175,10 +208,10 @@ def _rom(given: str | None) -> Path:
 
 def find(text: str) -> Source:
     stage = text.partition("/")[2]
-    if stage not in MARIO_STAGES:
+    if stage not in (*MARIO_STAGES, MARIO_ALL):
         raise UsageError(
             f"There is no stage {text!r}. Write mario/WORLD-STAGE, with a world from 1 to 8 and "
-            "a stage from 1 to 4."
+            "a stage from 1 to 4, or mario/all."
         )
     return Source(
         f"mario/{stage}",

@@ -8,6 +8,9 @@ import weakref
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+from PIL import Image
+
 from hotlap.core.errors import UsageError, choose, suggest
 from hotlap.core.settings import setting
 from hotlap.envs.copies import CannotBuildAnother
@@ -79,6 +82,7 @@ class _Integration:
 
 class RetroGame(emulator.EmulatedGame):
     _scripted: ClassVar[weakref.WeakSet["RetroGame"]] = weakref.WeakSet()
+    _of_an_episode = *emulator.EmulatedGame._of_an_episode, "_lives", "_fight", "_earned"
 
     def __init__(self, name: str, render_mode: str | None = None, **arguments: Any) -> None:
         self._given = given = Arguments(**arguments)
@@ -108,6 +112,14 @@ class RetroGame(emulator.EmulatedGame):
         if scripted:
             self._scripted.add(self)
 
+    def set_state(self, state: Any) -> None:
+        if self in self._scripted:
+            raise UsageError("This game's rules are Lua, whose state cannot be saved.")
+        super().set_state(state)
+        with self.console.running():  # A reward is a change from the values that were last read.
+            self.console.data.reset()
+            self.console.data.update_ram()
+
     def close(self) -> None:
         self._scripted.discard(self)
         super().close()
@@ -129,6 +141,7 @@ class RetroGame(emulator.EmulatedGame):
         console.data.update_ram()
         self._lives = console.data["lives"] if self._given.one_life else 0
         self._fight = Fight(*self._fighters()) if self._given.reward == "damage" else None
+        self._earned = 0.0
 
     def _fighters(self) -> tuple[int, int, int]:
         values = self.console.data.lookup_all()
@@ -144,11 +157,14 @@ class RetroGame(emulator.EmulatedGame):
         if self._given.one_life:
             before, self._lives = self._lives, data["lives"]
             ended |= self._lives < before
+        self._earned += reward
         return reward, ended
 
     def _info(self) -> dict[str, Any]:
         stage = {"stage": self._fight.stage} if self._fight else {}
-        return self.console.data.lookup_all() | stage
+        blurred = np.asarray(Image.fromarray(self._stack[-1]).resize((8, 8), Image.Resampling.BOX))
+        cell = (blurred // 32).tobytes(), self._earned
+        return self.console.data.lookup_all() | stage | {"cell": cell}
 
 
 def find(text: str) -> Source:

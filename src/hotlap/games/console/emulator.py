@@ -1,6 +1,7 @@
 """stable-retro's emulator, of which a process can have only one, as any number of consoles."""
 
 import contextlib
+import copy
 import hashlib
 import importlib
 import threading
@@ -67,7 +68,7 @@ class Console:
         with self._lock:
             self._insert_rom()
             self._emulator.step()
-            self._state = self._emulator.get_state()
+            self.state = self._emulator.get_state()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
@@ -78,9 +79,9 @@ class Console:
                     self._insert_rom()
                 elif Console._last is not self:
                     self._connect()
-                self.load(self._state)
+                self.load(self.state)
                 yield self
-                self._state = self.save()
+                self.state = self.save()
             except BaseException:
                 Console._emulator = Console._last = None
                 raise
@@ -129,6 +130,8 @@ class Console:
 
 class EmulatedGame(Game):
     console: Console
+    _of_an_episode: ClassVar[tuple[str, ...]] = "_held", "_stack"
+    """The attributes that change from step to step."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         with self.console.running():
@@ -137,6 +140,13 @@ class EmulatedGame(Game):
     def step(self, action: Any) -> Any:
         with self.console.running():
             return super().step(action)
+
+    def get_state(self) -> Any:
+        return self.console.state, {x: copy.copy(getattr(self, x)) for x in self._of_an_episode}
+
+    def set_state(self, state: Any) -> None:
+        self.console.state, own = state
+        vars(self).update({name: copy.copy(value) for name, value in own.items()})
 
     def close(self) -> None:
         self.console.close()

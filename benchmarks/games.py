@@ -37,7 +37,7 @@ def fighting_recipe(*flags):
 _RIGHT = ((0, {"actions": "RIGHT,NOOP", "macros": None}),)
 _FIRE = tuple((0, {"actions": [move, "NOOP"], "macros": None}) for move in ("B", "B:2 NOOP:2"))
 _RUN_OR_SHOOT = (5, {}), (12, {})
-_HALF_AN_HOUR_ON_A_CORE, _UNTIL_CLEARED = ("--steps=1M",), ("--set=stop_at=flag:0.9",)
+_HALF_AN_HOUR_ON_A_CORE = ("--steps=1M",)
 _MARIO_WITH_MACROS = (
     *("--steps=80k", "--env-arg=actions=right", "--env-arg=repeat=8", "--env-arg=stuck_after=50"),
     *("--env-arg=sticky_actions=0.25", "--env-arg=macros.leap=RIGHT+B:2 RIGHT+A+B:22"),
@@ -54,9 +54,6 @@ CASES = {
     "breakout": Case("ALE/Breakout-v5", "ppo", flags=_HALF_AN_HOUR_ON_A_CORE),
     "boxing": Case("ALE/Boxing-v5", "ppo", flags=_HALF_AN_HOUR_ON_A_CORE),
     "pong-dqn": Case("ALE/Pong-v5", "dqn"),
-    **{
-        f"mario-1-{n}": Case(f"mario/1-{n}", "ppo", _RIGHT, _UNTIL_CLEARED, 30) for n in range(1, 5)
-    },
     "mario-a3c": Case("mario/1-1", "a3c", _RIGHT, episodes=30),
     "fighting-recipe": Case("mario/1-1", "ppo", _RIGHT, fighting_recipe(*_MARIO_WITH_MACROS)),
     "airstriker": Case("retro/Airstriker-Genesis-v0", "ppo", _FIRE),

@@ -192,7 +192,7 @@ def auto(bench):
         if bench.has("gym_super_mario_bros"):
             commands.append(("mario/1-1", {"max_seconds": 6, "eval_episodes": 0}))
     for env, settings in commands:
-        speeds, flags = [], ["--algo=sac"] * (env == "Pendulum-v1")
+        speeds, flags = [], ["--imitate=none", *["--algo=sac"] * (env == "Pendulum-v1")]
         for device in "auto", "cpu":
             with harness.train_hotlap(env, settings | {"device": device}, *flags) as result:
                 whole = result["steps"] / result["command_seconds"]

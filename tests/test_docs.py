@@ -36,6 +36,8 @@ SHORTENED = {
     r"--workers": "--workers 2",
     r"--imitate": "--set imitate_updates=10",
     r"--imitate rules": "--set imitate_steps=200",
+    r"^train mario/|--imitate search": "--set search_steps=100 --set search_corrections=0",
+    r"^train mario/": "--set imitate_updates=1",
     r"^train (ALE|mario)/": "--envs 2 --workers 0 --set n_steps=8",
 }
 """The flags that are added to a command, so that it takes a moment."""

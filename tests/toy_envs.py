@@ -290,3 +290,44 @@ class Corridor(gym.Env):
 class CorridorWithAnEnd(Corridor):
     def compute_terminated(self, achieved_goal, desired_goal, info):
         return achieved_goal[0] == desired_goal[0]
+
+
+class Lock(gym.Env):
+    """Twenty right choices in a row pay 1. Of the wrong ones, one goes back and one ends it all."""
+
+    observation_space, action_space = gym.spaces.Discrete(21), gym.spaces.Discrete(4)
+
+    def __init__(self, slip=0.0, chance="np_random", deadly=True, masked=False, forgets=False):
+        self.slip, self.chance, self.deadly = slip, chance, deadly
+        self.masked, self.forgets = masked, forgets
+
+    @staticmethod
+    def key(place):
+        return (place * place // 3 + place) % 4
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.own = np.random.default_rng(seed)
+        self.place = self.steps = 0
+        return self.place, self.info()
+
+    def step(self, action):
+        turn, self.steps = (action - self.key(self.place)) % 4, self.steps + 1
+        assert not (self.masked and turn == 3), "it is masked"
+        rng = np.random if self.chance == "global" else getattr(self, self.chance)
+        if rng.random() >= self.slip:
+            self.place = max(self.place + (turn == 0) - (turn == 1), 0)
+        reward = float(self.place == 20) * (self.steps if self.forgets else 1)
+        ended = self.place == 20 or (self.deadly and turn == 2)
+        return self.place, reward, bool(ended), self.steps == 60 and not self.forgets, self.info()
+
+    def info(self):
+        legal = np.arange(4) != (self.key(self.place) + 3) % 4
+        return {"action_mask": legal} if self.masked else {}
+
+    def get_state(self):
+        return self.place, self.steps
+
+    def set_state(self, state):
+        self.place, self.steps = state[0], self.steps if self.forgets else state[1]

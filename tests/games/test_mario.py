@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.utils.env_checker import data_equivalence
 
 import hotlap
 from hotlap import UsageError
@@ -18,7 +19,7 @@ from helpers import config_of, opened, rows, same_weights, train, weights
 
 NOOP, RIGHT, JUMP_RIGHT, RUN = range(4)
 Y, FALLING, AREA_KIND, AREA_NUMBER = 0xCE, 0x9F, 0x74E, 0x74F
-OUTCOMES = ("flag", "death", "timeout", "warp")
+OUTCOMES = ("flag", "death", "timeout", "warp", "loop")
 
 # The game's own number for each stage's map, in order.
 MAPS = bytes.fromhex("25402660 28012762 24352063 22412c61 2a312662 2e232d60 33012764 30322165")
@@ -120,6 +121,38 @@ def test_a_pipe_is_passed_in_one_step_and_earns_no_distance(make):
     assert env._ram[AREA_KIND] == 2, "under ground"
     assert steps[-1][4]["x"] < 50 < 915 < steps[-1][4]["distance"] < 930
     assert not any(step[2] or abs(step[1]) > 1 for step in steps)
+
+
+def test_a_mazes_wrong_path_ends_the_episode_and_is_paid_once(make):
+    env = make("4-4", repeat=8)
+    _, outcomes, info = finish(env, RUN, fly(env, 10**6, 0))
+    assert outcomes == ["loop"]
+    assert 1024 <= info["distance"] + 5 - info["x"] <= 1034
+
+
+def test_all_has_each_stage_in_32_seeds_and_a_state_brings_its_stage(make):
+    env = make("all", actions="right")
+    assert len({env.reset(seed=seed)[1]["cell"][:2] for seed in range(7, 39)}) == 32
+    state = env.get_state()
+    first = [env.step(RUN) for _ in range(9)]
+    assert len({env.reset()[1]["cell"][:2] for _ in range(4)}) > 1
+    env.set_state(state)
+    assert data_equivalence(first, [env.step(RUN) for _ in range(9)], exact=True)
+
+
+def test_the_preset_searches_unless_it_has_weights_for_the_stage():
+    older = Origin.of(Path(__file__).parents[2] / "examples" / "mario-1-1").config
+
+    def searches(env, origin=None, file=None, **more):
+        return bool(
+            plan.make_plan(file or Config(), plan.Request(env, "ppo", **more), origin).teacher
+        )
+
+    assert searches("mario/1-1")
+    assert searches("mario/1-2", older)
+    assert not searches("mario/1-1", older)
+    assert not searches("mario/1-1", file=older)
+    assert not searches("mario/1-1", imitate="none")
 
 
 def test_an_episode_that_gets_no_further_is_cut(make):

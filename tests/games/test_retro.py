@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stable_retro
+from gymnasium.utils.env_checker import data_equivalence
 
 import hotlap
 from hotlap import UsageError, presets
@@ -44,6 +45,17 @@ def integration(tmp_path):
     stable_retro.data.Integrations.add_custom_path(str(tmp_path))
     yield folder
     stable_retro.data.Integrations.clear_custom_paths()
+
+
+def test_a_saved_state_gives_the_same_pictures_and_rewards_again():
+    with game(**FIRE, one_life=True) as env:
+        paid = next(i for i, step in enumerate(episode(env, lambda _: 2)) if step[1])
+        episode(env, lambda _: 2, paid)
+        state = env.get_state()
+        first = [env.step(2) for _ in range(5)]
+        env.set_state(state)
+        assert data_equivalence(first, [env.step(2) for _ in range(5)], exact=True)
+    assert first[0][1] == first[0][4]["cell"][1] > 0
 
 
 def test_the_score_is_that_of_stable_retros_own_environment():

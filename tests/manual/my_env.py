@@ -23,6 +23,12 @@ class MyEnv(gym.Env):
         observation, info = self._look()
         return observation, action - 0.5, info["success"], self.steps == 10, info
 
+    def get_state(self):
+        return self.cell, self.steps
+
+    def set_state(self, state):
+        self.cell, self.steps = state
+
     def render(self):
         return np.full((16, 16, 3), self.cell, np.uint8)
 

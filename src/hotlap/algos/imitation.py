@@ -52,7 +52,9 @@ def for_imitation(algo: A, given: Set[str]) -> A:
             f"{type(algo).__name__} cannot learn from demonstrations. Leave out --imitate, or "
             "make it a variant of one of Hotlap's algorithms."
         )
-    free = own.keys() - given | ({"imitation"} if own["imitation"] is None else set())
+    free = own.keys() - given - {"imitation"} | (
+        {"imitation"} if own["imitation"] is None else set()
+    )
     return dataclasses.replace(algo, **{k: v for k, v in WITH_DEMONSTRATIONS.items() if k in free})
 
 

@@ -55,8 +55,8 @@ def train(
     `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
     `trust` lets the `config` of someone else's run import the environment that it names.
 
-    `imitate` is a function of the observation, "FILE.py:function", "minari:ID" or an .npz file:
-    the run first clones that, and with `steps=0` does no more.
+    `imitate` is a function of the observation, "FILE.py:function", "minari:ID", an .npz file, or
+    "search": the run first clones that, and with `steps=0` does no more.
 
     A list of environments is a curriculum: a run for each, from the weights of the one before.
     `seeds` makes that many runs, `jobs` at a time. `callback` is called with each `Event`.

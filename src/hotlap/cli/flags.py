@@ -36,7 +36,7 @@ _HELP = {
     "eval_env_args": ("KEY=VALUE", "An argument that differs in evaluation."),
     "metrics": ("KEY:last|sum|mean|max", "A number from info, for each episode."),
     "init_from": ("RUN", "Start from its weights."),
-    "imitate": ("FILE.py:function|minari:ID|FILE.npz", "Clone this first; or none."),
+    "imitate": ("FILE.py:function|minari:ID|FILE.npz|search", "Clone this first; or none."),
     "train.out": ("DIR", "The new run folder; else one in runs/."),
     "resume.out": ("FORK", "Go on in a copy, and leave the run."),
     "export.out": ("FILE.onnx", "By default, policy.onnx in the run."),

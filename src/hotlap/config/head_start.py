@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TeacherLike = Callable[..., Any] | paths.PathLike
 
-MINARI = "minari:"
+MINARI, SEARCH = "minari:", "search"
 
 
 class Origin(NamedTuple):
@@ -84,13 +84,15 @@ class Teacher(NamedTuple):
         if callable(given):
             return cls(usercode.name_of(given), given, is_named=True)
         text = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else ""
+        if text.lower() == SEARCH:
+            return cls(SEARCH)
         if text.lower().startswith(MINARI):
             return cls(MINARI + text[len(MINARI) :].strip(), is_named=True)
         if text.lower().endswith(".npz"):
             return cls(str(paths.anchored(text).resolve()))
         if ":" not in text or not callable(usercode.load(text)):
             raise UsageError(
-                f"Cannot imitate {given!r}. Give FILE.py:function, minari:ID or FILE.npz."
+                f"Cannot imitate {given!r}. Give FILE.py:function, minari:ID, FILE.npz or search."
             )
         return cls(name := usercode.name_of(text), name, is_named=True)
 
@@ -113,7 +115,7 @@ class Teacher(NamedTuple):
     @property
     def kind(self) -> str:
         is_logged = self.name.startswith(MINARI) or self.name.lower().endswith(".npz")
-        return "logged" if is_logged else "function"
+        return "logged" if is_logged else SEARCH if self.name == SEARCH else "function"
 
     def loaded(self) -> Self:
         """With the code itself, for a machine that lacks the user's file."""

@@ -176,6 +176,10 @@ def make_plan(
     if origin and origin.preset == presets.SAMPLE_EFFICIENT and request.algo in (None, origin.algo):
         name = name or origin.preset  # No environment names it, and the weights have its shapes.
     cls, preset = _algorithm_and_preset(request.algo, name, named, source)
+    # A run's file says whether it imitated, and weights for this very task need no teacher.
+    is_settled = request.imitate or file.is_of_a_run or (origin and origin.env == source.name)
+    if preset and not (teacher or is_settled):
+        teacher = Teacher.chosen(None, preset.teacher(cls.name))
     network = code.network_of(request.network, file.network)
     layers = [(SetBy.DEFAULT, cls.run_defaults), (SetBy.PRESET, source.defaults)]
     layers += _layers(cls, preset, file, request, origin, teacher)

@@ -47,7 +47,7 @@ class Facts(NamedTuple):
     backend: str = "gymnasium"
     is_slow: bool = False
     teacher: str | None = None
-    """A "function", or "logged" episodes."""
+    """A "function", "logged" episodes, or the "search"."""
     for_gpu: Mapping[str, Any] | None = {}
     """The preset's table. None for an algorithm that is given as an object, and used as it is."""
     device: str | None = None

@@ -28,16 +28,35 @@ _LONGEST_RECORD = 4 * 2**20
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 
+def generator_places(env: gym.Env) -> dict[str, tuple[Any, str]]:
+    """All but `np_random`, as an object and an attribute: a generator may be replaced later."""
+    return {
+        f"{depth}.{name}": (layer, name)
+        for depth, layer in enumerate(reversed(layers(env)))
+        for name, value in getattr(layer, "__dict__", {}).items()
+        if isinstance(value, _GENERATORS) and name != "_np_random"
+    }
+
+
+class Curriculum(gym.Wrapper):
+    """Its episodes depend on how earlier ones went, by a few numbers that a checkpoint holds."""
+
+    progress: list[float]
+
+
 class _Copy:
     """One environment, and how its episode came about."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.actions, self.origin = env, bytearray(), dict[str, Any]()
+        self._curriculum = env if isinstance(env, Curriculum) else None
 
     def reset(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
         self.actions.clear()
         if seed is None:
             self.origin["random_state"], self.origin["other_states"] = self.random_states()
+            if self._curriculum:
+                self.origin["progress"] = list(self._curriculum.progress)
             result = self.env.reset()
         else:
             self.origin = {"seed": seed, "random_state": None, "other_states": {}}
@@ -53,6 +72,8 @@ class _Copy:
         generators.set_state(self.env.unwrapped.np_random, saved["random_state"])
         for key in others.keys() & self._others.keys():
             generators.set_state(getattr(*self._others[key]), others[key])
+        if self._curriculum:
+            self._curriculum.progress = list(saved["progress"])
         return self.reset(None)
 
     def random_states(self) -> tuple[Any, dict[str, Any]]:
@@ -67,13 +88,7 @@ class _Copy:
             if "unexpected keyword argument" in str(error) and "reset()" in str(error):
                 raise UsageError(f"{error}. {OLD_API}") from None
             raise
-        # Their places are kept, because an environment may replace a generator with another.
-        self._others = {
-            f"{depth}.{name}": (layer, name)
-            for depth, layer in enumerate(reversed(layers(self.env)))
-            for name, value in getattr(layer, "__dict__", {}).items()
-            if isinstance(value, _GENERATORS) and name != "_np_random"
-        }
+        self._others = generator_places(self.env)
         return result
 
 

@@ -105,6 +105,7 @@ class Source:
     arguments: type[Settings] | None = None
     metrics: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    wrap: Callable[[gym.Env], gym.Env] | None = None
     is_slow: bool = False
     renders: bool = False
     in_jax: bool = False
@@ -198,7 +199,7 @@ class Source:
             given = f" with {dict(self.args)}" if self.args else ""
             raise kind(f"{self.label} could not be built{given}. {described(error)}") from error
         _built_here.add(identity)
-        return env
+        return self.wrap(env) if self.wrap else env
 
     def _construct(self) -> Any:
         maker, limit = self._loaded(), self.max_episode_steps

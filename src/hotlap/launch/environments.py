@@ -78,6 +78,16 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
     return dataclasses.replace(plan, algo=algo), envs
 
 
+def in_place_of(training: Envs, source: Source, plan: Plan, stack: contextlib.ExitStack) -> Envs:
+    """The same training environments from another source, unless workers build their own."""
+    if plan.run.is_distributed:
+        return training
+    training.close()
+    envs = stack.enter_context(open_envs(source, training.size, plan.options, training.workers))
+    reset(envs, plan.run.seed, "train")
+    return envs
+
+
 def _placed(envs: Envs, plan: Plan) -> Envs:
     """Before their first reset, which a CPU would compile too, and take long over."""
     if envs.backend == "jax" and not plan.run.is_distributed:

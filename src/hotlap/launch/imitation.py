@@ -1,24 +1,25 @@
 """`--imitate`: from a heuristic or from logged episodes to a run's first weights."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 
 from hotlap.compute.devices import Placement
-from hotlap.config.head_start import MINARI, Teacher
+from hotlap.config.head_start import MINARI, SEARCH, Teacher
 from hotlap.config.plan import Plan
 from hotlap.core import machine, paths, seeds, terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets import logged, npz
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations
 from hotlap.envs.base import Envs
-from hotlap.launch import environments
+from hotlap.launch import environments, searching
 from hotlap.policy.episodes import Cuts, play
 from hotlap.policy.recording import Recorder
 from hotlap.roles import cloning
 from hotlap.roles.buffers import require_room
+from hotlap.runs.routes import Route
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.fields import BadData
 from hotlap.spaces.spec import Spec
@@ -37,11 +38,15 @@ class Clone(NamedTuple):
     spec: Spec
     demonstrations: Demonstrations
     metrics: dict[str, float]
+    routes: Sequence[Route] = ()
 
     @classmethod
     def of(cls, plan: Plan, training: Envs, model: Any, place: Placement, quiet: bool) -> Self:
         assert plan.teacher
         plan.teacher.require_named()
+        if plan.teacher.kind == SEARCH:
+            model, shown, scores, routes = searching.taught(plan, model, place, quiet)
+            return cls(model, training.spec, shown, scores, routes)
         if not quiet:
             terminal.say(f"Cloning {plan.teacher.name}.")
         run, (spec, episodes) = plan.run, _episodes(plan.teacher, plan, training)
@@ -67,6 +72,8 @@ class Clone(NamedTuple):
         metrics, found = self.metrics, []
         if "agreement" in metrics:
             found.append(f"chooses the same in {metrics['agreement']:.1%} of steps")
+        if "success" in metrics:
+            found.append(f"does as well in {metrics['success']:.0%}")
         if "error" in metrics:
             found.append(f"is off by {metrics['error']:.3f} of half a range, on average")
         return (

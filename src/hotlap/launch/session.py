@@ -18,7 +18,7 @@ from hotlap.core import extras, machine, paths, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs import goals
-from hotlap.launch import environments, placing
+from hotlap.launch import environments, placing, searching
 from hotlap.launch.imitation import Clone
 from hotlap.media import sketch
 from hotlap.monitor.diagnosis import Diagnosis
@@ -34,7 +34,7 @@ from hotlap.runners.compiled import vectorise
 from hotlap.runners.growing import GrowingRunner
 from hotlap.runners.job import Job
 from hotlap.runs import config as configs
-from hotlap.runs import curves
+from hotlap.runs import curves, routes
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 from hotlap.spaces.spec import Spec
@@ -145,14 +145,18 @@ class Session:
         model = fill(model, weights.model()) if weights else model
         self._networks = summary.describe(model)
         self._place = place = placing.placement(plan, model)
-        plan, clone = plan.with_run(threads=place.threads), None
+        plan, clone, source = plan.with_run(threads=place.threads), None, plan.source
         if plan.teacher and not checkpoint:
             clone = Clone.of(plan, self._envs, model, place, quiet)
             model, spec = clone.model, clone.spec
+        self._routes = clone.routes if clone else searching.stored_routes(plan, checkpoint)
+        if self._routes:
+            source = searching.starting_along(plan, self._routes)
+            self._envs = environments.in_place_of(self._envs, source, plan, self._stack)
         job = Job(
             algo=algo,
             network=plan.network,
-            source=plan.source,
+            source=source,
             spec=spec,
             run=plan.run,
             spans=spans,
@@ -229,6 +233,8 @@ class Session:
         del self._monitor  # With its callback that would be a cycle, which keeps a replay in RAM.
         if not self._launch.quiet:
             terminal.say(self._introduction(folder))
+        if self._routes:
+            routes.write(folder.path, self._routes)
         with monitor.watching(folder, callbacks, self._first_row):
             while not monitor.finished:
                 yield self.runner

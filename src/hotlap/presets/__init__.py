@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hotlap.core.errors import UsageError, suggest
 
-_TABLES = _ARGS, _GPU = "env_args", "gpu"
+_NO_SETTINGS = _ARGS, _GPU, _IMITATE = "env_args", "gpu", "imitate"
 
 SAMPLE_EFFICIENT = "sample-efficient"
 COSTLY_STEP = 0.002
@@ -31,7 +31,10 @@ class Preset(NamedTuple):
                 f"The preset {self.name} has settings for {', '.join(self.algorithms)}, "
                 f"not for {algorithm}. Use one of those, or --preset none."
             )
-        return {k: value for k, value in self.algorithms[algorithm].items() if k not in _TABLES}
+        return {k: x for k, x in self.algorithms[algorithm].items() if k not in _NO_SETTINGS}
+
+    def teacher(self, algorithm: str) -> str | None:
+        return self.algorithms[algorithm].get(_IMITATE)
 
     def env_args(self, algorithm: str) -> dict[str, Any]:
         return dict(self.algorithms[algorithm].get(_ARGS, {}))

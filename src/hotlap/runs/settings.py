@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from hotlap.core import limits, values
 from hotlap.core.errors import UsageError, suggest
-from hotlap.core.settings import Settings, setting
+from hotlap.core.settings import COUNT, Settings, setting
 from hotlap.envs.episodes import Metric, parse_metrics
 from hotlap.spaces.reading import SpaceOptions
 
@@ -26,6 +26,11 @@ _inputs = partial(_fixed, tags=["inputs"])
 _upkeep = partial(setting, tags=["upkeep"])
 _score = partial(setting, tags=["score"], unused=_NO_EPISODES)
 _at_intervals = partial(_upkeep, unused=_NO_EPISODES | _NO_INTERVAL)
+
+
+def _search(default: int, help: str, **about: Any) -> Any:
+    unused = {"without --imitate search": lambda _, plan: plan.facts.teacher != "search"}
+    return setting(default, f"For the search: {help}", tags=["imitation"], unused=unused, **about)
 
 
 def _only_for(runners: str, name: str, default: Any, help: str, **about: Any) -> Any:
@@ -133,9 +138,15 @@ class RunSettings(Settings):
         "For `--imitate` of a function: the steps that it plays.",
         minimum=1,
         tags=["imitation"],
-        unused={"on logged episodes": lambda _, plan: plan.facts.teacher == "logged"},
+        unused={
+            "on logged episodes": lambda _, plan: plan.facts.teacher == "logged",
+            "with --imitate search": lambda _, plan: plan.facts.teacher == "search",
+        },
     )
     imitate_updates: int = setting(4000, "Cloning's gradient steps.", minimum=1, tags=["imitation"])
+    search_steps: int = _search(200_000, "the most steps from each start.", minimum=1)
+    search_starts: int = _search(1, "how many starts are searched from.", **COUNT)
+    search_corrections: int = _search(3, "the most rounds of correcting the clone.", minimum=0)
     metrics: tuple[str, ...] = _upkeep((), "Numbers from info, as KEY:last|sum|mean|max.")
     eval_every: Auto = _upkeep(
         "auto",

@@ -18,6 +18,7 @@ _ADDED = {
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
     "critic_hidden": "none",
     **{"her": False, "clipped_double_q": True},
+    **{"search_steps": 200_000, "search_starts": 1, "search_corrections": 3},
     **{"batch_norm": False, "norm_reward": False, "atoms": "none", "policy_delay": 1},
     **{"ent_coef_init": 1.0, "entropy_per_dimension": -1.0},
     **{"layer_norm": False, "quantiles": "none", "munchausen": "none", "temperature": 0.03},

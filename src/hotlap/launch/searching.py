@@ -1,0 +1,173 @@
+"""`--imitate search`: find routes, clone them, and correct the clone where it strays."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hotlap.compute.devices import Placement
+from hotlap.config.head_start import SEARCH
+from hotlap.config.plan import Plan
+from hotlap.core import machine, seeds, terminal
+from hotlap.core.errors import RunError, UsageError
+from hotlap.datasets.demonstrations import Demonstration, Demonstrations
+from hotlap.envs.episodes import Episode
+from hotlap.envs.source import Source
+from hotlap.roles import cloning
+from hotlap.roles.actor import Actor
+from hotlap.runs import routes
+from hotlap.runs.checkpoint import Checkpoint
+from hotlap.runs.routes import Route
+from hotlap.runs.settings import RunSettings
+from hotlap.search.explorers import Explorers
+from hotlap.search.search import Correction, Goal, Search
+from hotlap.search.simulator import Node
+from hotlap.search.starts import AlongRoutes, Starts, progress_along
+
+_FIRST_EPISODE = 50_000
+"""Among the seeds for training, far beyond those that its environments start from."""
+_FEWEST_TRIES, _FEWEST_EPISODES = 16, 4
+
+
+class Found(NamedTuple):
+    """`metrics` are those of the last clone, which played from seeds that it had not seen."""
+
+    model: Any
+    demonstrations: Demonstrations
+    metrics: dict[str, float]
+    routes: list[Route]
+
+
+class _Teacher:
+    def __init__(self, plan: Plan, explorers: Explorers, quiet: bool) -> None:
+        self._plan, self._run, self._explorers, self._quiet = plan, plan.run, explorers, quiet
+        self._at_once = max(plan.run.envs, _FEWEST_TRIES)
+        self._seeds = (
+            seeds.env_seeds(plan.run.seed, "train", 1, number)[0]
+            for number in itertools.count(_FIRST_EPISODE)
+        )
+        self._routes, self._episodes = list[list[Node]](), list[Demonstration]()
+        self._goal, self._steps = _goal_of(plan.run), 0
+
+    def teach(self, model: Any, place: Placement) -> Found:
+        algo, run, spec = self._plan.algo, self._run, self._explorers.here.spec
+        for _ in range(run.search_starts):
+            self._find()
+        count = max(run.search_starts, _FEWEST_EPISODES)
+        for number in range(run.search_corrections + 1):
+            shown = Demonstrations(self._episodes)
+            sizes = {"updates": run.imitate_updates, "envs": run.envs, "seed": run.seed + number}
+            model = cloning.cloned(algo, spec, model, shown, placement=place, **sizes)
+            actor = Actor(algo, jax.device_put(model, place.device), np.random.default_rng(0))
+            budget = run.search_steps // 10 if number < run.search_corrections else 0
+            arrivals = self._correct(actor, count, budget)
+            self._say(f"The clone gets there in {arrivals} of {count} episodes.")
+            if len(self._routes) == len(shown.starts):
+                break
+        metrics = {"episodes": count, "success": arrivals / count, "search_steps": self._steps}
+        ends = [Route(own[-1].seed, own[-1].actions.tolist()) for own in self._routes]
+        return Found(model, shown, metrics | {"teacher_return": shown.mean_return}, ends)
+
+    def _find(self) -> None:
+        run = self._run
+        search = Search(self._explorers, next(self._seeds), self._goal, self._at_once)
+        search.run(run.search_steps, self._quiet)
+        self._steps += search.steps
+        remedy = "Raise search_steps, or put more of what matters into info['cell']."
+        if search.has_too_many_cells:
+            remedy = "Most steps were new cells: say in info['cell'] which states count as one."
+        if not search.best:
+            raise RunError(f"The search found no reward. It took {search}. {remedy}")
+        if self._goal and not search.has_reached_goal:
+            terminal.say(f"The search did not reach its goal. It took {search}. {remedy}")
+        end = self._keep(search)
+        numbers = terminal.numbers({"return": end.episode.score, **end.episode.metrics})
+        self._say(f"After {search.steps:,} steps, a route of {len(end.actions):,} has {numbers}.")
+
+    def _keep(self, search: Search) -> Node:
+        end = search.shortened()
+        route, episode = self._explorers.here.replay(end.seed, end.actions)
+        self._routes.append(route)
+        self._episodes.append(episode)
+        return end
+
+    def _correct(self, actor: Actor, count: int, budget: int) -> int:
+        """Returns how many of `count` new episodes need no correcting. The others become routes."""
+        longest = 2 * max(map(len, self._routes))
+        about = self._goal_of_a_clone(), self._at_once, progress_along(self._routes), longest
+        arrivals, strayed = 0, set[Any]()
+        for seed in itertools.islice(self._seeds, count):
+            actor.reset()
+            search = Correction(
+                self._explorers, seed, *about, functools.partial(actor.act, rates=None)
+            )
+            if search.has_reached_goal:
+                arrivals += 1
+            elif search.unaided not in strayed:
+                strayed.add(search.unaided)
+                search.run(budget)
+                if search.has_reached_goal:
+                    self._keep(search)
+            self._steps += search.steps
+        return arrivals
+
+    def _goal_of_a_clone(self) -> Goal:
+        """That of the search, if a route has met it, or else the routes' lowest return."""
+        ends = [route[-1].episode for route in self._routes]
+        if self._goal and any(map(self._goal, ends)):
+            return self._goal
+        return lambda episode: episode.score >= min(end.score for end in ends)
+
+    def _say(self, text: str) -> None:
+        if not self._quiet:
+            terminal.say(text)
+
+
+def taught(plan: Plan, model: Any, place: Placement, quiet: bool) -> Found:
+    with _explorers(plan) as explorers:
+        return _Teacher(plan, explorers, quiet).teach(model, place)
+
+
+def stored_routes(plan: Plan, checkpoint: Checkpoint | None) -> list[Route]:
+    has_searched = checkpoint and plan.teacher and plan.teacher.kind == SEARCH
+    return routes.read(checkpoint.path.parent.parent) if checkpoint and has_searched else []
+
+
+def starting_along(plan: Plan, found: Sequence[Route]) -> Source:
+    """For training. No state is stored, so the routes are played again."""
+    with _explorers(plan) as explorers:
+        here, dtype = explorers.here, explorers.here.spec.actions.inner_dtype
+        nodes = [here.replay(route.seed, np.array(route.actions, dtype))[0] for route in found]
+    wrap = functools.partial(AlongRoutes, Starts(here.spec, nodes))
+    return dataclasses.replace(plan.source, wrap=wrap)
+
+
+@contextlib.contextmanager
+def _explorers(plan: Plan) -> Iterator[Explorers]:
+    asked = plan.asked["workers"]
+    workers = min(machine.cores() if asked == "auto" else asked, max(plan.run.envs, _FEWEST_TRIES))
+    with (
+        seeds.global_generators(0),
+        contextlib.closing(Explorers(plan.source, plan.options, workers)) as explorers,
+    ):
+        if explorers.here.spec.rooms:
+            raise UsageError("The search needs lists of one length: give --set max_entities=N.")
+        yield explorers
+
+
+def _goal_of(run: RunSettings) -> Goal | None:
+    """What `stop_at` asks of an evaluation, or else `keep_first`, of a single episode."""
+    if not (target := run.target or (run.keep_first and (run.keep_first, np.finfo(float).tiny))):
+        return None
+    name, sign, level = run.metric_name(target[0]), -1 if target[0][0] == "-" else 1, target[1]
+
+    def goal(episode: Episode) -> bool:
+        numbers = {"return": episode.score, "length": episode.length, **episode.metrics}
+        return name in numbers and sign * numbers[name] >= sign * level
+
+    return goal

@@ -1,0 +1,36 @@
+"""The routes that `--imitate search` found, which training goes on starting from after a resume."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from hotlap.core.errors import UsageError
+from hotlap.runs import files
+from hotlap.runs.stored import Count
+
+_FILE = "routes.json"
+
+
+class Route(msgspec.Struct):
+    """The `seed` of a reset, and the actions after it, as a policy's networks give them."""
+
+    seed: Count
+    actions: Annotated[list[list[float]], msgspec.Meta(min_length=1)]
+
+
+def write(folder: Path, routes: Sequence[Route]) -> None:
+    with files.writing(folder), files.replacing(folder / _FILE) as partial:
+        partial.write_bytes(msgspec.json.encode(routes) + b"\n")
+
+
+def read(folder: Path) -> list[Route]:
+    try:
+        kind = Annotated[list[Route], msgspec.Meta(min_length=1)]
+        return msgspec.json.decode((folder / _FILE).read_bytes(), type=kind)
+    except (OSError, msgspec.MsgspecError) as error:
+        raise UsageError(
+            f"Cannot read {folder / _FILE}: {error}. With --imitate none, the run goes on "
+            "with episodes that begin at the true start."
+        ) from None

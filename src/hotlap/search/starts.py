@@ -1,0 +1,94 @@
+"""Training episodes that begin along the search's routes (after Salimans and Chen, 2018)."""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from hotlap.envs.local import Curriculum
+from hotlap.search.simulator import Node, cell_of
+from hotlap.search.states import SavedStates
+from hotlap.spaces.spec import Spec
+
+_STRIDE, _NEARLY_ALL = 0.1, 0.97
+"""As shares of a route."""
+_RETRIES, _LONGEST_RUN_UP = 0.75, 16
+
+
+class Start(NamedTuple):
+    """`place` counts the starts of its route before it. The rest of the route earns `to_come`."""
+
+    state: bytes
+    place: int
+    to_come: float
+
+
+def progress_along(routes: Sequence[Sequence[Node]]) -> dict[Hashable, float]:
+    """For each cell, the largest share of a route that comes before it."""
+    shares = ((x.cell, step / (len(own) - 1)) for own in routes for step, x in enumerate(own))
+    return dict(sorted(shares, key=lambda pair: pair[1]))
+
+
+class Starts:
+    """The saved states of all the routes, end to end, and the last of them before each cell."""
+
+    def __init__(self, spec: Spec, routes: Sequence[Sequence[Node]]) -> None:
+        self.spec, self.every, self.routes = spec, list[Start](), list[range]()
+        self.before = collections.defaultdict[Hashable, list[int]](list)
+        for route in routes:
+            first = len(self.every)
+            for node in route:
+                if node.state and node is not route[-1]:
+                    to_come = route[-1].episode.score - node.episode.score
+                    self.every.append(Start(node.state, len(self.every) - first, to_come))
+                self.before[node.cell].append(len(self.every) - 1)
+            self.routes.append(range(first, len(self.every)))
+        self.progress = progress_along(routes)
+
+
+class AlongRoutes(Curriculum):
+    """Episodes begin near a route's end, and further back after each that gets there.
+
+    One that falls short is mostly followed by one that begins a little before it left the routes.
+    `progress` is the share of a route to skip, and the number of the start to go back to, or -1.
+    """
+
+    def __init__(self, starts: Starts, env: gym.Env) -> None:
+        super().__init__(env)
+        self._starts = starts
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        first = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._rng, self.progress = np.random.default_rng([seed, 1]), [1 - _STRIDE, -1]
+            self._states = SavedStates(self.env)
+        self._start = self._starts.every[number := self._choose()]
+        self._last, self._earned, self._reached = number, 0.0, 0.0
+        if not self._start.place:
+            return first
+        with self._states.keeping_randomness():
+            episode = self._states.load(self._start.state)
+        return episode.observation, dict(episode.info)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        self._earned += np.asarray(reward).item()
+        cell = cell_of(self._starts.spec, observation, info)
+        if here := self._starts.before.get(cell):
+            self._reached = self._starts.progress[cell]
+            self._last = here[self._rng.integers(len(here))]
+        if terminated or truncated:
+            if self._reached >= _NEARLY_ALL or self._earned >= self._start.to_come > 0:
+                self.progress = [max(self.progress[0] - _STRIDE, 0), -1]
+            else:
+                self.progress = [self.progress[0], self._last]
+        return result
+
+    def _choose(self) -> int:
+        share, last, rng = self.progress[0], int(self.progress[1]), self._rng
+        if last >= 0 and rng.random() < _RETRIES:
+            return last - min(int(rng.integers(_LONGEST_RUN_UP)), self._starts.every[last].place)
+        route = self._starts.routes[rng.integers(len(self._starts.routes))]
+        return route[int(max(share - _STRIDE * rng.random(), 0) * len(route))]

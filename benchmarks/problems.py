@@ -54,7 +54,8 @@ def report(case, seed):
         scores = hotlap.evaluate(
             run["out"], case.env, episodes=case.episodes, checkpoint="last", baseline=case.baseline
         )
-    text = f"  seed {seed}: {scores.mean:.3f} (least {min(scores.returns):.3g})"
+    zeros = scores.returns.count(0)
+    text = f"  seed {seed}: {scores.mean:.3f} (least {min(scores.returns):.3g}, {zeros} unpaid)"
     if scores.baseline:
         text += f", beside {scores.baseline.mean:.1f}: {scores.difference}"
     print(f"{text}; trained for {run['seconds']:.0f} s", flush=True)

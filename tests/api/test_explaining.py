@@ -9,11 +9,12 @@ import pytest
 from scipy import stats
 
 import hotlap
-from hotlap.config.code import ALGORITHMS
+from hotlap.config.code import ALGORITHMS, fitting
 from hotlap.monitor import diagnosis, display
 from hotlap.policy.scores import Estimate
 
-from helpers import rows, same_weights, train, train_from_replay, weights
+from helpers import opened, rows, same_weights, train, train_from_replay, weights
+from toy_envs import Counter
 
 
 class Fixed(gym.Env):
@@ -55,13 +56,61 @@ def regardless(_, clock):
 @pytest.mark.parametrize("reward", [0, -100])
 def test_a_return_that_never_varies(warnings_of, reward):
     (said,) = warnings_of(lambda *_: reward, steps=256, ent_coef=1)
-    assert re.search(f"had a return of {2 * reward}\\b.*--imitate", said)
+    assert re.search(
+        f"had a return of {2 * reward}\\b.*with --set 'exploration_bonus.*--imitate", said
+    )
+
+
+class Saves(Fixed):
+    def get_state(self):
+        return self.steps
+
+    def set_state(self, state):
+        self.steps = state
+
+
+class HasGoals(Saves):
+    observation_space = gym.spaces.Dict(
+        dict.fromkeys(("achieved_goal", "desired_goal"), Fixed.observation_space)
+    )
+
+    def __init__(self, pay, actions=Fixed.action_space):
+        super().__init__(pay)
+        self.seen, self.action_space = dict.fromkeys(self.observation_space, self.seen), actions
+
+    def compute_reward(self, achieved, desired, info):
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    ("env", "algo", "says"),
+    [
+        (HasGoals, hotlap.PPO(), "hindsight replay, with --algo dqn."),
+        (lambda pay: HasGoals(pay, gym.spaces.Box(-1, 1)), hotlap.PPO(), "with --algo sac."),
+        (HasGoals, hotlap.DQN(her=False), "with --set her=true."),
+        (HasGoals, hotlap.DQN(), "--imitate search"),
+        (Saves, hotlap.PPO(), "--imitate search"),
+        (Fixed, hotlap.DQN(), "--algo ppo --set 'exploration_bonus="),
+        (Fixed, hotlap.PQN(exploration_bonus=0.1), "a higher exploration_bonus"),
+    ],
+)
+def test_the_remedy_for_equal_returns_fits_the_environment_and_is_not_in_use(env, algo, says):
+    with opened(lambda: env(lambda *_: 0)) as envs:
+        assert says in diagnosis.for_equal_returns(envs, algo.as_dict(), fitting(envs.spec))
+
+
+def test_workers_tell_whether_their_environments_can_save_a_state():
+    class Saved(Counter):
+        get_state = set_state = lambda *_: None
+
+    with opened(Saved, workers=1) as envs:
+        assert envs.can_save_state
 
 
 def test_check_says_so_too():
     (finding,) = hotlap.check("MountainCar-v0").findings
     assert "had a return of -200" in finding.text
-    assert "--imitate" in finding.remedy
+    assert "exploration_bonus" in finding.remedy
 
 
 def test_entropy_gone_before_any_progress(warnings_of):

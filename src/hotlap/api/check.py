@@ -22,7 +22,7 @@ from hotlap.envs.copies import CannotBuildAnother
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import EnvLike, Source
 from hotlap.launch.entry import public
-from hotlap.monitor.diagnosis import FOR_EQUAL_RETURNS
+from hotlap.monitor.diagnosis import for_equal_returns
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.reading import USUAL, SpaceOptions
@@ -190,12 +190,13 @@ def _warnings(seen: Survey, envs: Envs) -> Iterator[tuple[str, str]]:
             "If that is a time limit which the observation does not show, return it as truncated. "
             "If random play just always fails there, all is well.",
         )
+    remedy = for_equal_returns(envs, {}, code.fitting(envs.spec))
     if is_enough and not any(seen.rewards):
         text = f"Every reward in {steps:,} random steps was 0"
-        yield f"{text}, so there may be nothing to learn from.", FOR_EQUAL_RETURNS
+        yield f"{text}, so there may be nothing to learn from.", remedy
     elif len(seen.episodes) > 4 and len(returns := {x.score for x in seen.episodes}) == 1:
         text = f"Every episode of random play had a return of {number(min(returns))}"
-        yield f"{text}, so there may be nothing to learn from.", FOR_EQUAL_RETURNS
+        yield f"{text}, so there may be nothing to learn from.", remedy
     if (largest := max(map(abs, seen.rewards), default=0)) > _LARGE:
         yield (
             f"Rewards reach {number(largest)} in size. PPO, A3C and PQN scale them.",

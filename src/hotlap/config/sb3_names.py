@@ -26,6 +26,7 @@ ADVICE = {
     **dict.fromkeys(("use_sde", "sde_sample_freq"), "There is no gSDE. For PPO, noisy is near it."),
     **dict.fromkeys(("her", "replay_buffer_class", "replay_buffer_kwargs"), _HER),
     "exploration_final_eps": _SCHEDULE,
+    "exploration_bonus": "Use --algo ppo or --algo pqn, which have it.",
     "net_arch": "Use hidden.",
     "policy": "Leave it out: the network follows from the observation space.",
     "normalize": "Use norm_obs and norm_reward, which are on by default for PPO.",

@@ -164,6 +164,8 @@ class Envs(abc.ABC):
     """The seats that are no rows, the room for earlier policies in them, and the rows' moves."""
     has_rivals = False
     """Whether episodes have outcomes."""
+    can_save_state = False
+    """Whether they have `get_state` and `set_state`, and a search could build more of them."""
     time_limit: int | None
     spec: Spec
     observation: Observation

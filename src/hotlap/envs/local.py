@@ -18,7 +18,7 @@ from hotlap.core.errors import FAILURES, UsageError
 from hotlap.envs import copies, goals
 from hotlap.envs.base import Options, Step
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import OLD_API, Source, layers, time_limit, wrong_step
+from hotlap.envs.source import OLD_API, Source, can_save, layers, time_limit, wrong_step
 from hotlap.envs.tracker import TrackedEnvs
 from hotlap.spaces import masks
 
@@ -102,6 +102,7 @@ class LocalEnvs(TrackedEnvs):
     ) -> None:
         super().__init__(source, size, options, offset)
         self.time_limit, self._seeded = time_limit(first), contextlib.ExitStack()
+        self.can_save_state = can_save(first) and not source.is_instance
         self._envs = copies.build(self, source.build, size, first)
         self._copies = list(map(_Copy, self._envs))
 

@@ -319,6 +319,11 @@ def layers(env: Any) -> list[Any]:
     return [env] if is_bare else [env, *layers(inner)]
 
 
+def can_save(env: Any) -> bool:
+    is_plain = isinstance(env, gym.Env)
+    return is_plain and env.has_wrapper_attr("get_state") and env.has_wrapper_attr("set_state")
+
+
 def time_limit(env: gym.Env) -> int | None:
     limits = (x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit))
     return min(limits, default=None)

@@ -40,7 +40,7 @@ class _Share(LocalEnvs):
         super().__init__(source, len(rows), options, first, rows.start)
 
     def about(self) -> tuple[Any, ...]:
-        return self.spec, self.time_limit, self.notices
+        return self.spec, self.time_limit, self.notices, self.can_save_state
 
     def call(self, method: str, *batches: Any) -> tuple[Any, ...]:
         # The parent has the observation that was acted on. Unless an episode ended, the last
@@ -67,7 +67,8 @@ class WorkerEnvs(Envs):
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._call("reset", seeds)
-        self.spec, self.time_limit, self.notices = self._pool.call("about", [()])[0]
+        (about,) = self._pool.call("about", [()])
+        self.spec, self.time_limit, self.notices, self.can_save_state = about
 
     def step(self, actions: np.ndarray) -> Step:
         before = self.observation, self.mask

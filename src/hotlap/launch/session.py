@@ -21,7 +21,7 @@ from hotlap.envs import goals
 from hotlap.launch import environments, placing, searching
 from hotlap.launch.imitation import Clone
 from hotlap.media import sketch
-from hotlap.monitor.diagnosis import Diagnosis
+from hotlap.monitor.diagnosis import Diagnosis, for_equal_returns
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback, Event
 from hotlap.monitor.monitor import Monitor
@@ -186,7 +186,8 @@ class Session:
             plays_on = plan.asked["eval_episodes"] == "auto"
             evaluator = Evaluator(plan.run, envs, filmed, plan.has_evaluation_budget, plays_on)
         has_head_start = bool(step or clone or plan.origin)
-        diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset)
+        remedy = for_equal_returns(self._envs, plan.settings, code.fitting(spec))
+        diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset, remedy)
         for warning in diagnosis.of_observations(self._envs.observation):
             terminal.say(warning)
         policy_of = functools.partial(

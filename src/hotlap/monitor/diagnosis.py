@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
 from hotlap.core.terminal import number
+from hotlap.envs.base import Envs
 from hotlap.envs.episodes import Episode
 from hotlap.monitor.runner import FIRST_EPISODES
 from hotlap.policy.scores import Estimate
@@ -28,16 +30,36 @@ _SPEED_REMEDIES = {
 }
 _FEWER_UPDATES = {"train_freq": "a higher train_freq, or ", "n_epochs": "fewer n_epochs, or "}
 
-FOR_EQUAL_RETURNS = "Reward progress towards the goal, or --imitate a heuristic that reaches it."
+
+def for_equal_returns(envs: Envs, settings: Mapping[str, Any], algorithms: Iterable[str]) -> str:
+    """The first remedy that fits and is not in use. `algorithms` are those that fit the spaces."""
+    with_replay = (f"--algo {name}" for name in algorithms if name in ("dqn", "sac"))
+    hindsight = iter(["--set her=true"]) if "her" in settings else with_replay
+    if envs.spec.goals and not settings.get("her") and (flag := next(hindsight, None)):
+        remedy = f"It has goals, so try hindsight replay, with {flag}."
+    elif envs.can_save_state:
+        remedy = "It can save its state, so try --imitate search."
+    elif settings.get("exploration_bonus"):
+        remedy = "Try a higher exploration_bonus, or more steps."
+    else:
+        algo = "" if "exploration_bonus" in settings else "--algo ppo "
+        remedy = f"Try a bonus for novelty, with {algo}--set 'exploration_bonus=linear(0.1,0)'."
+    return f"{remedy} Or reward progress towards the goal, or --imitate a rule that reaches it."
 
 
 class Diagnosis:
     """What it says of the whole run, it says only if it has seen it begin with new weights."""
 
     def __init__(
-        self, algo: Algorithm, spec: Spec, steps: int, has_head_start: bool, preset: str = "none"
+        self,
+        algo: Algorithm,
+        spec: Spec,
+        steps: int,
+        has_head_start: bool,
+        preset: str = "none",
+        for_equal_returns: str = "",
     ) -> None:
-        self._preset, self._timed_steps = preset, 0
+        self._preset, self._timed_steps, self._for_equal_returns = preset, 0, for_equal_returns
         self._settings, self._spec, self._is_whole = algo.as_dict(), spec, not has_head_start
         self._patience = max(min(_PATIENCE, steps), _SHARE_OF_PATIENCE * steps)
         self._gamma, self._warned = algo.data().gamma, set[str]()
@@ -86,7 +108,7 @@ class Diagnosis:
                 f"Every episode in {step:,} steps had a return of {number(self._first[0])}, "
                 "so no action has looked better than another."
             )
-            yield from self._once("reward", text, FOR_EQUAL_RETURNS)
+            yield from self._once("reward", text, self._for_equal_returns)
         if self._is_whole and self._has_collapsed(row.get("train/entropy")) and self._is_stalled():
             text = "The policy's entropy is gone before its return has risen: it does not explore."
             remedy = "Try a higher target_entropy."

@@ -13,8 +13,8 @@ from hotlap.datasets.demonstrations import Demonstration
 from hotlap.envs.base import Options, Step, join
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
-from hotlap.envs.source import Source
-from hotlap.search.states import SavedStates, can_save
+from hotlap.envs.source import Source, can_save
+from hotlap.search.states import SavedStates
 from hotlap.spaces.spec import Spec
 
 Choose = Callable[[Any, Any], np.ndarray | None]

@@ -20,11 +20,6 @@ _DATA = int, float, np.generic, np.ndarray, list, collections.deque
 """What a wrapper keeps of an episode, such as a time limit's count or a stack of frames."""
 
 
-def can_save(env: Any) -> bool:
-    is_plain = isinstance(env, gym.Env)
-    return is_plain and env.has_wrapper_attr("get_state") and env.has_wrapper_attr("set_state")
-
-
 class SavedStates:
     """Of an environment that has been reset. A state is bytes, which it cannot change later."""
 

@@ -1,6 +1,6 @@
 """Problems as users bring them, with few settings: lists, grids, rare rewards and awkward units.
 
-python benchmarks/problems.py                   # all: about 55 minutes on one core
+python benchmarks/problems.py                   # all: about 50 minutes on one core
 python benchmarks/problems.py dispatch --seeds 1
 """
 

@@ -7,12 +7,15 @@ import json
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.utils.env_checker import data_equivalence
 
 import hotlap
 from hotlap import RunError, UsageError
+from hotlap.datasets.demonstrations import Demonstrations
 from hotlap.envs.base import Options
 from hotlap.envs.episodes import Episode
 from hotlap.envs.resolving import resolve
+from hotlap.roles.datasets import DatasetRollouts
 from hotlap.search import archive, explorers
 from hotlap.search.search import Correction, Search
 from hotlap.search.simulator import Node
@@ -108,6 +111,17 @@ def test_a_clone_that_strays_is_led_back_and_plays_on():
         search.run(20_000)
         assert search.shortened().actions.tolist() == OPEN
         assert search.steps < searched(made).steps / 3
+
+
+def test_one_route_fills_a_batch_with_all_its_steps_and_a_step_can_be_cloned_alone():
+    with exploring(masked=True) as made:
+        shown = Demonstrations([made.here.replay(0, np.array(OPEN))[1]])
+    batch = DatasetRollouts(shown, length=5, envs=4, carry_size=0).example()
+    assert sorted(batch.observation[0].ravel()) == [*range(20)]
+    again = Demonstrations([shown.alone(7), shown.alone(19)]).steps(np.arange(2))
+    assert again.truncated.tolist() == [True, False]
+    first = shown.steps(np.array([7, 19]))._replace(truncated=again.truncated)
+    assert data_equivalence(tuple(again), tuple(first), exact=True)
 
 
 def along_the_route(**arguments):

@@ -71,6 +71,13 @@ class Demonstrations:
     def mean_return(self) -> float:
         return float(self._reward.sum(dtype=float) / len(self.starts))
 
+    def alone(self, number: int) -> Demonstration:
+        """One step, as an episode of its own."""
+        one, both = slice(number, number + 1), self._places[number] + np.arange(2)
+        seen = tuple(x[both] for x in self._observation)
+        mask, ends = None if self._mask is None else self._mask[both], self._terminated[number]
+        return Demonstration(seen, mask, self.action[one], self._reward[one], bool(ends))
+
     def steps(self, numbers: np.ndarray) -> Step:
         """In the shape of `numbers`."""
         now = self._places[numbers]

@@ -32,6 +32,7 @@ from hotlap.search.starts import AlongRoutes, Starts, progress_along
 _FIRST_EPISODE = 50_000
 """Among the seeds for training, far beyond those that its environments start from."""
 _FEWEST_TRIES, _FEWEST_EPISODES = 16, 4
+_MOST_LESSONS, _FEW = 4, 0.1
 
 
 class Found(NamedTuple):
@@ -55,14 +56,13 @@ class _Teacher:
         self._goal, self._steps = _goal_of(plan.run), 0
 
     def teach(self, model: Any, place: Placement) -> Found:
-        algo, run, spec = self._plan.algo, self._run, self._explorers.here.spec
+        algo, run = self._plan.algo, self._run
         for _ in range(run.search_starts):
             self._find()
         count = max(run.search_starts, _FEWEST_EPISODES)
         for number in range(run.search_corrections + 1):
             shown = Demonstrations(self._episodes)
-            sizes = {"updates": run.imitate_updates, "envs": run.envs, "seed": run.seed + number}
-            model = cloning.cloned(algo, spec, model, shown, placement=place, **sizes)
+            model = self._cloned(model, shown, place)
             actor = Actor(algo, jax.device_put(model, place.device), np.random.default_rng(0))
             budget = run.search_steps // 10 if number < run.search_corrections else 0
             arrivals = self._correct(actor, count, budget)
@@ -95,6 +95,25 @@ class _Teacher:
         self._routes.append(route)
         self._episodes.append(episode)
         return end
+
+    def _cloned(self, model: Any, shown: Demonstrations, place: Placement) -> Any:
+        """One wrong step may lose a route. While only a few are, those are half of the lessons."""
+        algo, run, spec = self._plan.algo, self._run, self._explorers.here.spec
+        lessons, hard, updates = shown, set[int](), run.imitate_updates
+        for _ in range(_MOST_LESSONS):
+            sizes = {"updates": updates, "envs": run.envs, "seed": run.seed}
+            model = cloning.cloned(algo, spec, model, lessons, placement=place, **sizes)
+            chosen = cloning.greedy_actions(algo, jax.device_put(model, place.device), shown)
+            wrong = np.flatnonzero((chosen != shown.action).any(1))
+            if not 0 < len(wrong) < _FEW * len(shown):
+                break
+            hard.update(wrong.tolist())
+            again = [shown.alone(step) for step in sorted(hard)] * (len(shown) // len(hard))
+            every = [*self._episodes, *again]
+            order = np.random.default_rng(0).permutation(len(every))
+            lessons = Demonstrations([every[i] for i in order])
+            updates = -(-run.imitate_updates // 2)
+        return model
 
     def _correct(self, actor: Actor, count: int, budget: int) -> int:
         """Returns how many of `count` new episodes need no correcting. The others become routes."""

@@ -45,20 +45,29 @@ def cloned(
     return jax.device_get(learner.model)
 
 
-def nearness(algo: Algorithm, spec: Spec, model: Any, shown: Demonstrations) -> dict[str, float]:
-    """`agreement` is the share of steps in which every choice is the same.
-
-    `error` is the mean distance of a continuous dimension, in halves of its range.
-    """
-    actor, best = Actor(algo, model, np.random.default_rng(0), _EPISODES_AT_ONCE), shown.action * 0
-    for first in range(0, len(shown.starts), _EPISODES_AT_ONCE):
-        group = np.arange(first, first + _EPISODES_AT_ONCE) % len(shown.starts)
+def greedy_actions(algo: Algorithm, model: Any, shown: Demonstrations) -> np.ndarray:
+    """What the model would have done at each step."""
+    size = min(len(shown.starts), _EPISODES_AT_ONCE)
+    actor, best = Actor(algo, model, np.random.default_rng(0), size), shown.action * 0
+    for first in range(0, len(shown.starts), size):
+        group = np.arange(first, first + size) % len(shown.starts)
         starts, lengths = shown.starts[group], shown.lengths[group]
         actor.reset()
         for time in range(lengths.max()):
             step = shown.steps(numbers := starts + np.minimum(time, lengths - 1))
             going = time < lengths
             best[numbers[going]] = actor.act(step.observation, step.mask, None)[going]
-    count, gaps = len(spec.actions.choices), np.abs(best - shown.action)
+    return best
+
+
+def nearness(algo: Algorithm, spec: Spec, model: Any, shown: Demonstrations) -> dict[str, float]:
+    """`agreement` is the share of steps in which every choice is the same.
+
+    `error` is the mean distance of a continuous dimension, in halves of its range.
+    """
+    count, gaps = (
+        len(spec.actions.choices),
+        np.abs(greedy_actions(algo, model, shown) - shown.action),
+    )
     found = {"agreement": float((gaps[:, :count] == 0).all(1).mean())} if count else {}
     return found | ({"error": float(gaps[:, count:].mean())} if spec.actions.dimensions else {})

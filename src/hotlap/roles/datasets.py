@@ -14,7 +14,9 @@ class DatasetRollouts(Batches):
 
     def __init__(self, dataset: Demonstrations, length: int, envs: int, carry_size: int) -> None:
         self._dataset, self._length, self.envs, self.size = dataset, length, envs, envs
-        self._places = dataset.starts[np.arange(envs) * len(dataset.starts) // envs]
+        # Without a state they may begin anywhere, and so differ even if there is one episode.
+        places = dataset.starts if carry_size else np.arange(len(dataset))
+        self._places = places[np.arange(envs) * len(places) // envs]
         self._carry = np.zeros((envs, carry_size), np.float32) if carry_size else None
 
     def example(self) -> Rollout:

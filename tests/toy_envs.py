@@ -331,3 +331,15 @@ class Lock(gym.Env):
 
     def set_state(self, state):
         self.place, self.steps = state[0], self.steps if self.forgets else state[1]
+
+
+class Levels(Lock):
+    """The reset draws the keys, which no step changes, and so no state holds."""
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.level = self.np_random.integers(4)
+        return first
+
+    def key(self, place):
+        return (Lock.key(place) + getattr(self, "level", 0)) % 4

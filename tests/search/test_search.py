@@ -19,10 +19,10 @@ from hotlap.roles.datasets import DatasetRollouts
 from hotlap.search import archive, explorers
 from hotlap.search.search import Correction, Search
 from hotlap.search.simulator import Node
-from hotlap.search.starts import AlongRoutes, Starts, progress_along
+from hotlap.search.starts import AlongRoutes, Starts, add_progress
 
 from helpers import rows, same_weights, train, train_from_replay, weights
-from toy_envs import Lock
+from toy_envs import Levels, Lock
 
 OPEN = [[Lock.key(place)] for place in range(20)]
 SEARCH = {"imitate": "search", "search_steps": 20_000, "imitate_updates": 150}
@@ -35,33 +35,47 @@ def exploring(env=Lock, workers=1, **arguments):
         yield made
 
 
+def is_paid(node):
+    return node.episode.score > 0
+
+
 def searched(made, budget=20_000):
-    search = Search(made, 0, lambda episode: episode.score > 0, 16)
+    search = Search(made, 1, is_paid, 16)
     search.run(budget)
     return search
 
 
 def test_the_route_that_is_found_has_detours_and_the_shortened_one_has_none():
-    with exploring() as made:
+    with exploring(masked=True) as made:
         search = searched(made)
         assert len(search.best.actions) > 20
         assert search.shortened().actions.tolist() == OPEN
 
 
+class Saving(gym.Wrapper):
+    def get_state(self):
+        return self.unwrapped.get_state()
+
+    def set_state(self, state):
+        self.unwrapped.set_state(state)
+
+
 def stacked(**arguments):
-    env = gym.wrappers.FlattenObservation(Lock(**arguments))
-    return gym.wrappers.TimeLimit(gym.wrappers.FrameStackObservation(env, 3), 9)
+    env = gym.wrappers.TransformObservation(Lock(**arguments), lambda place: place, None)
+    env = Saving(gym.wrappers.TimeLimit(gym.wrappers.FlattenObservation(env), 9))
+    return gym.wrappers.FrameStackObservation(env, 3)
 
 
 @pytest.mark.parametrize("chance", ["np_random", "own", "global"])
 def test_a_state_holds_the_wrappers_and_the_randomness(chance):
     with exploring(stacked, slip=0.5, chance=chance, deadly=False) as made:
-        here, actions = made.here, np.array(OPEN[:12])
+        here, actions = made.here, np.array(OPEN[:9])
         nodes, whole = here.replay(3, actions)
-        assert len(nodes) == 10, "the time limit"
+        assert [bool(node.state) for node in nodes[-2:]] == [True, False], "the time limit"
         assert here.replay(4, actions)[0][-1].cell != nodes[-1].cell
         again = [step for _, step in here.follow(nodes[4], actions[4:])]
     seen = np.concatenate([step.next_observation[0] for step in again])
+    assert again[-1].truncated[0]
     np.testing.assert_array_equal(seen, whole.observation[0][5:])
 
 
@@ -69,7 +83,7 @@ def test_workers_find_what_one_process_does(monkeypatch):
     monkeypatch.setattr(explorers, "_SECONDS_ALONE", 0)
     found = []
     for workers in 1, 3:
-        with exploring(workers=workers, slip=0.2, masked=True) as made:
+        with exploring(Levels, workers, slip=0.2) as made:
             search = searched(made)
             found.append((search.steps, search.best.actions.tolist(), bool(made._pool)))
     assert found[0] == (*found[1][:2], False)
@@ -104,9 +118,9 @@ def test_a_clone_that_strays_is_led_back_and_plays_on():
         return np.array([[Lock.key(place) if place != 7 else (Lock.key(7) + 1) % 4]])
 
     with exploring() as made:
-        progress = progress_along([made.here.replay(0, np.array(OPEN))[0]])
+        add_progress(progress := {}, made.here.replay(0, np.array(OPEN))[0])
         about = {"clone": clone, "progress": progress, "longest": 40}
-        search = Correction(made, 0, lambda episode: episode.score > 0, 16, **about)
+        search = Correction(made, 0, is_paid, 16, **about)
         assert not search.has_reached_goal
         search.run(20_000)
         assert search.shortened().actions.tolist() == OPEN
@@ -147,6 +161,19 @@ def test_starts_move_back_only_as_episodes_get_to_the_end():
     assert len(set(stuck[10:])) > 6
 
 
+def test_a_start_is_in_its_routes_own_level():
+    with exploring(Levels) as made:
+        starts = Starts(made.here.spec, [made.here.replay(1, searched(made).best.actions)[0]])
+        level = made.here._envs[0].level
+    env, levels = AlongRoutes(starts, Levels()), {True: set(), False: set()}
+    for episode in range(30):
+        is_later = env.reset(seed=None if episode else 0)[0] > 0
+        levels[is_later].add(env.unwrapped.level)
+        env.progress = [episode % 2, -1]
+        env.step(0)
+    assert levels == {True: {level}, False: {0, 1, 2, 3}}
+
+
 def test_episodes_from_one_state_have_their_own_luck():
     env, lengths = along_the_route(slip=0.5), set()
     for seed in range(12):
@@ -179,10 +206,27 @@ def test_a_run_resumes_exactly_without_searching_again(begin, tmp_path, monkeypa
     monkeypatch.delattr(Search, "run")
     parts = hotlap.resume(tmp_path / "parts", steps=192, quiet=True, set={"workers": 2})
     assert same_weights(weights(whole), weights(parts))
-    (parts.out / "routes.json").write_text("[]")
-    with pytest.raises(UsageError, match=r"routes\.json.*--imitate none"):
-        hotlap.resume(parts, steps=256)
+    for seed, actions in (2**40, OPEN), (0, [[0, 1]]), (0, [[-1]]), (0, OPEN[:3]), (0, OPEN * 9):
+        (parts.out / "routes.json").write_text(json.dumps([{"seed": seed, "actions": actions}]))
+        with pytest.raises(UsageError, match=r"route.*--imitate none"):
+            hotlap.resume(parts, steps=256, set={"workers": 0})
     assert hotlap.resume(parts, steps=256, imitate="none", quiet=True).steps == 256
+
+
+class WithAnObjectForACell(Lock):
+    def info(self):
+        return {"cell": {"place": [self.place, bytearray()]}}
+
+
+class PaysLessEachTime(Lock):
+    def step(self, action):
+        place, reward, *rest = super().step(action)
+        return place, reward * (1 - self.np_random_seed % 50_000 / 100), *rest
+
+
+def test_a_clone_has_arrived_where_another_start_pays_a_little_less(out):
+    run = train(PaysLessEachTime, out, steps=0, **SEARCH)
+    assert rows(run)[0]["imitation/success"] == 1
 
 
 @pytest.mark.parametrize(
@@ -196,6 +240,7 @@ def test_a_run_resumes_exactly_without_searching_again(begin, tmp_path, monkeypa
             r"no reward.* \d+ cells.* \d+ steps from the start",
         ),
         (Lock, {"env_args": {"forgets": True}}, UsageError, "has to hold all that step"),
+        (WithAnObjectForACell, {}, UsageError, r"info\['cell'\] has a bytearray"),
         (Lock, {"imitate": None, "search_steps": 9}, UsageError, "without --imitate"),
     ],
 )

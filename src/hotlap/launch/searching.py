@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,6 @@ from hotlap.config.plan import Plan
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import RunError, UsageError
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations
-from hotlap.envs.episodes import Episode
 from hotlap.envs.source import Source
 from hotlap.roles import cloning
 from hotlap.roles.actor import Actor
@@ -26,8 +25,8 @@ from hotlap.runs.routes import Route
 from hotlap.runs.settings import RunSettings
 from hotlap.search.explorers import Explorers
 from hotlap.search.search import Correction, Goal, Search
-from hotlap.search.simulator import Node
-from hotlap.search.starts import AlongRoutes, Starts, progress_along
+from hotlap.search.simulator import Diverged, Node, Simulator
+from hotlap.search.starts import AlongRoutes, Starts, add_progress
 
 _FIRST_EPISODE = 50_000
 """Among the seeds for training, far beyond those that its environments start from."""
@@ -52,7 +51,8 @@ class _Teacher:
             seeds.env_seeds(plan.run.seed, "train", 1, number)[0]
             for number in itertools.count(_FIRST_EPISODE)
         )
-        self._routes, self._episodes = list[list[Node]](), list[Demonstration]()
+        self._ends, self._episodes = list[Node](), list[Demonstration]()
+        self._progress = dict[Hashable, float]()
         self._goal, self._steps = _goal_of(plan.run), 0
 
     def teach(self, model: Any, place: Placement) -> Found:
@@ -67,10 +67,10 @@ class _Teacher:
             budget = run.search_steps // 10 if number < run.search_corrections else 0
             arrivals = self._correct(actor, count, budget)
             self._say(f"The clone gets there in {arrivals} of {count} episodes.")
-            if len(self._routes) == len(shown.starts):
+            if len(self._ends) == len(shown.starts):
                 break
         metrics = {"episodes": count, "success": arrivals / count, "search_steps": self._steps}
-        ends = [Route(own[-1].seed, own[-1].actions.tolist()) for own in self._routes]
+        ends = [Route(end.seed, end.actions.tolist()) for end in self._ends]
         return Found(model, shown, metrics | {"teacher_return": shown.mean_return}, ends)
 
     def _find(self) -> None:
@@ -92,7 +92,8 @@ class _Teacher:
     def _keep(self, search: Search) -> Node:
         end = search.shortened()
         route, episode = self._explorers.here.replay(end.seed, end.actions)
-        self._routes.append(route)
+        add_progress(self._progress, route)
+        self._ends.append(end)
         self._episodes.append(episode)
         return end
 
@@ -117,8 +118,8 @@ class _Teacher:
 
     def _correct(self, actor: Actor, count: int, budget: int) -> int:
         """Returns how many of `count` new episodes need no correcting. The others become routes."""
-        longest = 2 * max(map(len, self._routes))
-        about = self._goal_of_a_clone(), self._at_once, progress_along(self._routes), longest
+        longest = 2 * max(len(episode.reward) + 1 for episode in self._episodes)
+        about = self._goal_of_a_clone(), self._at_once, dict(self._progress), longest
         arrivals, strayed = 0, set[Any]()
         for seed in itertools.islice(self._seeds, count):
             actor.reset()
@@ -136,11 +137,15 @@ class _Teacher:
         return arrivals
 
     def _goal_of_a_clone(self) -> Goal:
-        """That of the search, if a route has met it, or else the routes' lowest return."""
-        ends = [route[-1].episode for route in self._routes]
+        """That of the search, if a route met it. Or else the rewards of the first routes.
+
+        Another start may well pay less, so an episode that has ended needs only half of them.
+        """
+        ends = self._ends[: self._run.search_starts]
         if self._goal and any(map(self._goal, ends)):
             return self._goal
-        return lambda episode: episode.score >= min(end.score for end in ends)
+        least = min(end.gains for end in ends)
+        return lambda node: node.gains >= (least if node.state else least / 2)
 
     def _say(self, text: str) -> None:
         if not self._quiet:
@@ -160,10 +165,22 @@ def stored_routes(plan: Plan, checkpoint: Checkpoint | None) -> list[Route]:
 def starting_along(plan: Plan, found: Sequence[Route]) -> Source:
     """For training. No state is stored, so the routes are played again."""
     with _explorers(plan) as explorers:
-        here, dtype = explorers.here, explorers.here.spec.actions.inner_dtype
-        nodes = [here.replay(route.seed, np.array(route.actions, dtype))[0] for route in found]
-    wrap = functools.partial(AlongRoutes, Starts(here.spec, nodes))
-    return dataclasses.replace(plan.source, wrap=wrap)
+        starts = Starts(explorers.here.spec, (_played(route, explorers.here) for route in found))
+    return dataclasses.replace(plan.source, wrap=functools.partial(AlongRoutes, starts))
+
+
+def _played(route: Route, simulator: Simulator) -> list[Node]:
+    space = simulator.spec.actions
+    if all(len(row) == space.size for row in route.actions):
+        actions = np.array(route.actions).astype(space.inner_dtype)
+        choices = actions[:, : len(space.choices)]
+        if ((choices >= 0) & (choices < space.choices)).all():
+            with contextlib.suppress(Diverged):
+                if (nodes := simulator.replay(route.seed, actions)[0])[-1].is_rewarded:
+                    return nodes
+    raise UsageError(
+        f"A route of this run no longer leads to a reward in {simulator.name}. {routes.WITHOUT}"
+    )
 
 
 @contextlib.contextmanager
@@ -185,7 +202,8 @@ def _goal_of(run: RunSettings) -> Goal | None:
         return None
     name, sign, level = run.metric_name(target[0]), -1 if target[0][0] == "-" else 1, target[1]
 
-    def goal(episode: Episode) -> bool:
+    def goal(node: Node) -> bool:
+        episode = node.episode
         numbers = {"return": episode.score, "length": episode.length, **episode.metrics}
         return name in numbers and sign * numbers[name] >= sign * level
 

@@ -8,16 +8,18 @@ import msgspec
 
 from hotlap.core.errors import UsageError
 from hotlap.runs import files
-from hotlap.runs.stored import Count
 
 _FILE = "routes.json"
+WITHOUT = "With --imitate none, the run goes on with episodes that begin at the true start."
+
+_Number = Annotated[float, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
 class Route(msgspec.Struct):
     """The `seed` of a reset, and the actions after it, as a policy's networks give them."""
 
-    seed: Count
-    actions: Annotated[list[list[float]], msgspec.Meta(min_length=1)]
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+    actions: Annotated[list[list[_Number]], msgspec.Meta(min_length=1)]
 
 
 def write(folder: Path, routes: Sequence[Route]) -> None:
@@ -30,7 +32,4 @@ def read(folder: Path) -> list[Route]:
         kind = Annotated[list[Route], msgspec.Meta(min_length=1)]
         return msgspec.json.decode((folder / _FILE).read_bytes(), type=kind)
     except (OSError, msgspec.MsgspecError) as error:
-        raise UsageError(
-            f"Cannot read {folder / _FILE}: {error}. With --imitate none, the run goes on "
-            "with episodes that begin at the true start."
-        ) from None
+        raise UsageError(f"Cannot read {folder / _FILE}: {error}. {WITHOUT}") from None

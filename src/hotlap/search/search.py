@@ -1,5 +1,6 @@
 """Go back to a promising cell, explore from it at random, and keep the best way to a reward."""
 
+import contextlib
 import time
 from collections.abc import Callable, Hashable
 
@@ -7,12 +8,11 @@ import numpy as np
 
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
-from hotlap.envs.episodes import Episode
 from hotlap.search.archive import Archive
 from hotlap.search.explorers import Explorers
-from hotlap.search.simulator import Choose, Node
+from hotlap.search.simulator import Choose, Diverged, Node
 
-Goal = Callable[[Episode], bool]
+Goal = Callable[[Node], bool]
 
 _SHORTEST_TRY, _LONGEST_TRY = 12, 100
 """A try is a step longer for each earlier one, since a large cell takes long to leave."""
@@ -80,14 +80,15 @@ class Search:
         return self._archive.found > self.steps / 2
 
     def _route(self, end: Node) -> list[Node]:
-        nodes = self._explorers.here.replay(end.seed, end.actions)[0]
-        if (nodes[-1].cell, nodes[-1].merit) != (end.cell, end.merit):
-            raise UsageError(
-                f"The search found a route in {self._explorers.here.name}, and from the start the "
-                "same actions lead elsewhere. get_state() has to hold all that step() changes, "
-                "and reset(seed=...) has to give the same episode for the same seed."
-            )
-        return nodes
+        with contextlib.suppress(Diverged):
+            nodes = self._explorers.here.replay(end.seed, end.actions)[0]
+            if (nodes[-1].cell, nodes[-1].merit) == (end.cell, end.merit):
+                return nodes
+        raise UsageError(
+            f"The search found a route in {self._explorers.here.name}, and from the start the "
+            "same actions lead elsewhere. get_state() has to hold all that step() changes, "
+            "and reset(seed=...) has to give the same episode for the same seed."
+        )
 
     def _round(self) -> None:
         chosen = self._archive.choose(self._rng, self._at_once)
@@ -116,7 +117,7 @@ class Search:
         return node.episode.score
 
     def _is_goal(self, node: Node) -> bool:
-        return bool(self._goal and self._goal(node.episode))
+        return bool(self._goal and self._goal(node))
 
     def _rank(self, node: Node) -> tuple[float, ...]:
         return self._is_goal(node), *node.merit

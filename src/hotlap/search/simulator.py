@@ -1,5 +1,6 @@
 """One copy of an environment, which plays on from any saved state."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -8,25 +9,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import FAILURES, UsageError
 from hotlap.datasets.demonstrations import Demonstration
 from hotlap.envs.base import Options, Step, join
 from hotlap.envs.episodes import Episode
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.source import Source, can_save
-from hotlap.search.states import SavedStates
+from hotlap.search import states
 from hotlap.spaces.spec import Spec
 
 Choose = Callable[[Any, Any], np.ndarray | None]
 """From a batch of one observation, and its mask, to a batch of one action, or None to stop."""
 
-_STATES_OF_A_ROUTE = 512
+_BYTES_OF_A_ROUTE = 2**25
+
+
+class Diverged(Exception):
+    """An episode has ended before its actions did, or has masked one."""
 
 
 class Node(NamedTuple):
     """Where some `actions` lead from the reset with this `seed`. After an end it has no `state`.
 
     The last step `is_rewarded` if it paid, or ended a task that costs something at each step.
+    `gains` is the sum of the positive rewards.
     """
 
     seed: int
@@ -36,6 +42,7 @@ class Node(NamedTuple):
     episode: Episode
     reward: float = 0.0
     is_rewarded: bool = False
+    gains: float = 0.0
 
     @property
     def merit(self) -> tuple[float, int]:
@@ -51,10 +58,17 @@ def cell_of(spec: Spec, observation: Any, info: Mapping[str, Any]) -> Hashable:
 
 def _hashable(cell: Any) -> Any:
     cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
-    cell = sorted(cell.items()) if isinstance(cell, Mapping) else cell
     if isinstance(cell, list | tuple):
         return tuple(map(_hashable, cell))
-    return frozenset(cell) if isinstance(cell, set) else cell
+    if isinstance(cell, set | Mapping):
+        return frozenset(map(_hashable, cell.items() if isinstance(cell, Mapping) else cell))
+    hashing: Any = type(cell).__hash__
+    if hashing in (None, object.__hash__) and cell is not None:
+        raise UsageError(
+            f"info['cell'] has a {type(cell).__name__}, which cannot be looked up by its value. "
+            "Make the cell a tuple of numbers or strings."
+        )
+    return cell
 
 
 class Simulator(LocalEnvs):
@@ -75,12 +89,15 @@ class Simulator(LocalEnvs):
     def start(self, seed: int) -> Node:
         _seed_globals(seed)
         self.reset([seed])
-        self._states = SavedStates(self._envs[0])
+        self._seed = seed
         return self._here(Node(seed, self.spec.actions.zeros(0), None, b"", self._so_far(0)))
 
     def play(self, node: Node, choose: Choose, steps: int) -> Iterator[tuple[Node, Step]]:
         """Until the episode ends, or for so many steps."""
-        self._episodes[0] = self._states.load(node.state)
+        if node.seed != self._seed:  # A state need not hold what the reset drew, such as a level.
+            self.start(node.seed)
+        with self._blaming(node):
+            self._episodes[0] = states.load(self._envs[0], node.state)
         self._play(np.ones(1, bool))
         self._look_afresh()
         for _ in range(steps):
@@ -93,6 +110,7 @@ class Simulator(LocalEnvs):
             reward, actions = float(step.reward[0]), np.concatenate([node.actions, action])
             is_rewarded = reward > 0 or bool(step.terminated[0] and reward >= node.reward < 0)
             node = node._replace(actions=actions, reward=reward, is_rewarded=is_rewarded)
+            node = node._replace(gains=node.gains + max(reward, 0))
             yield (node := self._here(node, has_ended=bool(step.episodes))), step
             if step.episodes:
                 return
@@ -130,13 +148,14 @@ class Simulator(LocalEnvs):
 
     def replay(self, seed: int, actions: np.ndarray) -> tuple[list[Node], Demonstration]:
         """The nodes from the start on, not all with states, and the episode as it is cloned."""
-        nodes, steps, stride = [self.start(seed)], [], 1 + len(actions) // _STATES_OF_A_ROUTE
+        nodes, steps = [self.start(seed)], []
+        stride = 1 + len(actions) * len(nodes[0].state) // _BYTES_OF_A_ROUTE
         for node, last in self.follow(nodes[0], actions):
             state = b"" if len(nodes) % stride else node.state
             nodes.append(node._replace(actions=actions[: len(nodes)], state=state))
             steps.append(last)
-        if not steps:
-            raise UsageError(f"The first action of a route cannot be taken in {self.name}.")
+        if len(steps) < len(actions):
+            raise Diverged
         return nodes, Demonstration(
             join([*(step.observation for step in steps), last.next_observation]),
             join([*(step.mask for step in steps), last.next_mask]),
@@ -147,9 +166,17 @@ class Simulator(LocalEnvs):
 
     def _here(self, node: Node, has_ended: bool = False) -> Node:
         episode = self._episodes[0]
-        state = b"" if has_ended else self._states.save(episode)
+        with self._blaming(node):
+            state = b"" if has_ended else states.save(self._envs[0], episode)
         cell = cell_of(self.spec, episode.observation, episode.info)
         return node._replace(cell=cell, state=state, episode=self._so_far(0))
+
+    @contextlib.contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            self._blame(error, 0, len(node.actions))
 
 
 def _seed_globals(seed: int) -> None:

@@ -1,15 +1,17 @@
 """Training episodes that begin along the search's routes (after Salimans and Chen, 2018)."""
 
 import collections
-from collections.abc import Hashable, Sequence
+import zlib
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from hotlap.core import seeds
 from hotlap.envs.local import Curriculum
+from hotlap.search import states
 from hotlap.search.simulator import Node, cell_of
-from hotlap.search.states import SavedStates
 from hotlap.spaces.spec import Spec
 
 _STRIDE, _NEARLY_ALL = 0.1, 0.97
@@ -20,32 +22,35 @@ _RETRIES, _LONGEST_RUN_UP = 0.75, 16
 class Start(NamedTuple):
     """`place` counts the starts of its route before it. The rest of the route earns `to_come`."""
 
-    state: bytes
+    seed: int
+    compressed: bytes
     place: int
     to_come: float
 
 
-def progress_along(routes: Sequence[Sequence[Node]]) -> dict[Hashable, float]:
+def add_progress(progress: dict[Hashable, float], route: Sequence[Node]) -> None:
     """For each cell, the largest share of a route that comes before it."""
-    shares = ((x.cell, step / (len(own) - 1)) for own in routes for step, x in enumerate(own))
-    return dict(sorted(shares, key=lambda pair: pair[1]))
+    for step, node in enumerate(route):
+        progress[node.cell] = max(progress.get(node.cell, 0), step / (len(route) - 1))
 
 
 class Starts:
     """The saved states of all the routes, end to end, and the last of them before each cell."""
 
-    def __init__(self, spec: Spec, routes: Sequence[Sequence[Node]]) -> None:
+    def __init__(self, spec: Spec, routes: Iterable[Sequence[Node]]) -> None:
         self.spec, self.every, self.routes = spec, list[Start](), list[range]()
         self.before = collections.defaultdict[Hashable, list[int]](list)
+        self.progress = dict[Hashable, float]()
         for route in routes:
+            add_progress(self.progress, route)
             first = len(self.every)
             for node in route:
                 if node.state and node is not route[-1]:
                     to_come = route[-1].episode.score - node.episode.score
-                    self.every.append(Start(node.state, len(self.every) - first, to_come))
+                    state, place = zlib.compress(node.state, 1), len(self.every) - first
+                    self.every.append(Start(node.seed, state, place, to_come))
                 self.before[node.cell].append(len(self.every) - 1)
             self.routes.append(range(first, len(self.every)))
-        self.progress = progress_along(routes)
 
 
 class AlongRoutes(Curriculum):
@@ -60,16 +65,17 @@ class AlongRoutes(Curriculum):
         self._starts = starts
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        first = self.env.reset(seed=seed, options=options)
+        first = None
         if seed is not None:
+            first = self.env.reset(seed=seed, options=options)
             self._rng, self.progress = np.random.default_rng([seed, 1]), [1 - _STRIDE, -1]
-            self._states = SavedStates(self.env)
-        self._start = self._starts.every[number := self._choose()]
+        self._start = start = self._starts.every[number := self._choose()]
         self._last, self._earned, self._reached = number, 0.0, 0.0
-        if not self._start.place:
-            return first
-        with self._states.keeping_randomness():
-            episode = self._states.load(self._start.state)
+        if not start.place:
+            return first or self.env.reset(options=options)
+        with states.keeping_randomness(self.env), seeds.global_generators(start.seed):
+            self.env.reset(seed=start.seed)
+            episode = states.load(self.env, zlib.decompress(start.compressed))
         return episode.observation, dict(episode.info)
 
     def step(self, action: Any) -> Any:

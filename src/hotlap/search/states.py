@@ -1,9 +1,8 @@
-"""An environment's whole state: its own, that of the wrappers around it, and its generators'."""
+"""An environment's whole state within an episode: its own, its wrappers' and its generators'."""
 
 import collections
 import contextlib
 import pickle
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,48 +15,59 @@ from hotlap.envs.episodes import RunningEpisode
 from hotlap.envs.local import generator_places
 from hotlap.envs.source import layers
 
-_DATA = int, float, np.generic, np.ndarray, list, collections.deque
+_DATA = int | float | str | tuple | list | set | dict | collections.deque | np.generic | np.ndarray
 """What a wrapper keeps of an episode, such as a time limit's count or a stack of frames."""
+_OF_GYMNASIUM = "_saved_kwargs", "_metadata", "_cached_spec", "_action_space", "_observation_space"
 
 
-class SavedStates:
-    """Of an environment that has been reset. A state is bytes, which it cannot change later."""
+def save(env: gym.Env, episode: RunningEpisode) -> bytes:
+    """As bytes, which the environment cannot change later."""
+    data = [
+        {k: x for k, x in own.items() if isinstance(x, _DATA | None) and k not in _OF_GYMNASIUM}
+        for own in _attributes_of_wrappers(env)
+    ]
+    whole = env.get_wrapper_attr("get_state")(), data, _randomness(env), episode
+    try:
+        return pickle.dumps(whole, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"The search cannot pickle get_state(), info or a wrapper's data: {error}."
+        ) from None
 
-    def __init__(self, env: gym.Env) -> None:
-        every = layers(env)
-        depth = next(i for i, layer in enumerate(every) if hasattr(layer, "get_state"))
-        self._wrappers, self._owner = every[:depth], every[depth]
-        self._generators = [(env.unwrapped, "np_random"), *generator_places(env).values()]
 
-    def save(self, episode: RunningEpisode) -> bytes:
-        data = [{k: x for k, x in vars(w).items() if isinstance(x, _DATA)} for w in self._wrappers]
-        whole = self._owner.get_state(), data, self._randomness(), episode
-        try:
-            return zlib.compress(pickle.dumps(whole, pickle.HIGHEST_PROTOCOL), 1)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"The search keeps copies of get_state() and info, and cannot pickle them: {error}."
-            ) from None
+def load(env: gym.Env, saved: bytes) -> RunningEpisode:
+    """After a reset with the episode's own seed. The same actions then lead to the same steps."""
+    state, data, randomness, episode = pickle.loads(saved)
+    env.get_wrapper_attr("set_state")(state)
+    for attributes, own in zip(_attributes_of_wrappers(env), data, strict=True):
+        attributes.update(own)
+    _set_randomness(env, randomness)
+    return episode
 
-    def load(self, saved: bytes) -> RunningEpisode:
-        """The same actions then lead to the same steps."""
-        state, data, randomness, episode = pickle.loads(zlib.decompress(saved))
-        self._owner.set_state(state)
-        for wrapper, own in zip(self._wrappers, data, strict=True):
-            vars(wrapper).update(own)
-        self._set_randomness(randomness)
-        return episode
 
-    @contextlib.contextmanager
-    def keeping_randomness(self) -> Iterator[None]:
-        """So that episodes from one state differ as the environment's own do."""
-        randomness = self._randomness()
-        yield
-        self._set_randomness(randomness)
+@contextlib.contextmanager
+def keeping_randomness(env: gym.Env) -> Iterator[None]:
+    """So that episodes from one state differ as the environment's own do."""
+    randomness = _randomness(env)
+    yield
+    _set_randomness(env, randomness)
 
-    def _randomness(self) -> list[Any]:
-        return [seeds.state_of(getattr(*place)) for place in self._generators]
 
-    def _set_randomness(self, states: list[Any]) -> None:
-        for place, state in zip(self._generators, states, strict=True):
-            seeds.set_state(getattr(*place), state)
+def _attributes_of_wrappers(env: gym.Env) -> list[dict[str, Any]]:
+    """They are looked for each time, since `set_state` may put other objects in their place."""
+    return [vars(layer) for layer in layers(env)[:-1] if not hasattr(layer, "set_state")]
+
+
+def _generators(env: gym.Env) -> dict[str, Any]:
+    others = {key: getattr(*place) for key, place in generator_places(env).items()}
+    return {"": env.unwrapped.np_random, **others}
+
+
+def _randomness(env: gym.Env) -> dict[str, Any]:
+    return {key: seeds.state_of(generator) for key, generator in _generators(env).items()}
+
+
+def _set_randomness(env: gym.Env, states: dict[str, Any]) -> None:
+    for key, generator in _generators(env).items():
+        if key in states:
+            seeds.set_state(generator, states[key])

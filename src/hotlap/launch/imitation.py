@@ -73,7 +73,7 @@ class Clone(NamedTuple):
         if "agreement" in metrics:
             found.append(f"chooses the same in {metrics['agreement']:.1%} of steps")
         if "success" in metrics:
-            found.append(f"does as well in {metrics['success']:.0%}")
+            found.append(f"gets there in {metrics['success']:.0%}")
         if "error" in metrics:
             found.append(f"is off by {metrics['error']:.3f} of half a range, on average")
         return (

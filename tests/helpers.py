@@ -100,6 +100,11 @@ def weights(run, checkpoint="last"):
     return RunFolder(run).checkpoints.open(checkpoint).model()
 
 
+def transitions_added(run):
+    state = RunFolder(run).checkpoints.open("last").state()
+    return state["runner"]["buffer"]["replay"]["storage"]["added"]
+
+
 def same_weights(first, second):
     return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
 

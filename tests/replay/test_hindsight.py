@@ -22,6 +22,7 @@ from helpers import (
     stop_at_step,
     train,
     train_from_replay,
+    transitions_added,
     weights,
 )
 from toy_envs import Corridor, CorridorWithAnEnd
@@ -134,7 +135,7 @@ class OnlyBatches(gym.Wrapper):
     [
         (Doubling, "paid -2, where compute_reward gives -1"),
         (NeverEnding, "did not terminate"),
-        (OnlyBatches, "raised AxisError"),
+        (OnlyBatches, "AxisError"),
     ],
 )
 def test_an_episode_that_the_rules_do_not_explain_is_never_relabelled(wrapper, says, capsys):
@@ -186,17 +187,9 @@ def test_a_resume_inside_an_episode_is_exact(algo, replay, tmp_path, monkeypatch
     assert same_weights(whole, weights(hotlap.resume(part, env=Corridor, quiet=True)))
 
 
-def test_asl_relabels_too(out, monkeypatch):
-    counts, take = [], hindsight.Hindsight.take
-
-    def counted(self):
-        found = take(self)
-        counts.extend(len(x.reward) for x in found)
-        return found
-
-    monkeypatch.setattr(hindsight.Hindsight, "take", counted)
+def test_asl_relabels_too(out):
     run = train_from_replay(Corridor, out, "dqn", runner="asl", envs=2)
-    assert sum(counts) == 4 * (run.steps // 6 * 6)
+    assert transitions_added(run) == run.steps + 4 * (run.steps // 6 * 6)
 
 
 @pytest.mark.parametrize(

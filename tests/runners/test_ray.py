@@ -16,7 +16,17 @@ from hotlap import testing
 from hotlap.runners.ray.janitor import MARK
 from hotlap.runs.folder import RunFolder
 
-from helpers import TOYS, command_line, has_ended, listening, rows, run_script, wait_until, weights
+from helpers import (
+    TOYS,
+    command_line,
+    has_ended,
+    listening,
+    rows,
+    run_script,
+    transitions_added,
+    wait_until,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("ray_token")
 
@@ -105,7 +115,9 @@ def test_data_parallel_learning_takes_the_steps_that_sync_would_and_errors_come_
         assert rows(runs / "ray")[-1]["updates"] == 9
 
 
-def test_remote_actors_keep_the_pace_get_each_version_once_and_resume(tmp_path, monkeypatch):
+def test_remote_actors_keep_the_pace_get_each_version_once_resume_and_relabel(
+    tmp_path, monkeypatch
+):
     body = """
     puts = []
     ray.put = lambda value, put=ray.put: puts.append(value[0].tobytes()) or put(value)
@@ -119,10 +131,13 @@ def test_remote_actors_keep_the_pace_get_each_version_once_and_resume(tmp_path, 
         hotlap.resume("run", envs=4)
     except hotlap.UsageError as error:
         print(error)
+    options = dict(hidden=[8], learning_starts=16, envs=1, workers=1, steps=60, eval_episodes=0)
+    hotlap.train(toy_envs.Corridor, "dqn", runner="ray", out="goals", **options)
     """
     printed, out = on_own_ray(body, tmp_path, monkeypatch)[0], tmp_path / "run"
     assert printed.startswith(f"{(rows(out)[-1]['step'] - 200) // 4}\nenvs cannot change")
     assert 4400 <= rows(out)[-1]["step"] < 4403
+    assert transitions_added(tmp_path / "goals") == 60 + 4 * 60
     for row in rows(out):
         # Two turns of all the actors may be owed, and then one more message comes.
         assert 0 <= max(row["step"] - 200, 0) // 4 - row["updates"] <= (2 * 3 + 2) * 16 // 4 + 1

@@ -53,8 +53,8 @@ class Hindsight:
         """The relabelled steps of the episodes that have ended since the last call."""
         found = self._envs.recorded()
         for fault in (x for x in found if isinstance(x, str)):
-            text = f"Hindsight cannot relabel an episode of {self._envs.name}: {fault}"
-            remedy = "compute_reward and compute_terminated have to give what step() does."
+            text = f"Hindsight cannot relabel an episode of {self._envs.name} ({fault})."
+            remedy = "For one step, compute_reward and compute_terminated must agree with step()."
             if self._strict:
                 raise UsageError(f"{text} {remedy} Or set her=false.")
             if not self._has_warned:
@@ -85,7 +85,7 @@ class Relabeller:
     def _apart_from_the_goal(self, before: Moment, after: Moment) -> tuple[float, bool]:
         """A step's reward and termination that no goal would change, such as those of a crash.
 
-        Any other difference from the rules may depend on the goal, and so raises `_Unexplained`.
+        Any other difference from the rules may depend on the goal, and so is an error.
         """
         rules, achieved, info = self._rules, after.observation[ACHIEVED], after.info
         reward = np.asarray(after.reward).item()
@@ -98,12 +98,8 @@ class Relabeller:
         if failed and (rules.can_terminate or paid != rules.reward(achieved, achieved, info)):
             return reward - paid, True
         if ends > after.terminated:
-            raise _Unexplained("compute_terminated is true at a step that did not terminate.")
-        raise _Unexplained(f"a step paid {reward:.6g}, where compute_reward gives {paid:.6g}.")
-
-
-class _Unexplained(Exception):
-    pass
+            raise ValueError("compute_terminated is true at a step that did not terminate")
+        raise ValueError(f"a step paid {reward:.6g}, where compute_reward gives {paid:.6g}")
 
 
 class _Recorder(gym.Wrapper):
@@ -138,10 +134,8 @@ class _Recorder(gym.Wrapper):
                 yield self._relabelled(self._ended.pop(0))
             except NotFinite:
                 continue  # The simulation blew up, which the run reports.
-            except _Unexplained as error:
-                yield str(error)
             except Exception as error:
-                yield f"asking about one step raised {described(error)}."
+                yield described(error)
 
     def _moment(
         self, seen: Any, info: Any, action: Any = None, reward: Any = 0.0, terminated: bool = False

@@ -1,7 +1,7 @@
 """Mario's stages, each by `hotlap train mario/W-S` on one core, and scored on fresh episodes.
 
 python benchmarks/stages.py                         # all 32: about half an hour
-python benchmarks/stages.py 1-3 2-2 4-4 --sticky    # with sticky actions, about 20 minutes each
+python benchmarks/stages.py 1-3 2-2 4-4 --sticky    # with sticky actions, 45 minutes at most each
 python benchmarks/stages.py all                     # one policy for all 32
 """
 
@@ -14,7 +14,7 @@ import hotlap
 from hotlap.games import MARIO_ALL, MARIO_STAGES
 
 ONE_CORE = {"workers": 0, "threads": 1}
-STICKY = {"env_args": {"sticky_actions": 0.25}, "steps": 240_000}
+STICKY = {"env_args": {"sticky_actions": 0.25}, "steps": 600_000}
 
 
 def main():

@@ -84,12 +84,14 @@ def test_every_stage_starts_in_its_own_place(make):
         assert (terminated, info["x"], info["time"] in (300, 400)) == (False, 40, True), stage
 
 
-@pytest.mark.parametrize(("stage", "drop_at"), [("1-1", 3125), ("1-4", 2250)])
-def test_the_flagpole_and_a_castles_axe_clear_the_stage(stage, drop_at, make):
-    env = make(stage)
+@pytest.mark.parametrize(
+    ("stage", "drop_at", "given"), [("1-1", 3125, {}), ("1-4", 2250, {"flag_reward": 50})]
+)
+def test_the_flagpole_and_a_castles_axe_clear_the_stage(stage, drop_at, given, make):
+    env = make(stage, **given)
     reward, outcomes, info = finish(env, RUN, fly(env, drop_at, low=100))
     assert outcomes == ["flag"]
-    assert reward > 5
+    assert 0 < reward - given.get("flag_reward", 5) < 5
     assert drop_at < info["distance"] == info["x"]
 
 
@@ -169,7 +171,7 @@ def test_an_episode_that_gets_no_further_is_cut(make):
     [
         (3, 1, 0, None, 0.2),
         (2, 0, 200, None, 0.7),
-        (1, 0, 0, "flag", 5.1),
+        (1, 0, 0, "flag", 0.1),
         (3, 0, 0, "death", -6.5),
     ],
 )
@@ -180,7 +182,7 @@ def test_the_reward_of_a_frame(moved, ticks, points, outcome, expected):
 
 def test_the_reward_for_progress_ignores_points_and_deaths(make):
     assert mario.progress_reward(moved=3, ticks=1, points=200, outcome=None) == pytest.approx(0.2)
-    assert mario.progress_reward(moved=1, ticks=0, points=0, outcome="flag") == pytest.approx(5.1)
+    assert mario.progress_reward(moved=1, ticks=0, points=0, outcome="flag") == pytest.approx(0.1)
     env, ended = make(reward="progress"), False
     while not ended:
         _, reward, ended, _, info = env.step(RUN)

@@ -49,18 +49,19 @@ class Arguments(game.Arguments):
     reward: Literal["shaped", "progress"] = setting(
         "shaped", "With progress, points earn nothing and a death costs only what it cuts short."
     )
+    flag_reward: float = setting(5.0, "What the flag, or a castle's axe, pays.", minimum=0)
 
 
 def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
-    """For one frame. `ticks` is how far the clock fell."""
+    """For one frame, apart from the flag's own reward. `ticks` is how far the clock fell."""
     died = outcome in ("death", "timeout")
     reward = min(max(moved - ticks - 25 * died, -15), 15) + points / 40
-    return (reward + (0 if outcome is None else 50 if outcome == "flag" else -50)) / 10
+    return (reward - 50 * (outcome not in (None, "flag"))) / 10
 
 
 def progress_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
     """Standing safely before a gap, or in a dead end with coins, is no better than trying."""
-    return shaped_reward(moved=moved, ticks=ticks, points=0, outcome=None) + 5 * (outcome == "flag")
+    return shaped_reward(moved=moved, ticks=ticks, points=0, outcome=None)
 
 
 class Mario(emulator.EmulatedGame):
@@ -74,7 +75,7 @@ class Mario(emulator.EmulatedGame):
     def __init__(self, stage: str, render_mode: str | None = None, **arguments: Any) -> None:
         given = Arguments(**arguments)
         stages = MARIO_STAGES if stage == MARIO_ALL else [stage]
-        self._stuck_after = given.stuck_after
+        self._stuck_after, self._flag_reward = given.stuck_after, given.flag_reward
         self._reward = shaped_reward if given.reward == "shaped" else progress_reward
         self.console = emulator.Console(_rom(given.rom))
         with self.console.running():
@@ -120,7 +121,7 @@ class Mario(emulator.EmulatedGame):
         self._outcome = outcome = self._judge() or self._judge_loop(has_left)
         ticks, points = max(clock - self._clock, 0), max(self._score - score, 0)
         reward = self._reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
-        return reward, outcome is not None
+        return reward + self._flag_reward * (outcome == "flag"), outcome is not None
 
     def _info(self) -> dict[str, Any]:
         outcomes, ram = {name: self._outcome == name for name in _OUTCOMES}, self._ram

@@ -39,7 +39,8 @@ def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any
     added |= {"actions": ["all"], "repeat": 1} if family == "football" else {}
     added |= {"impl": "jax"} if family == "playground" and ":" not in (env or "") else {}
     added |= {"mode": "none", "difficulty": "none"} if family == "ALE" else {}
-    return added | ({"reward": "shaped"} if family == "mario" else {}) | dict(arguments)
+    added |= {"reward": "shaped", "flag_reward": 5.0} if family == "mario" else {}
+    return added | dict(arguments)
 
 
 def of_spaces(spaces: Mapping[str, Any], version: int) -> Mapping[str, Any]:

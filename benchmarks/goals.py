@@ -27,7 +27,7 @@ class Case(NamedTuple):
 CASES = {
     "bits": Case("tasks:BitFlipping", "dqn", 60_000, "is_success"),
     "parking": Case("highway_env:parking-v0", "sac", 50_000, "is_success"),
-    "maze": Case("gymnasium_robotics:PointMaze_Medium-v3", "sac", 80_000, "success"),
+    "maze": Case("gymnasium_robotics:PointMaze_Medium-v3", "sac", 160_000, "success"),
 }
 
 

@@ -50,7 +50,7 @@ OTHER_VALUES = {
     "target_entropy": 5,
     "entropy_per_dimension": 5,
     "ent_coef_init": 0.1,
-    "clipped_double_q": False,
+    "clipped_double_q": 0.5,
     "batch_norm": True,
     "norm_reward": True,
     "atoms": 11,

@@ -15,7 +15,7 @@ from hotlap.algos.algorithm import IMITATION
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.records import Gradients, Rates, State
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import setting
+from hotlap.core.settings import FRACTION, setting
 from hotlap.core.values import Rate
 from hotlap.nets import statistics
 from hotlap.nets.architecture import WIDTHS
@@ -48,7 +48,8 @@ class TwinCritics(OffPolicy):
         "hidden": (128, 128, 128),
         "activation_fn": "silu",
         # The lower target's bias is a cost at every step, which hides a distant goal's value.
-        "clipped_double_q": False,
+        # With none of it, the values can diverge.
+        "clipped_double_q": 0.5,
     }
 
     critic_learning_rate: Rate | None = setting(
@@ -57,8 +58,8 @@ class TwinCritics(OffPolicy):
     critic_hidden: tuple[int, ...] | None = setting(
         None, "The critics' hidden layers, if they differ.", **WIDTHS
     )
-    clipped_double_q: bool = setting(
-        True, "A target is the lower of the two critics' values; if false, either one's."
+    clipped_double_q: float = setting(
+        1.0, "The share of targets that are the lower critic's, and not either one's.", **FRACTION
     )
     batch_norm: bool = setting(
         False,
@@ -129,8 +130,10 @@ class TwinCritics(OffPolicy):
             return jnp.stack([x.head(half) for x, half in zip(critics, halves, strict=True)])
 
         first, second = outputs(targets, 1)
-        is_lower, is_even = form.mean(first) < form.mean(second), np.arange(len(first)) % 2 == 0
-        later = jnp.where((is_lower if self.clipped_double_q else is_even)[:, None], first, second)
+        takes_first, rows = form.mean(first) < form.mean(second), np.arange(len(first))
+        if (clipped := self.clipped_double_q * len(rows)) < len(rows):
+            takes_first = jnp.where(rows < clipped, takes_first, rows % 2 == 0)
+        later = jnp.where(takes_first[:, None], first, second)
 
         def loss(critics: Critics) -> tuple[Array, Any]:
             return batch.td_loss(form, outputs(critics, 0), later, bonus)

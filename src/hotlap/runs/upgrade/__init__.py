@@ -17,7 +17,7 @@ _ADDED = {
     **{"compiler": "auto", "policy_lag": 0, "devices": 1, "precision": "auto"},
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
     "critic_hidden": "none",
-    **{"her": False, "clipped_double_q": True},
+    **{"her": False, "clipped_double_q": 1.0},
     **{"search_steps": 200_000, "search_starts": 1, "search_corrections": 3},
     **{"batch_norm": False, "norm_reward": False, "atoms": "none", "policy_delay": 1},
     **{"ent_coef_init": 1.0, "entropy_per_dimension": -1.0},

@@ -60,8 +60,9 @@ def _run_as_json(run: "hotlap.Run") -> Json:
     return data | ({"runs": list(map(_run_as_json, run.runs))} if run.runs else {})
 
 
-def evaluate(policy: str, **given: Any) -> Json:
+def evaluate(policy: Any, **given: Any) -> Json:
     """Score a run's policy on fresh episodes."""
+    (policy,) = policy
     scores = hotlap.evaluate(Path(policy), **given)
     _say_which_checkpoint(policy, given.get("checkpoint"))
     lines = [f"Policy      {_scores_as_text(scores)}"]
@@ -97,6 +98,8 @@ def _scores_as_json(scores: "hotlap.Scores") -> Json:
 def _say_which_checkpoint(run: str, which: str | None) -> None:
     from hotlap.runs.folder import RunFolder  # It is slow to import, and --help has no use for it.
 
+    if Path(run).expanduser().is_file():
+        return
     checkpoints = RunFolder.existing(run).checkpoints
     step, last = checkpoints.open(which).step, checkpoints.steps()[-1]
     hint = f" The last is of step {last:,}: --checkpoint last" * (step != last)
@@ -139,13 +142,15 @@ def plot(**given: Any) -> None:
 
 
 def export(**given: Any) -> None:
-    """Write a run's policy as ONNX."""
+    """Write a run's policy as ONNX, as a C header or as a NumPy file."""
     path = hotlap.export(**given)
+    _say_which_checkpoint(given["run"], given.get("checkpoint"))
+    say(f"The policy is in {path}.")
+    if path.suffix.lower() != ".onnx":
+        return
     import onnx
 
     graph = onnx.load(path).graph
-    _say_which_checkpoint(given["run"], given.get("checkpoint"))
-    say(f"The policy is in {path}.")
     for role, values in (("input", graph.input), ("output", graph.output)):
         for port in values:
             tensor = port.type.tensor_type

@@ -19,7 +19,7 @@ _HELP = {
     "env": ("ENV", "The environment, in place of the recorded one."),
     "run": ("RUN", "The run's folder."),
     "runs": ("RUN...", "Runs, or folders of them."),
-    "evaluate.policy": ("RUN", "The run's folder."),
+    "evaluate.policy": ("RUN...", "A run; or several runs or folders of seeds, to compare."),
     "play.policy": ("RUN", "The run's folder; with --random, an environment."),
     "train.algo": ("NAME", "ppo, a3c, dqn, pqn, td3, sac or FILE.py:Class."),
     "algo": ("FILE.py:Class", "Your algorithm, if the run has one."),
@@ -39,13 +39,22 @@ _HELP = {
     "imitate": ("FILE.py:function|minari:ID|FILE.npz|search", "Clone this first; or none."),
     "train.out": ("DIR", "The new run folder; else one in runs/."),
     "resume.out": ("FORK", "Go on in a copy, and leave the run."),
-    "export.out": ("FILE.onnx", "By default, policy.onnx in the run."),
+    "export.out": ("FILE.onnx|.h|.py", "By default, a file named policy in the run."),
+    "format": ("onnx|c|numpy", "By default, what the file's name ends in; else onnx."),
+    "tune.env": ("ENV", "As for train."),
+    "tune.algo": ("NAME", "As for train."),
+    "tune.out": ("DIR", "The search's folder. If it has one already, that goes on."),
+    "trials": ("N", "The most settings to try."),
+    "tune.max_seconds": ("S", "The time for the search and its check."),
+    "search": ("KEY=log(A,B)|uniform(A,B)|choice(A,B,C)", "Search this setting. May be repeated."),
+    "tune.seeds": ("N", "Fresh seeds on which the best few are checked."),
+    "tune.jobs": ("N", "Trials at once; by default, all that fit."),
     "plot.out": ("FILE.png|.svg", "The picture."),
     "quiet": ("", "Show no progress."),
     "episodes": ("N", "Episodes to play."),
     "checkpoint": ("best|last|first|STEP", "By default the best, if there is one."),
     "sample": ("", "Sample the actions; by default as the run did."),
-    "baseline": ("random|FILE.py:function", "Compare on the same episodes."),
+    "baseline": ("random|RUN|FILE.py:function", "Compare on the same episodes."),
     "opponent": ("random|RUN|FILE.py:function", "Who takes a game's other seats."),
     "max_entities": ("N", "Room for lists this long."),
     "video": ("FILE.mp4|.gif", "Write a video; no window."),
@@ -64,7 +73,7 @@ _HELP = {
 }
 """What stands for the value, which a switch lacks, and the help. A key may name its function."""
 
-_REPEATED = {"set": "--set", "metrics": "--metric"}
+_REPEATED = {"set": "--set", "search": "--search", "metrics": "--metric"}
 _REPEATED |= {"env_args": "--env-arg", "eval_env_args": "--eval-env-arg"}
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -110,8 +119,8 @@ def _defaults_of(function: str) -> dict[str, Any]:
 def keywords(typed: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of the function, from the flags that have a value."""
     given = {name: value for name, value in typed.items() if value not in (None, [])}
-    if "set" in given:
-        given["set"] = dict(_pairs(given["set"], "--set"))
+    for name in given.keys() & {"set", "search"}:
+        given[name] = dict(_pairs(given[name], _REPEATED[name]))
     for name in given.keys() & {"env_args", "eval_env_args"}:
         given[name] = _arguments(given[name], _REPEATED[name])
     return given

@@ -215,3 +215,50 @@ def test_an_agent_that_picks_obeys_a_mask_in_the_observation_and_does_not_read_i
     )
     assert [agent.act(x, deterministic=True) for x in (first, last)] == [0, 2]
     assert np.array_equal(agent.q_values(first), agent.q_values(last))
+
+
+@pytest.mark.parametrize(
+    ("name", "algo"), [("CartPole-v1", DQN(**SMALL)), ("Pendulum-v1", TD3(**SMALL))]
+)
+def test_an_agents_policy_is_a_copy_and_its_file_gives_the_same(name, algo, tmp_path, monkeypatch):
+    env, file = gym.make(name), tmp_path / "agent.safetensors"
+    drive(agent := agent_for(env, algo), env, 30)
+    agent.save(tmp_path)
+    seen, policy = env.reset(seed=1)[0], agent.policy
+    action, value = agent.act(seen, deterministic=True), np.max(agent.q_values(seen))
+    returns = hotlap.evaluate(agent, name, episodes=2).returns
+    drive(agent, env, 30)
+    assert agent.policy.value(seen) != pytest.approx(value)
+    monkeypatch.setattr("hotlap.roles.replay_buffer.ReplayBuffer.__init__", None)
+    for each in (policy, hotlap.load(file)):
+        assert each.spec.mask is None
+        assert each.act(seen) == pytest.approx(action)
+        assert each.value(seen) == pytest.approx(value)
+    assert hotlap.evaluate(file, name, episodes=2, baseline=policy).difference.mean == 0
+    assert hotlap.evaluate(file, name, episodes=2).returns == returns
+    for words, call in {
+        "Name an environment": lambda: hotlap.evaluate(file),
+        "Name an environment to": lambda: hotlap.play(file, video=tmp_path / "a.gif"),
+        "Leave out checkpoint": lambda: hotlap.load(file, "best"),
+        "Did you mean .*agent.safetensors": lambda: hotlap.load(tmp_path),
+        "not a whole saved agent": lambda: hotlap.load(__file__),
+    }.items():
+        with pytest.raises(UsageError, match=words):
+            call()
+
+
+def test_an_agents_policy_finds_masks_wherever_an_environment_gives_them(tmp_path):
+    drive(agent := agent_for(Masked(), DQN(**SMALL)), Masked(), 5)
+    agent.save(file := tmp_path / "argument")
+    with pytest.raises(UsageError, match="Pass mask= with the environment's action mask"):
+        agent.policy.act([0])
+    for place in ("action_mask", "legal_action_mask", "method"):  # Each refuses an illegal action.
+        assert hotlap.evaluate(file, Masked, env_args={"place": place}).lengths == [5] * 20
+    with pytest.raises(UsageError, match="gives no action mask"):
+        hotlap.evaluate(agent, Masked, env_args={"place": "elsewhere"})
+
+    env = Masked("obs:mask")
+    drive(agent := agent_for(env, DQN(**SMALL)), env, 5)
+    agent.save(file := tmp_path / "key")
+    assert hotlap.load(file).act({"x": [0], "mask": [0, 0, 1, 0]}) == 2
+    assert hotlap.evaluate(agent, Masked, env_args={"place": "obs:mask"}).lengths == [5] * 20

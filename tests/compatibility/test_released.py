@@ -55,6 +55,8 @@ def test_a_stored_agent_answers_as_it_did_and_goes_on_learning(version):
     expected = json.loads((FORMATS / f"{version}/agent/expected.json").read_text())
     agent = hotlap.Agent.load(FORMATS / f"{version}/agent")
     assert stored_runs.drive(agent, 0, 1) == pytest.approx(expected["stored"], abs=1e-5)
+    policy, seen = hotlap.load(FORMATS / f"{version}/agent/agent.safetensors"), [0.6, 0.8, 1]
+    assert policy.act(seen) == pytest.approx(agent.act(seen, deterministic=True), abs=1e-5)
     assert stored_runs.drive(agent, 30, 1) == pytest.approx(expected["resumed"], abs=1e-4)
 
 

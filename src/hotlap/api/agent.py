@@ -22,16 +22,16 @@ from hotlap.envs.base import Step
 from hotlap.envs.episodes import finite_number
 from hotlap.launch import placing
 from hotlap.nets import sizing
+from hotlap.policy.policy import Policy
 from hotlap.roles.actor import Actor, ActorStep
 from hotlap.roles.buffers import fit_to_memory, require_room
 from hotlap.roles.learner import Learner
 from hotlap.roles.replay_buffer import ReplayBuffer
 from hotlap.runs import agent_file, stored, tensors, upgrade
-from hotlap.runs.config import Config
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.entities import LEAST_ROOM, ListTooLong
 from hotlap.spaces.fields import BadData
-from hotlap.spaces.masks import find_mask, given_as_argument
+from hotlap.spaces.masks import find_mask, given_as_argument, of_agent
 from hotlap.spaces.observations import Observation
 from hotlap.spaces.reading import SpaceOptions
 from hotlap.spaces.spec import Spec
@@ -90,6 +90,13 @@ class Agent:
     def steps(self) -> int:
         """How many steps have been observed."""
         return self._buffer.steps
+
+    @property
+    def policy(self) -> Policy:
+        """With a copy of the present weights. It needs masks only if the agent has had them."""
+        spec = dataclasses.replace(self._spec, mask=of_agent(self._mask_key, self._uses_masks))
+        model, placement = self._learner.model, self._actor.placement
+        return Policy(self._algo, spec, model, seed=self._run.seed, placement=placement)
 
     def act(
         self,
@@ -223,7 +230,7 @@ class Agent:
         with tensors.in_use(path):
             saved, agent = agent_file.read(path), cls.__new__(cls)
             settings, spec = saved["settings"], Spec.from_dict(saved["spec"])
-            kind = code.recorded_class(algo, Config(algo=saved["algo"], settings=settings))
+            kind = code.recorded_class(algo, agent_file.config_of(saved))
             algorithm = kind(**upgrade.of_settings(settings, declared(kind)))
             if not isinstance(algorithm, OffPolicy):
                 raise TypeError(f"{kind.__name__} does not learn from replay")

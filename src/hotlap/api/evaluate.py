@@ -3,8 +3,10 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
+from hotlap.api.agent import Agent
 from hotlap.api.load import load
 from hotlap.config import arguments, code, trust
 from hotlap.core import limits, paths, seeds, terminal, usercode
@@ -28,12 +30,13 @@ from hotlap.policy.episodes import (
 from hotlap.policy.openings import RandomOpening, opening_moves
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
+from hotlap.runs import agent_file
 from hotlap.runs import config as configs
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.settings import RunSettings
 
 Function = Callable[..., Any]
-PolicyLike = Policy | Function | Literal["random"] | PathLike
+PolicyLike = Policy | Agent | Function | Literal["random"] | PathLike
 
 _OF_THE_RUN = {"runner", "envs", "workers"} | tagged("score", RunSettings) - {"best_by"}
 _EPISODES_AT_ONCE: Any = 10
@@ -46,21 +49,22 @@ class EvalSetup:
     """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        policy, file, folder = given["policy"], configs.Config(), None
+        policy, file, path = _as_policy(given["policy"]), configs.Config(), None
         opening = {name: given[name] for name in ("checkpoint", "algo", "network")}
         if isinstance(policy, str | os.PathLike) and policy != "random":
-            folder = RunFolder.existing(policy)
-            file, _ = configs.read_run(folder.config)
+            path, file = _stored(policy)
         elif any(value is not None for value in opening.values()):
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
+        if given["env"] is None and file.env is None:
+            raise UsageError("Name an environment to play in, with --env (env= in Python).")
         source = trust.environment(given["env"], file, given["trust"])
         if source.name == file.env:
             source = arguments.on_backend(source, file.settings)
         file = arguments.for_source(file, source)
         recorded = {**file.env_args, **file.eval_env_args}
         self.subject: Any = policy
-        if folder:
-            self.subject = load(folder.path, device=given["device"], **opening)
+        if path:
+            self.subject = load(path, device=given["device"], **opening)
         elif isinstance(policy, Policy) and source.arguments:
             about = declared(source.arguments)
             recorded = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
@@ -133,13 +137,25 @@ class EvalSetup:
         return FunctionPlayer(function)
 
 
+def _as_policy(who: Any) -> Any:
+    return who.policy if isinstance(who, Agent) else who
+
+
+def _stored(run: PathLike) -> tuple[Path, configs.Config]:
+    """Of a run folder, or of an Agent's file."""
+    if (path := paths.anchored(run)).is_file():
+        return path, agent_file.read_config(path)
+    folder = RunFolder.existing(run)
+    return folder.path, configs.read_run(folder.config)[0]
+
+
 def _opened(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
     """A run becomes its policy. Code that was named for the run of `file` serves it too."""
     if not isinstance(opponent, str | os.PathLike) or opponent == "random":
+        return _as_policy(opponent)
+    if ":" in str(opponent) and not paths.anchored(opponent).exists():
         return opponent
-    if ":" in str(opponent) and not paths.anchored(opponent).is_dir():
-        return opponent
-    theirs, _ = configs.read_run(RunFolder.existing(opponent).config)
+    _, theirs = _stored(opponent)
     shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
     return load(opponent, device=given["device"], **shared)
 
@@ -152,7 +168,7 @@ def evaluate(
     episodes: int | str = 20,
     seed: int | str = 0,
     sample: bool | None = None,
-    baseline: Policy | Function | str | None = None,
+    baseline: Policy | Agent | Function | str | None = None,
     opponent: PolicyLike | None = None,
     env_args: Mapping[str, Any] | None = None,
     metrics: str | Sequence[str] | None = None,
@@ -168,16 +184,16 @@ def evaluate(
 ) -> Scores:
     """Play whole episodes. With one `seed`, episode i starts the same for every policy.
 
-    `policy` is a Policy, a function of the observation, "random", or a run folder, which brings
-    its own environment and evaluation settings, `sample` among them. `baseline` plays the same
-    episodes: a policy, a function, "random" or "FILE.py:function". An episode is cut at
-    `eval_max_steps`: by default the environment's time limit, or 10,000 steps if it has none.
+    `policy` is a Policy, an Agent or its file, a function of the observation, "random", or a run
+    folder, which brings its own environment and evaluation settings, `sample` among them.
+    `baseline` plays the same episodes: a policy, a function, "random" or "FILE.py:function".
+    An episode is cut at `eval_max_steps`: by default the environment's time limit, or else 10,000.
     It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
     `max_entities` makes room for longer lists. `device` is where a run folder's policy is put.
     In a game, `opponent` takes the other seats: a run folder, or anything that a baseline may be.
     `trust` lets a run that you did not train import the environment that it names.
     """
-    setup = EvalSetup(locals())
+    setup, baseline = EvalSetup(locals()), _as_policy(baseline)
     other = None if baseline is None else setup.player(baseline)
     scores = _score(setup, setup.subject, setup.player(setup.subject))
     if other is None:

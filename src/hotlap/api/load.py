@@ -8,11 +8,14 @@ from hotlap.compute import devices
 from hotlap.compute.arrays import fill
 from hotlap.config import code
 from hotlap.config.resolver import split_settings
+from hotlap.core import paths
+from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import declared
 from hotlap.launch.entry import public
 from hotlap.nets import sizing
 from hotlap.policy.policy import Policy
+from hotlap.runs import agent_file
 from hotlap.runs import config as configs
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.settings import RunSettings
@@ -30,18 +33,24 @@ def load(
 ) -> Policy:
     """The policy of a run: its "best" checkpoint if it has one, else its "last", or a step.
 
+    `run` may also be the file of a saved `Agent`.
     This builds no environment and runs no code that the folder names, so the user's own `algo`
     or `network` has to be given again. `seed` is for sampled actions.
     """
     devices.find(device := declared(RunSettings)["device"].read(device))
-    folder = RunFolder.existing(run)
-    config, record = configs.read_run(folder.config)
+    if (path := paths.anchored(run)).is_file():
+        config, (spec, weights) = agent_file.read_config(path), agent_file.read_policy(path)
+        if checkpoint is not None:
+            raise UsageError("An Agent's file has one set of weights. Leave out checkpoint.")
+    else:
+        folder = RunFolder.existing(run)
+        config, record = configs.read_run(folder.config)
+        spec, weights = record.spec, folder.checkpoints.open(checkpoint).model()
     cls = code.recorded_class(algo, config)
     algorithm, settings = split_settings(cls, config.settings_for(cls))
-    weights = folder.checkpoints.open(checkpoint).model()
     own = code.network_of(network, config.network)
     model = sizing.build(
-        lambda rng: algorithm.build(record.spec, rng, own), settings.seed, sizing.ACTING_COPIES
+        lambda rng: algorithm.build(spec, rng, own), settings.seed, sizing.ACTING_COPIES
     )
     # A run that was trained natively has to open where the native compiler is not to be had.
     compiler = "xla" if settings.compiler == "xla" else "auto"
@@ -49,5 +58,5 @@ def load(
     placement = devices.choose(device, "auto", model, **how)
     model = jax.device_put(fill(model, weights), placement.device)
     return Policy(
-        algorithm, record.spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
+        algorithm, spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
     )

@@ -52,14 +52,15 @@ def play(
     video, each once. Returns the scores last played, or None if the window was closed before.
     """
     given = dict(locals())
-    is_run = isinstance(policy, str | os.PathLike) and paths.anchored(policy).is_dir()
+    stored = paths.anchored(policy) if isinstance(policy, str | os.PathLike) else None
+    is_run = bool(stored and stored.is_dir())
     if random and (env is not None or is_run):
         raise UsageError(
             "--random takes an environment alone, as in: hotlap play mario/1-1 --random"
         )
     if random:
         given |= {"policy": "random", "env": policy}
-    elif isinstance(policy, str | os.PathLike) and policy != "random" and not is_run:
+    elif stored and policy != "random" and not (is_run or stored.is_file()):
         raise UsageError(
             f"{policy} is not a run folder. Check the path. To look at an environment before "
             "training, add --random."

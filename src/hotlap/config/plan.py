@@ -39,6 +39,8 @@ class Request(NamedTuple):
     set: Mapping[str, Any] = {}
     env_args: Mapping[str, Any] | None = None
     eval_env_args: Mapping[str, Any] | None = None
+    wrapper: Any = None
+    wrapper_args: Mapping[str, Any] | None = None
     config: paths.PathLike | None = None
     init_from: paths.PathLike | None = None
     imitate: TeacherLike | None = None

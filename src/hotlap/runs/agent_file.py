@@ -1,9 +1,11 @@
 """A saved `hotlap.Agent`: one safetensors file, with the rest as JSON in its header."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors
 import safetensors.numpy
 
@@ -11,6 +13,9 @@ from hotlap.compute.arrays import Arrays
 from hotlap.core.errors import RunError, UsageError
 from hotlap.core.paths import PathLike
 from hotlap.runs import files, stored, tensors, upgrade
+from hotlap.runs.config import Config
+from hotlap.spaces import masks
+from hotlap.spaces.spec import Spec
 
 _KEY = "hotlap.Agent"
 
@@ -38,11 +43,39 @@ def write(path: PathLike, state: dict[str, Any]) -> None:
 
 def read(path: PathLike) -> dict[str, Any]:
     file = _file(path)
-    header = _header(file)
-    files.require_format(header.get("format"), file)
+    header = _known_header(file)
     tensors.check(file, None)
     state = stored.put_back(header["state"], tensors.read(file))
     return upgrade.of_agent(state, header["format"])
+
+
+def config_of(state: dict[str, Any]) -> Config:
+    """As a run's, with no environment."""
+    names = msgspec.convert({k: state[k] for k in ("algo", "network")}, dict[str, str | None])
+    settings = dict(state["settings"])
+    return Config(algo=names["algo"], network=names["network"], settings=settings, is_of_a_run=True)
+
+
+def read_config(file: Path) -> Config:
+    with tensors.in_use(file):
+        return config_of(_known_header(file)["state"])
+
+
+def read_policy(file: Path) -> tuple[Spec, Arrays]:
+    """The spaces and the weights. The replay buffer stays on the disk."""
+    header = _known_header(file)
+    with tensors.in_use(file):
+        state = header["state"]
+        mask = masks.of_agent(msgspec.convert(state["mask_key"], str | None), state["uses_masks"])
+        spec = dataclasses.replace(Spec.from_dict(state["spec"]), mask=mask)
+        weights = stored.put_back(state["model"], tensors.read(file, "/model/"))
+        return spec, upgrade.of_arrays(weights, header["format"])
+
+
+def _known_header(file: Path) -> dict[str, Any]:
+    header = _header(file)
+    files.require_format(header.get("format"), file)
+    return header
 
 
 def _file(path: PathLike) -> Path:
@@ -56,5 +89,6 @@ def _header(file: Path) -> dict[str, Any]:
             return dict(json.loads((opened.metadata() or {})[_KEY]))
     except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
         raise UsageError(
-            f"{file} is not a whole saved agent ({error}). A run folder opens with hotlap.load."
+            f"{file} is not a whole saved agent ({error}). To open a run, give its folder, "
+            "as in hotlap.load(folder)."
         ) from None

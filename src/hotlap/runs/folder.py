@@ -42,8 +42,9 @@ class RunFolder:
                 )
             return cls(several.begun[-1])
         if not folder.config.is_file():
-            inside = sorted(folder.path.glob("*/config.toml"))
-            hint = f"Did you mean {inside[-1].parent}?" if inside else "Check the path."
+            inside = [file.parent for file in sorted(folder.path.glob("*/config.toml"))]
+            inside += folder.path.glob("agent.safetensors")
+            hint = f"Did you mean {inside[-1]}?" if inside else "Check the path."
             raise UsageError(f"{folder.path} is not a run folder: it has no config.toml. {hint}")
         return folder
 

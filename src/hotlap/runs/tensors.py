@@ -36,10 +36,12 @@ def check(path: Path, checksum: str | None) -> None:
         raise Damaged(f"{path} does not match its checksum")
 
 
-def read(path: Path) -> Arrays:
-    """Of a file that has been checked."""
+def read(path: Path, prefix: str = "") -> Arrays:
+    """Of a file that has been checked: the arrays whose names begin with `prefix`."""
     try:
-        return safetensors.numpy.load_file(path)
+        with safetensors.safe_open(path, "np") as file:
+            names = file.offset_keys()
+            return {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
     except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} cannot be read: {error}") from None
 

@@ -19,9 +19,9 @@ _USUAL_KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class MaskSource:
-    """Where an environment keeps its mask."""
+    """Where an environment keeps its mask. An `Agent` that got it as an argument cannot tell."""
 
-    place: Literal["info", "method", "observation"]
+    place: Literal["info", "method", "observation", "argument"]
     key: str
 
     def fetch(self, observation: Any, info: Mapping[str, Any], call: Callable[[str], Any]) -> Any:
@@ -33,7 +33,13 @@ class MaskSource:
         return mask
 
     def __str__(self) -> str:
+        if self.place == "argument":
+            return "action mask"
         return f"{self.key}()" if self.place == "method" else f"{self.place}[{self.key!r}]"
+
+
+ARGUMENT = MaskSource("argument", "auto")
+"""Its key is the `mask` setting that looks in all the usual places."""
 
 
 def find_mask(
@@ -73,7 +79,12 @@ def of_attribute(attribute: Any) -> Any:
 
 def given_as_argument(actions: Actions) -> MaskSource | None:
     """For a caller that may pass a mask at any time."""
-    return MaskSource("method", "mask") if actions.choices else None
+    return ARGUMENT if actions.choices else None
+
+
+def of_agent(key: str | None, had_argument: bool) -> MaskSource | None:
+    """The masks that an `Agent` has had: under a `key` of its observations, or as an argument."""
+    return MaskSource("observation", key) if key else ARGUMENT if had_argument else None
 
 
 def late_keys(setting: str, actions: Actions, found: MaskSource | None) -> tuple[str, ...]:

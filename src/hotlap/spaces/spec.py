@@ -162,6 +162,11 @@ class Spec:
                     f"The {part} of {theirs} ({show(found)}) differ from those of {mine} "
                     f"({show(expected)}). Use the same environment and arguments."
                 )
+        if self.mask == masks.ARGUMENT and not other.mask:
+            raise UsageError(
+                f"{theirs} gives no action mask, and {mine} was trained with one. "
+                "Give it as info['action_mask'], or by a method action_masks()."
+            )
 
     def possible_picks(self) -> dict[str, tuple[int, int]]:
         """If `picks` is not set, each value that it could have, as `Actions.picks` would be."""

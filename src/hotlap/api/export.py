@@ -51,7 +51,7 @@ def export(
         spec = spec.with_room(dict.fromkeys(spec.observations.lists, room))
     try:
         importlib.import_module("flax.nnx")  # Without it, jax2onnx would fail in a riddle.
-        from hotlap.policy.onnx_graph import graph_of  # It is slow to import, and an extra.
+        from hotlap.exporting.onnx_graph import graph_of  # It is slow to import, and an extra.
     except ImportError as error:
         raise UsageError(
             f"jax2onnx and Flax do not work with this JAX: {error}. "

@@ -1,1 +1,1 @@
-"""A trained policy in use: acting, playing episodes, scores and export."""
+"""A trained policy in use: acting, playing episodes and scores."""

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from hotlap import presets
-from hotlap.config import code
+from hotlap.config import arguments, code
 from hotlap.core import seeds
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.core.terminal import number
@@ -19,8 +19,9 @@ from hotlap.envs.base import Envs, Options
 from hotlap.envs.check import conformance, notices, survey
 from hotlap.envs.check.survey import Survey
 from hotlap.envs.copies import CannotBuildAnother
-from hotlap.envs.opening import open_envs
+from hotlap.envs.opening import open_envs, stacking
 from hotlap.envs.source import EnvLike, Source
+from hotlap.envs.wrappers import WrapperLike, Wrappers
 from hotlap.launch.entry import public
 from hotlap.monitor.diagnosis import for_equal_returns
 from hotlap.runs.settings import RunSettings
@@ -55,12 +56,15 @@ def check(
     env: EnvLike,
     *,
     env_args: Mapping[str, Any] | None = None,
+    wrapper: WrapperLike | None = None,
+    wrapper_args: Mapping[str, Any] | None = None,
     backend: str = "auto",
     mask: str = "auto",
     max_episode_steps: int | str | None = None,
     ignore: Sequence[str] | str = (),
     grids: Sequence[str] | str = (),
     picks: str | None = None,
+    frame_stack: int | str | None = None,
 ) -> Report:
     """Play at random for a few seconds: what the trainer will see, and what is wrong.
 
@@ -68,6 +72,7 @@ def check(
     """
     run = RunSettings(**RunSettings.among(locals()))
     source = resolving.resolve(env).on_backend(run.backend).with_args(env_args or {})
+    source = arguments.wrapped(source, Wrappers(), wrapper, wrapper_args, False)
     source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
     return _report(source, run.mask, run.reading(USUAL))
 
@@ -130,7 +135,8 @@ def _examine(source: Source, options: Options, facts: dict[str, str]) -> Iterato
             )
     facts["resume"] = "is exact" if exact else "starts the episodes under way anew"
     if source.backend == backend == "gymnasium" and not source.is_instance:
-        with contextlib.suppress(CannotBuildAnother), contextlib.closing(source.build()) as plain:
+        build = stacking(source, options).build
+        with contextlib.suppress(CannotBuildAnother), contextlib.closing(build()) as plain:
             faults = conformance.faults(plain, spec) if isinstance(plain, gym.Env) else ()
             for text, remedy in faults:
                 yield f"Gymnasium's checker says: {text}", remedy

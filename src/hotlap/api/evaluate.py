@@ -15,7 +15,8 @@ from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted, declared, tagged
 from hotlap.envs.base import Envs
 from hotlap.envs.copies import TooManyCopies
-from hotlap.envs.source import EnvLike
+from hotlap.envs.source import EnvLike, Source
+from hotlap.envs.wrappers import WrapperLike, Wrappers
 from hotlap.launch import environments
 from hotlap.launch.entry import public
 from hotlap.policy.episodes import (
@@ -69,7 +70,14 @@ class EvalSetup:
             about = declared(source.arguments)
             recorded = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
         source = arguments.applied(source, recorded, given["env_args"])
+        self._trust, self._recorded = given["trust"], _wrappers_of(self.subject) or Wrappers()
+        asked = given.get("wrapper"), given.get("wrapper_args")
+        source = arguments.wrapped(source, self._recorded, *asked, self._trust)
         self.opponent = _opened(given["opponent"], file, given)
+        if _wrappers_of(self.opponent) not in (None, self._recorded, source.wrappers):
+            raise UsageError(
+                "The opponent was trained with other wrappers, and both have to play in one game."
+            )
         if given["sample"] and not isinstance(self.subject, Policy):
             raise UsageError("sample is for a trained policy. Leave it out.")
 
@@ -117,12 +125,24 @@ class EvalSetup:
                 raise UsageError("max_entities is for a trained policy. Leave it out.")
             reading = dataclasses.replace(spec.reading, max_entities=run.max_entities)
             spec = dataclasses.replace(spec, reading=reading)
-        source = dataclasses.replace(self.source, renders=renders)
+        source = dataclasses.replace(self._source_for(who), renders=renders)
         rest = run.episode_metrics, 0 if renders else run.env_workers
         try:
             return environments.open_like(spec, source, size, *rest)
         except TooManyCopies:
             return environments.open_like(spec, source, 1, *rest)
+
+    def _source_for(self, who: Any) -> Source:
+        """A baseline that was trained with other wrappers plays through those."""
+        own = _wrappers_of(who)
+        if own is None or own in (self._recorded, self.source.wrappers):
+            return self.source
+        terminal.say(
+            "The two were trained with different wrappers, and each plays through its own. "
+            "If those change the rewards, the returns cannot be compared."
+        )
+        bare = dataclasses.replace(self.source, wrappers=None)
+        return arguments.wrapped(bare, own, None, None, self._trust)
 
     def player(self, who: Any, *branch: int) -> Player:
         settings = self.settings
@@ -135,6 +155,10 @@ class EvalSetup:
         if not callable(function):
             raise UsageError(f"{who!r} cannot play. Give random, or FILE.py:function.")
         return FunctionPlayer(function)
+
+
+def _wrappers_of(who: Any) -> Wrappers | None:
+    return who.wrappers if isinstance(who, Policy) else None
 
 
 def _as_policy(who: Any) -> Any:
@@ -171,6 +195,8 @@ def evaluate(
     baseline: Policy | Agent | Function | str | None = None,
     opponent: PolicyLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrapper: WrapperLike | None = None,
+    wrapper_args: Mapping[str, Any] | None = None,
     metrics: str | Sequence[str] | None = None,
     max_episode_steps: int | str | None = None,
     eval_max_steps: int | str | None = None,
@@ -191,7 +217,8 @@ def evaluate(
     It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
     `max_entities` makes room for longer lists. `device` is where a run folder's policy is put.
     In a game, `opponent` takes the other seats: a run folder, or anything that a baseline may be.
-    `trust` lets a run that you did not train import the environment that it names.
+    A trained policy brings its wrappers and its `frame_stack`; `wrapper` replaces the former.
+    `trust` lets a run that you did not train import the environment and the wrappers that it names.
     """
     setup, baseline = EvalSetup(locals()), _as_policy(baseline)
     other = None if baseline is None else setup.player(baseline)

@@ -58,5 +58,11 @@ def load(
     placement = devices.choose(device, "auto", model, **how)
     model = jax.device_put(fill(model, weights), placement.device)
     return Policy(
-        algorithm, spec, model, metrics=settings.metrics, seed=seed, env_args=config.env_args
+        algorithm,
+        spec,
+        model,
+        metrics=settings.metrics,
+        seed=seed,
+        env_args=config.env_args,
+        wrappers=config.wrappers,
     )

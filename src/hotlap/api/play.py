@@ -12,6 +12,7 @@ from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.envs.source import EnvLike
+from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch.entry import public
 from hotlap.media.screen import Closed
 from hotlap.media.video import open_video
@@ -36,6 +37,8 @@ def play(
     sample: bool | None = None,
     opponent: PolicyLike | None = None,
     env_args: Mapping[str, Any] | None = None,
+    wrapper: WrapperLike | None = None,
+    wrapper_args: Mapping[str, Any] | None = None,
     eval_max_steps: int | str | None = None,
     eval_max_repeats: int | str | None = None,
     max_entities: int | str | None = None,

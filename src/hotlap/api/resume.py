@@ -9,6 +9,7 @@ from hotlap.config.plan import Request
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike, anchored
 from hotlap.envs.source import EnvLike
+from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch import resuming, series, session
 from hotlap.launch.entry import public
 from hotlap.monitor import events
@@ -27,6 +28,8 @@ def resume(
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
     eval_env_args: Mapping[str, Any] | None = None,
+    wrapper: WrapperLike | None = None,
+    wrapper_args: Mapping[str, Any] | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
     imitate: TeacherLike | None = None,
@@ -40,7 +43,7 @@ def resume(
 
     Settings change from here on, and are recorded with their step. With `out`, a copy goes on
     and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again,
-    and so does `imitate`, for a run or a seed that was stopped before it had cloned.
+    and so do `wrapper`, and `imitate` for a run or a seed that was stopped before it had cloned.
     `trust` lets a run that you did not train import the environment that it names.
     """
     request, several = Request.of(locals()), Series.at(anchored(run))

@@ -10,6 +10,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.envs import resolving
 from hotlap.envs.source import EnvLike
+from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch import series, session
 from hotlap.launch.entry import public
 from hotlap.monitor import events
@@ -35,6 +36,8 @@ def train(
     set: Mapping[str, Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
     eval_env_args: Mapping[str, Any] | None = None,
+    wrapper: WrapperLike | None = None,
+    wrapper_args: Mapping[str, Any] | None = None,
     metrics: str | Sequence[str] | None = None,
     backend: str | None = None,
     network: NetworkLike | None = None,
@@ -54,6 +57,9 @@ def train(
     the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
     `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
     `trust` lets the `config` of someone else's run import the environment that it names.
+
+    `wrapper` is a class or a function that takes an environment, "MODULE_OR_FILE:NAME", or a list
+    of those from the innermost out. Each of `wrapper_args` goes to the one with such a parameter.
 
     `imitate` is a function of the observation, "FILE.py:function", "minari:ID", an .npz file, or
     "search": the run first clones that, and with `steps=0` does no more.

@@ -24,7 +24,7 @@ _HELP = {
     "train.algo": ("NAME", "ppo, a3c, dqn, pqn, td3, sac or FILE.py:Class."),
     "algo": ("FILE.py:Class", "Your algorithm, if the run has one."),
     "network": ("FILE.py:Class", "Your own Equinox network."),
-    "trust": ("", "Let a run that you did not train import its environment's code."),
+    "trust": ("", "Let a run that you did not train import the code that it names."),
     "resume.steps": ("TOTAL", "A new length for the run."),
     "seeds": ("N", "Run this many seeds, from --seed up."),
     "jobs": ("N", "Seeds at once; by default, all that fit."),
@@ -34,6 +34,8 @@ _HELP = {
     "set": ("KEY=VALUE", "A setting. May be repeated."),
     "env_args": ("KEY=VALUE", "An argument of the environment."),
     "eval_env_args": ("KEY=VALUE", "An argument that differs in evaluation."),
+    "wrapper": ("MODULE_OR_FILE:NAME", "Wrap the environment. May be repeated; or none."),
+    "wrapper_args": ("KEY=VALUE", "For the wrapper that takes it; or NAME.KEY=VALUE."),
     "metrics": ("KEY:last|sum|mean|max", "A number from info, for each episode."),
     "init_from": ("RUN", "Start from its weights."),
     "imitate": ("FILE.py:function|minari:ID|FILE.npz|search", "Clone this first; or none."),
@@ -75,6 +77,7 @@ _HELP = {
 
 _REPEATED = {"set": "--set", "search": "--search", "metrics": "--metric"}
 _REPEATED |= {"env_args": "--env-arg", "eval_env_args": "--eval-env-arg"}
+_REPEATED |= {"wrapper": "--wrapper", "wrapper_args": "--wrapper-arg"}
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 JSON = typer.Option(False, "--json", help="Print one JSON object on standard output.")
@@ -121,7 +124,7 @@ def keywords(typed: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in typed.items() if value not in (None, [])}
     for name in given.keys() & {"set", "search"}:
         given[name] = dict(_pairs(given[name], _REPEATED[name]))
-    for name in given.keys() & {"env_args", "eval_env_args"}:
+    for name in given.keys() & {"env_args", "eval_env_args", "wrapper_args"}:
         given[name] = _arguments(given[name], _REPEATED[name])
     return given
 

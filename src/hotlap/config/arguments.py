@@ -1,16 +1,18 @@
-"""An environment's arguments and metrics: from a preset, a file and the user, in that order."""
+"""An environment's arguments, wrappers and metrics: from a preset, then a file, then the user."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping, Set
 from typing import Any
 
+from hotlap.config import trust
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
 from hotlap.core.values import Patch
 from hotlap.envs import registry
 from hotlap.envs.source import Source
+from hotlap.envs.wrappers import WrapperLike, Wrappers
 from hotlap.runs.config import Config, Unrecorded
 from hotlap.runs.settings import RunSettings
 
@@ -48,6 +50,22 @@ def on_backend(source: Source, settings: Mapping[str, Any]) -> Source:
 
 def applied(source: Source, recorded: Arguments, given: Arguments | None) -> Source:
     return source.with_args(over(recorded, given, "env_args", source.registered_args))
+
+
+def wrapped(
+    source: Source,
+    recorded: Wrappers,
+    given: WrapperLike | None,
+    given_args: Arguments | None,
+    is_trusted: bool,
+) -> Source:
+    """Wrappers that are given replace all the recorded ones. A plan's own source has its own."""
+    if source.wrappers is not None:
+        return source
+    own = trust.wrappers(recorded, is_trusted) if given is None else Wrappers.of(given)
+    kept = own.routed(recorded.args, may_drop=given is not None)
+    args = over(kept, own.routed(given_args or {}), "wrapper_args", {})
+    return dataclasses.replace(source, wrappers=dataclasses.replace(own, args=args))
 
 
 def over(

@@ -19,6 +19,7 @@ from hotlap.envs import resolving
 from hotlap.envs.base import Options
 from hotlap.envs.opening import spaces_of
 from hotlap.envs.source import EnvLike, Source
+from hotlap.envs.wrappers import WrapperLike, Wrappers
 from hotlap.nets.encoders import Network
 from hotlap.runners.job import options_for
 from hotlap.runs import config as configs
@@ -39,7 +40,7 @@ class Request(NamedTuple):
     set: Mapping[str, Any] = {}
     env_args: Mapping[str, Any] | None = None
     eval_env_args: Mapping[str, Any] | None = None
-    wrapper: Any = None
+    wrapper: WrapperLike | None = None
     wrapper_args: Mapping[str, Any] | None = None
     config: paths.PathLike | None = None
     init_from: paths.PathLike | None = None
@@ -89,6 +90,10 @@ class Plan(Resolved):
         return f"{self.source.label}-{type(self.algo).__name__}"
 
     @property
+    def wrappers(self) -> Wrappers:
+        return self.source.wrappers or Wrappers()
+
+    @property
     def eval_source(self) -> Source:
         source = self.source.with_args({**self.source.args, **self.eval_env_args})
         return dataclasses.replace(source, max_episode_steps=self.run.max_episode_steps)
@@ -102,13 +107,14 @@ class Plan(Resolved):
     @property
     def evaluation_terms(self) -> str:
         """Two scores can be compared if they were earned on the same terms."""
-        source = self.eval_source
+        source, own = self.eval_source, self.wrappers
         rules = {name: getattr(self.run, name) for name in tagged("score", RunSettings)}
         terms = (
             source.name,
             configs.stored_arguments(source.args),
             rules,
             self.has_evaluation_budget,
+            *([own.names, configs.stored_arguments(own.args)] if own.names else []),
         )
         return hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -129,6 +135,7 @@ class Plan(Resolved):
             inherited=passed_on - automatic.keys() - {"threads"},
             env_args=self.source.args,
             eval_env_args=self.eval_env_args,
+            wrappers=self.wrappers,
             is_of_a_run=True,
         )
 
@@ -142,6 +149,11 @@ def plan_to_train(request: Request) -> Plan:
     origin = Origin.of(request.init_from) if request.init_from else None
     # Weights from --init-from take the place of a teacher that the file names.
     teacher = Teacher.chosen(request.imitate, None if origin else file.imitate)
+    recorded = file.wrappers
+    if origin and not (recorded.names or file.is_of_a_run):
+        theirs, is_own = origin.config.wrappers, False
+        recorded = Wrappers(theirs.names, {**theirs.args, **recorded.args})
+    source = _wrapped(source, recorded, request._replace(trust=request.trust or is_own))
     request, before = request._replace(env=source), origin and origin.config
     if names := _to_choose_from(file, request, before):
         spec = _spaces(file, request._replace(algo=names[0]), teacher)
@@ -173,7 +185,7 @@ def make_plan(
 ) -> Plan:
     """It reads no run, and builds no environment. `origin` is the run of `--init-from`."""
     assert request.env is not None
-    source = resolving.resolve(request.env)
+    source = _wrapped(resolving.resolve(request.env), file.wrappers, request)
     named, name = _recorded_algorithm(file, origin), request.preset or file.preset
     if origin and origin.preset == presets.SAMPLE_EFFICIENT and request.algo in (None, origin.algo):
         name = name or origin.preset  # No environment names it, and the weights have its shapes.
@@ -203,6 +215,12 @@ def make_plan(
         for_gpu=None if isinstance(request.algo, Algorithm) else for_gpu,
     )
     found = resolver.resolve(cls, layers, facts)
+    is_wrapped = found.run.frame_stack > 1 or (source.wrappers and source.wrappers.names)
+    if is_wrapped and teacher and teacher.kind == "logged":
+        raise UsageError(
+            "Wrappers and frame_stack cannot be applied to logged episodes. If those were logged "
+            "through the wrappers, build the environment with them in a function of your own."
+        )
 
     file = arguments.for_source(file, source)
     recorded = arguments.of_preset(preset.env_args(cls.name) if preset else {}, source, origin)
@@ -220,6 +238,10 @@ def make_plan(
         reading=SpaceOptions(own_network=bool(network)),
         teacher=teacher,
     )
+
+
+def _wrapped(source: Source, recorded: Wrappers, asked: Request) -> Source:
+    return arguments.wrapped(source, recorded, asked.wrapper, asked.wrapper_args, asked.trust)
 
 
 def _recorded_algorithm(file: Config, origin: Config | None) -> str | None:

@@ -27,6 +27,8 @@ ADVICE = {
     **dict.fromkeys(("her", "replay_buffer_class", "replay_buffer_kwargs"), _HER),
     "exploration_final_eps": _SCHEDULE,
     "exploration_bonus": "Use --algo ppo or --algo pqn, which have it.",
+    **dict.fromkeys(("env_wrapper", "wrapper", "wrappers"), "Use --wrapper (wrapper= in Python)."),
+    "n_stack": "Use frame_stack.",
     "net_arch": "Use hidden.",
     "policy": "Leave it out: the network follows from the observation space.",
     "normalize": "Use norm_obs and norm_reward, which are on by default for PPO.",

@@ -6,17 +6,21 @@ and a run that is moved keeps it.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import platformdirs
 
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
 from hotlap.envs import resolving
-from hotlap.envs.source import EnvLike, Source
+from hotlap.envs.source import EnvLike, Source, kind_of
+from hotlap.envs.wrappers import GYMNASIUM, Wrappers
 from hotlap.runs.config import Config, stored_arguments
 
 
@@ -37,10 +41,48 @@ def environment(given: EnvLike | Source | None, file: Config, trust: bool) -> So
     return resolving.resolve_recorded(file.env)
 
 
+def wrappers(recorded: Wrappers, trust: bool) -> Wrappers:
+    """With their code. A function is called only if this user has trained with it."""
+    if recorded.code:
+        return recorded
+    again = terminal.command(*(word for name in recorded.names for word in ("--wrapper", name)))
+    for name in (name for name in recorded.names if "<" in usercode.split(name)[1]):
+        raise UsageError(
+            f"The wrapper {name} cannot be imported. Give all the run's wrappers again, with "
+            "--wrapper FILE.py:NAME (wrapper= in Python)."
+        )
+    proof = _proof_of_wrappers(recorded)
+    is_known = not proof or os.path.isfile(proof)  # noqa: PTH113
+    if not (is_known or trust):
+        raise UsageError(
+            "This run names wrappers, and there is no record that you trained it. Importing their "
+            "code runs it. If you trust the run, add --trust (trust=True in Python), or name the "
+            f"code yourself, as in {again}."
+        )
+    for name in recorded.names:
+        try:
+            found = usercode.load(name)
+        except UsageError as error:
+            raise UsageError(f"{error} Name the run's wrappers again with --wrapper.") from error
+        if not (is_known or (isinstance(found, type) and kind_of(found) not in ("", "jax"))):
+            raise UsageError(
+                f"{name} is not a gymnasium.Wrapper subclass, so a file alone cannot have it run. "
+                f"Name it again with {again} (wrapper= in Python)."
+            )
+    _leave(proof)
+    return dataclasses.replace(Wrappers.of(recorded.names), args=recorded.args)
+
+
 def remember(file: Config) -> None:
+    """Its wrappers count only if they have their code: if they were named, or passed above."""
+    _leave(_proof(file))
+    _leave(_proof_of_wrappers(file.wrappers) if file.wrappers.code else None)
+
+
+def _leave(proof: Path | None) -> None:
     """With no folder to write in, the run needs `--trust` each time."""
     with contextlib.suppress(OSError):
-        if proof := _proof(file):
+        if proof:
             proof.parent.mkdir(0o700, parents=True, exist_ok=True)
             proof.touch()
 
@@ -51,6 +93,25 @@ def _proof(file: Config) -> Path | None:
     if not place or usercode.is_library(place):
         return None
     arguments = stored_arguments(file.env_args), stored_arguments(file.eval_env_args)
-    text = json.dumps([file.env, usercode.locate(place), arguments], sort_keys=True)
+    return _file_for([file.env, usercode.locate(place), arguments])
+
+
+def _proof_of_wrappers(own: Wrappers) -> Path | None:
+    if all(map(_is_harmless, own.names)):
+        return None
+    places = [usercode.locate(usercode.split(name)[0]) for name in own.names]
+    return _file_for([own.names, places, stored_arguments(own.args)])
+
+
+def _is_harmless(wrapper: str) -> bool:
+    """Gymnasium's own classes, but for those that render: RecordVideo writes where it is told."""
+    place, name = usercode.split(wrapper)
+    found = vars(gym.wrappers).get(name) if place == GYMNASIUM else None
+    is_wrapper = isinstance(found, type) and issubclass(found, gym.Wrapper)
+    return is_wrapper and name not in vars(gym.wrappers.rendering)
+
+
+def _file_for(code: Any) -> Path:
+    text = json.dumps(code, sort_keys=True)
     folder = os.environ.get("HOTLAP_TRUSTED") or platformdirs.user_state_path("hotlap") / "trusted"
     return Path(folder, hashlib.sha256(text.encode()).hexdigest())

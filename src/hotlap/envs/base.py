@@ -181,7 +181,7 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def native_observations(self) -> list[Any]:
-        """The observations to act on next, as the environments gave them."""
+        """The observations to act on next, as the environments gave them, with no `frame_stack`."""
 
     @abc.abstractmethod
     def unfinished(self) -> list[Episode]:

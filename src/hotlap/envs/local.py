@@ -109,6 +109,11 @@ class LocalEnvs(TrackedEnvs):
     def render(self) -> Clip:
         return clip_of(self._envs[0], self.name)
 
+    def native_observations(self) -> list[Any]:
+        if self.options.reading.frame_stack > 1:
+            return [env.get_wrapper_attr("newest_frame") for env in self._envs]
+        return super().native_observations()
+
     def record(self, recorder: Callable[..., Any]) -> None:
         for copy, env, episode in zip(self._copies, self._envs, self._episodes, strict=True):
             copy.env = recorder(env, self.spec, episode)

@@ -1,6 +1,7 @@
 """Choosing the back end for a source."""
 
 import contextlib
+import dataclasses
 
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
@@ -20,9 +21,22 @@ _BACKENDS = {
 """By name, so that each is imported only by a process that steps it. One of them brings JAX."""
 
 
+def stacking(source: Source, options: Options) -> Source:
+    """With the `frame_stack` that these options read."""
+    return dataclasses.replace(source, frame_stack=options.reading.frame_stack, mask=options.mask)
+
+
 def open_envs(source: Source, size: int, options: Options, workers: int = 0) -> Envs:
     """Build `size` environments, here or in workers. A vector environment has its own size."""
+    envs = _opened(stacking(source, options), size, options, workers)
+    if source.wrappers and source.wrappers.names:
+        envs.facts = {"wrappers": ", ".join(source.wrappers.labels), **envs.facts}
+    return envs
+
+
+def _opened(source: Source, size: int, options: Options, workers: int) -> Envs:
     kind: str = "vector" if source.is_instance else source.backend
+    source.require_wrappable(kind)
     if workers and kind in NO_WORKERS:
         raise UsageError(NO_WORKERS[kind])
     if kind == "envpool":

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -21,6 +21,10 @@ from hotlap.core.values import Pair
 from hotlap.envs import registry
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother
 from hotlap.envs.registry import Task
+from hotlap.spaces.stacking import FrameStack
+
+if TYPE_CHECKING:
+    from hotlap.envs.wrappers import Wrappers
 
 EnvLike = str | Callable[..., Any] | VectorEnv
 
@@ -40,6 +44,13 @@ GAME_FACTORIES = "env", "raw_env", "parallel_env"
 
 _JAX_INTERFACES = "step_env", "transition", "action_size"
 """What tells gymnax's, Gymnasium's FuncEnv and Brax's."""
+
+_KINDS = {
+    "jax": "which is written in JAX",
+    "envpool": "which envpool steps",
+    "vector": "which is a vector environment",
+    "pettingzoo": "which is a game of several agents",
+}
 
 _NAMES_OF_MAKE = "id", "max_episode_steps", "disable_env_checker"
 
@@ -95,6 +106,8 @@ class Source:
     `maker` is an `EnvLike`, Gymnasium's `EnvSpec`, or envpool's `Task`.
     A built-in game declares its `arguments`, the `metrics` that are always logged, and other
     `defaults` of the run's settings. One that `is_slow` is worth a worker process on each core.
+    Around the environment go the user's `wrappers`, which are None until they are chosen, then
+    `frame_stack`, which leaves the key `mask` as it is, and last of all `wrap`.
     """
 
     name: str
@@ -105,6 +118,9 @@ class Source:
     arguments: type[Settings] | None = None
     metrics: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    wrappers: "Wrappers | None" = None
+    frame_stack: int = 1
+    mask: str = "auto"
     wrap: Callable[[gym.Env], gym.Env] | None = None
     is_slow: bool = False
     renders: bool = False
@@ -149,7 +165,9 @@ class Source:
     def with_args(self, args: Mapping[str, Any]) -> "Source":
         """Declared arguments are checked and filled in, so that a run records all of them."""
         if self.arguments is None:
-            return dataclasses.replace(self, args={k: self._typed(k, v) for k, v in args.items()})
+            has_text = any(isinstance(value, str | Pair) for value in args.values())
+            known = (self._signature() if has_text else None) or {}
+            return dataclasses.replace(self, args={k: typed(args[k], known.get(k)) for k in args})
         dataclasses.replace(self, args=args).check_args()
         settled = self.arguments(**args).as_dict()
         return dataclasses.replace(self, args={k: _plain(v) for k, v in settled.items()})
@@ -163,10 +181,24 @@ class Source:
 
         Another machine does not have the user's file, so it gets the code itself.
         """
+        wrappers = self.wrappers.loaded() if self.wrappers and other_machine else self.wrappers
+        source = dataclasses.replace(self, wrappers=wrappers)
         if isinstance(self.maker, EnvSpec | Task):
-            return self
+            return source
         maker = self._loaded() if other_machine else self.maker
-        return dataclasses.replace(self, maker=maker, registrations=registry.export())
+        return dataclasses.replace(source, maker=maker, registrations=registry.export())
+
+    def require_wrappable(self, kind: str) -> None:
+        """`kind` is the back end, as far as that is known."""
+        is_wrapped = kind in ("jax", "envpool") and self.wrappers and self.wrappers.names
+        if is_wrapped or (self.frame_stack > 1 and kind != "gymnasium"):
+            what = "--wrapper" if is_wrapped else "frame_stack"
+            remedy = "Put that into the environment's own code"
+            remedy += "." if is_wrapped else ", or use --set recurrent=lstm with PPO."
+            if isinstance(task := self.maker, Task):
+                has_no_other_form = self.arguments and "--backend" in task.on_gymnasium
+                remedy = "Leave it out." if has_no_other_form else task.on_gymnasium
+            raise UsageError(f"{what} does not work on {self.label}, {_KINDS[kind]}. {remedy}")
 
     def shared(self, make: Callable[[], Any], can_share: Callable[[Any], bool]) -> Any:
         """What `make` gives, once for all the copies of this source that have its arguments."""
@@ -199,6 +231,18 @@ class Source:
             given = f" with {dict(self.args)}" if self.args else ""
             raise kind(f"{self.label} could not be built{given}. {described(error)}") from error
         _built_here.add(identity)
+        try:
+            with paths.starting_in(self.home):
+                return self._wrapped(env)
+        except BaseException:
+            if hasattr(env, "close") and not self.is_instance:
+                env.close()
+            raise
+
+    def _wrapped(self, env: Any) -> Any:
+        self.require_wrappable(kind_of(env))
+        env = self.wrappers.around(env, self.label) if self.wrappers else env
+        env = FrameStack(env, self.frame_stack, self.mask) if self.frame_stack > 1 else env
         return self.wrap(env) if self.wrap else env
 
     def _construct(self) -> Any:
@@ -240,7 +284,7 @@ class Source:
         return gym.wrappers.TimeLimit(env, limit)
 
     def _own_args(self) -> dict[str, Any]:
-        args = _own_containers(dict(self.args))
+        args = own_containers(dict(self.args))
         if self.renders and not self.in_jax:
             names, creator = None if self.arguments else self.parameters(), self._creator()
             metadata = getattr(getattr(creator, "func", creator), "metadata", None)
@@ -276,22 +320,23 @@ class Source:
     def _creator(self) -> Any:
         return registry.creator(self.maker) if isinstance(self.maker, EnvSpec) else self._loaded()
 
-    def _typed(self, name: str, value: Any) -> Any:
-        """Text such as "3000" or "false" is read as the kind of value that its parameter has."""
-        typed = ",".join(map(str, value)) if isinstance(value, Pair) else value
-        value = tuple(value) if isinstance(value, Pair) else value
-        if not isinstance(typed, str) or not (parameter := (self._signature() or {}).get(name)):
-            return value
-        is_annotated = parameter.annotation is not parameter.empty
-        kind = parameter.annotation if is_annotated else type(parameter.default)
-        for known in (bool, int, float):
-            if kind in (known, known.__name__):
-                with contextlib.suppress(ValueError):
-                    return values.convert(typed, known)
-        return value
-
     def _loaded(self) -> Any:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
+
+
+def typed(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Text such as "3000" or "false" is read as the kind of value that its parameter has."""
+    text = ",".join(map(str, value)) if isinstance(value, Pair) else value
+    value = tuple(value) if isinstance(value, Pair) else value
+    if not (isinstance(text, str) and parameter):
+        return value
+    is_annotated = parameter.annotation is not parameter.empty
+    kind = parameter.annotation if is_annotated else type(parameter.default)
+    for known in (bool, int, float):
+        if kind in (known, known.__name__):
+            with contextlib.suppress(ValueError):
+                return values.convert(text, known)
+    return value
 
 
 def require_known(name: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -300,11 +345,11 @@ def require_known(name: str, given: Iterable[str], known: Iterable[str]) -> None
         raise UsageError(f"{name} has no argument {key!r}. {hint}")
 
 
-def _own_containers(value: Any) -> Any:
+def own_containers(value: Any) -> Any:
     """An environment that changes a list must not change its neighbours'. Objects are shared."""
     if type(value) is dict:
-        return {key: _own_containers(item) for key, item in value.items()}
-    return type(value)(map(_own_containers, value)) if type(value) in (list, set, tuple) else value
+        return {key: own_containers(item) for key, item in value.items()}
+    return type(value)(map(own_containers, value)) if type(value) in (list, set, tuple) else value
 
 
 def _plain(value: Any) -> Any:

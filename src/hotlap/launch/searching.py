@@ -16,6 +16,7 @@ from hotlap.config.plan import Plan
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import RunError, UsageError
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations
+from hotlap.envs.opening import stacking
 from hotlap.envs.source import Source
 from hotlap.roles import cloning
 from hotlap.roles.actor import Actor
@@ -187,9 +188,10 @@ def _played(route: Route, simulator: Simulator) -> list[Node]:
 def _explorers(plan: Plan) -> Iterator[Explorers]:
     asked = plan.asked["workers"]
     workers = min(machine.cores() if asked == "auto" else asked, max(plan.run.envs, _FEWEST_TRIES))
+    source = stacking(plan.source, plan.options)
     with (
         seeds.global_generators(0),
-        contextlib.closing(Explorers(plan.source, plan.options, workers)) as explorers,
+        contextlib.closing(Explorers(source, plan.options, workers)) as explorers,
     ):
         if explorers.here.spec.rooms:
             raise UsageError("The search needs lists of one length: give --set max_entities=N.")

@@ -1,6 +1,6 @@
 """What the user gives a policy, as the arrays that its networks take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from hotlap.spaces.observations import Observation, Observations
 from hotlap.spaces.spec import Spec
 
 
-def read(spec: Spec, observations: Any, masks: Any, for_value: bool = False) -> tuple[Any, ...]:
+def read(
+    spec: Spec, observations: Any, masks: Any, for_value: bool = False, wrappers: Sequence[str] = ()
+) -> tuple[Any, ...]:
     """From the arguments of `act_batch`: a spec with room for the lists, a batch, and its masks."""
     try:
         spec = _with_room(spec, observations)
@@ -20,6 +22,13 @@ def read(spec: Spec, observations: Any, masks: Any, for_value: bool = False) -> 
         one = observations[0] if isinstance(observations, list) and observations else None
         is_reset = isinstance(one, tuple) and len(one) == 2 and isinstance(one[1], dict)
         hint = " Is that all that reset() returns? Give only its first part." * is_reset
+        if wrappers:
+            hint += f" It was trained through {', '.join(wrappers)}: wrap the environment likewise."
+        if (size := spec.reading.frame_stack) > 1:
+            hint += (
+                f" With frame_stack={size} it needs the last {size} observations, oldest first, "
+                "as env = policy.stack_frames(env) gives them."
+            )
         raise UsageError(f"The {error}. The policy reads {spec.observations}.{hint}") from None
     if masks is None and spec.mask and spec.mask.place == "observation":
         masks = _observed_masks(observations, spec.mask.key, len(batch[0]))

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import jax
 import numpy as np
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.compute.devices import Placement
 from hotlap.core.errors import UsageError
+from hotlap.envs.wrappers import Wrappers
 from hotlap.nets.cells import masked_carry
 from hotlap.nets.heads import for_actions
 from hotlap.policy.inputs import read
 from hotlap.roles.actor import Actor
 from hotlap.spaces.spec import Spec
+from hotlap.spaces.stacking import FrameStack
 
 
 class Policy:
@@ -32,14 +35,20 @@ class Policy:
         metrics: tuple[str, ...] = (),
         seed: int | None = None,
         env_args: Mapping[str, Any] | None = None,
+        wrappers: Wrappers | None = None,
         placement: Placement | None = None,
     ) -> None:
-        self.env_args = env_args or {}
+        self.env_args, self.wrappers = env_args or {}, wrappers or Wrappers()
         self.algo, self.spec, self.metrics = algo, spec, metrics
         self._model, self._rates = model, algo.final_rates()
         self._carry_size = algo.carry_size(model)
         self._actor = Actor(algo, model, np.random.default_rng(seed), 1, placement)
         self._actors_by_spec: dict[Spec, Actor] = {}
+
+    def stack_frames(self, env: gym.Env) -> gym.Env:
+        """`env` with the `frame_stack` that the policy was trained with."""
+        size, mask = self.spec.reading.frame_stack, self.spec.mask
+        return FrameStack(env, size, mask.key if mask else "none") if size > 1 else env
 
     def reset(self) -> None:
         """Forget the episode so far."""
@@ -81,7 +90,7 @@ class Policy:
         `observations` is a list of single ones, or is batched as a vector environment's are.
         So are the actions.
         """
-        spec, batch, masks = read(self.spec, observations, mask)
+        spec, batch, masks = read(self.spec, observations, mask, False, self.wrappers.names)
         size, rates = len(batch[0]), None if deterministic else self._rates
         state = np.array(np.zeros((size, 0)) if state is None else state, np.float32)
         if state.shape != (size, self._carry_size):
@@ -103,7 +112,8 @@ class Policy:
         return actions, state if carry is None else carry[:size]
 
     def _one(self, observation: Any, mask: Any, for_value: bool = False) -> tuple[Spec, Any, Any]:
-        spec, *inputs = read(self.spec, [observation], None if mask is None else [mask], for_value)
+        masks = None if mask is None else [mask]
+        spec, *inputs = read(self.spec, [observation], masks, for_value, self.wrappers.names)
         return spec, self._actor_for(spec), (*inputs, self._actor.carry)
 
     def _actor_for(self, spec: Spec) -> Actor:

@@ -14,11 +14,11 @@ import tomli_w
 from hotlap.core import tomlfile
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared
+from hotlap.envs.wrappers import Wrappers
 from hotlap.runs import files, stored, upgrade
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.spec import Spec
 
-_ARGUMENT_TABLES = ("env_args", "eval_env_args")
 _NAMES = ("env", "algo", "network", "preset")
 
 
@@ -31,7 +31,7 @@ class Unrecorded:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """What a settings file holds. `env`, `algo` and `network` are names, never code.
+    """What a settings file holds. `env`, `algo`, `network` and `wrappers` are names, never code.
 
     `automatic` holds what was asked for, of the settings that Hotlap worked out for a run and
     that nobody has edited since. `inherited` names the unedited ones that came from its preset.
@@ -46,6 +46,7 @@ class Config:
     inherited: Set[str] = frozenset()
     env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_env_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    wrappers: Wrappers = dataclasses.field(default_factory=Wrappers)
     imitate: str | None = dataclasses.field(default=None, compare=False)
     is_of_a_run: bool = dataclasses.field(default=False, compare=False)
 
@@ -57,10 +58,16 @@ class Config:
     def flat(self) -> dict[str, Any]:
         """All that describes a run, as one table."""
         values = {"env": self.env, "algo": self.algo, "network": self.network, **self.settings}
-        for table in _ARGUMENT_TABLES:
-            arguments = stored_arguments(getattr(self, table))
+        values["wrapper"] = list(self.wrappers.names) or None
+        for table, arguments in self.tables().items():
             values |= {f"{table}.{key}": value for key, value in arguments.items()}
         return values
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """Of arguments, as they are stored."""
+        tables = {"env_args": self.env_args, "eval_env_args": self.eval_env_args}
+        tables |= {"wrapper_args": self.wrappers.args} if self.wrappers.names else {}
+        return {name: stored_arguments(table) for name, table in tables.items()}
 
 
 _Change = TypedDict("_Change", {"step": stored.Count, "setting": str, "from": Any, "to": Any})
@@ -103,6 +110,8 @@ class _Layout(msgspec.Struct):
     preset: str | None = None
     env_args: dict[str, Any] = {}
     eval_env_args: dict[str, Any] = {}
+    wrapper: str | list[str] = []
+    wrapper_args: dict[str, Any] = {}
     record: _Sources | None = None
 
 
@@ -126,9 +135,8 @@ def read_run(path: Path) -> tuple[Config, Record]:
 
 def write_run(path: Path, config: Config, record: Record) -> None:
     data: dict[str, Any] = {name: text for name in _NAMES if (text := getattr(config, name))}
-    data |= {name: _or_none(value) for name, value in config.settings.items()}
-    for table in _ARGUMENT_TABLES:
-        data[table] = stored_arguments(getattr(config, table))
+    data |= {"wrapper": config.wrappers.names} if config.wrappers.names else {}
+    data |= {name: _or_none(value) for name, value in config.settings.items()} | config.tables()
     data["record"] = {
         "format": files.FORMAT,
         **{name: x for name in ("init_from", "imitate", "rooms") if (x := getattr(record, name))},
@@ -166,10 +174,11 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     for name, value in settings.items():
         if isinstance(value, dict):
             raise UsageError(f"In {path}, settings go at the top, not in a table [{name}].")
-    env_args, eval_env_args = (
+    env_args, eval_env_args, wrapper_args = (
         {key: _restore(value, path) for key, value in table.items()}
-        for table in (file.env_args, file.eval_env_args)
+        for table in (file.env_args, file.eval_env_args, file.wrapper_args)
     )
+    wrappers = [file.wrapper] if isinstance(file.wrapper, str) else file.wrapper
     record = file.record or _Sources()
     automatic = {k: v.asked for k, v in record.automatic.items() if v.got == settings.get(k)}
     inherited = {name for name, value in record.inherited.items() if value == settings.get(name)}
@@ -185,6 +194,7 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
         inherited=inherited,
         env_args=upgrade.of_arguments(file.env, env_args) if file.record else env_args,
         eval_env_args=eval_env_args,
+        wrappers=Wrappers(() if wrappers == ["none"] else tuple(wrappers), wrapper_args),
         imitate=record.imitate,
         is_of_a_run=bool(file.record),
     )

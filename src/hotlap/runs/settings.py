@@ -9,7 +9,7 @@ from hotlap.core import limits, values
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import COUNT, Settings, setting
 from hotlap.envs.episodes import Metric, parse_metrics
-from hotlap.spaces.reading import SpaceOptions
+from hotlap.spaces.reading import MOST_FRAMES, SpaceOptions
 
 Auto = Literal["auto"] | int
 Device = Literal["auto", "cpu", "gpu"]
@@ -127,6 +127,9 @@ class RunSettings(Settings):
     critic_only: tuple[str, ...] = _inputs((), "Observation keys that only the critic reads.")
     grids: tuple[str, ...] = _inputs((), "Observation keys to read as grids, or `observation`.")
     picks: str | None = _inputs(None, "ACTION_KEY:OBSERVATION_KEY, for an index into a list.")
+    frame_stack: int = _inputs(
+        1, "The policy reads this many of the last observations.", minimum=1, maximum=MOST_FRAMES
+    )
     max_entities: Auto = setting(
         "auto",
         "The longest list: a pick's choices, or else as long as lists become.",
@@ -222,6 +225,7 @@ class RunSettings(Settings):
             picks=self.picks,
             max_entities=most,
             self_play=self.self_play,
+            frame_stack=self.frame_stack,
         )
 
     @property

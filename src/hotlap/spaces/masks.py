@@ -10,7 +10,7 @@ from hotlap.core.errors import UsageError, suggest
 from hotlap.spaces.actions import Actions, children
 from hotlap.spaces.fields import BadData, Path, consecutive, name_of
 
-_USUAL_KEYS = {
+USUAL_KEYS = {
     "info": ("action_mask", "legal_action_mask"),
     "method": ("action_masks",),
     "observation": ("action_mask", "mask"),
@@ -61,7 +61,7 @@ def find_mask(
         "observation": lambda key: key in observed and (not auto or _fits(observed[key], actions)),
     }
     for place, has in places.items():
-        for key in filter(has, _USUAL_KEYS[place] if auto else [setting]):
+        for key in filter(has, USUAL_KEYS[place] if auto else [setting]):
             return MaskSource(place, key)
     if auto:
         return None
@@ -89,7 +89,7 @@ def of_agent(key: str | None, had_argument: bool) -> MaskSource | None:
 
 def late_keys(setting: str, actions: Actions, found: MaskSource | None) -> tuple[str, ...]:
     """The keys of info under which a mask, arriving after the first reset, would go unheeded."""
-    return _USUAL_KEYS["info"] if found is None and actions.choices and setting == "auto" else ()
+    return USUAL_KEYS["info"] if found is None and actions.choices and setting == "auto" else ()
 
 
 def refuse_late(keys: Sequence[str], info: Mapping[str, Any]) -> None:

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from gymnasium import spaces
+from msgspec import Meta
 
 from hotlap.core.errors import UsageError, suggest
 from hotlap.spaces import fields as kinds
@@ -23,6 +24,11 @@ pictures with no limits, and those of Brax's interface.
 
 UNMEASURED = 1024
 """The room for a list until its lengths have been seen."""
+
+MOST_FRAMES = 64
+
+FRAME = "stacked_frame"
+"""The attribute under which a leaf that `frame_stack` made has the space of one frame."""
 
 _WHOLE = "observation"
 """The key of an observation that has no keys."""
@@ -69,6 +75,7 @@ class SpaceOptions:
     room: Count | None = None
     self_play: Literal["auto"] | bool = "auto"
     game: GameRules | None = None
+    frame_stack: Annotated[int, Meta(ge=1, le=MOST_FRAMES)] = 1
 
     @property
     def shapes(self) -> int:
@@ -191,6 +198,8 @@ def _unreadable(space: spaces.Space, kind: type, path: Path) -> UsageError:
 
 
 def _planes(space: Any, path: Path, stacked: bool, reading: SpaceOptions) -> Field | None:
+    if hasattr(space, FRAME):
+        return _frames(_planes(getattr(space, FRAME), path, stacked, reading), space.shape)
     is_named, shape = is_under(path or (_WHOLE,), reading.grids), space.shape or ()
     if is_named and not 2 <= len(shape) <= 3:
         raise UsageError(
@@ -219,6 +228,15 @@ def _planes(space: Any, path: Path, stacked: bool, reading: SpaceOptions) -> Fie
     elif unbounded or reading.shapes < 3 or not (layout := _grid_layout(space, stacked)):
         return None
     return kinds.Grid(path, shape, _stored(space), layout, (low, high), codes, unbounded=unbounded)
+
+
+def _frames(one: Any, shape: tuple[int, ...]) -> Field | None:
+    """A stack is read as one of its frames is, with more channels."""
+    if one is None or "F" in one.layout:
+        return None
+    shared = {"stacked": True} if isinstance(one, kinds.Image) else {}
+    layout = "CHW" if one.layout == "HW" else f"F{one.layout}"
+    return dataclasses.replace(one, shape=shape, layout=layout, **shared)
 
 
 def _image_layout(space: spaces.Box, revision: int) -> Any:

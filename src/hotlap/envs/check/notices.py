@@ -30,7 +30,7 @@ def find(
     """`envs` are an environment, or a vector environment and a member of it, observing `space`."""
     layers = [layer for env in envs for layer in source.layers(env)]
     unused = _unused_masks(layers, spec, info) if mask == "auto" and not spec.mask else ()
-    found = *unused, *_running_statistics(layers), *_flat_pictures(spec), *_texts(space, spec)
+    found = *unused, *running_statistics(layers), *_flat_pictures(spec), *_texts(space, spec)
     return list(dict.fromkeys(found))
 
 
@@ -69,6 +69,13 @@ def _unused_masks(layers: Sequence[Any], spec: Spec, info: Mapping[str, Any]) ->
     places |= {f"{name}()": name for name in methods if _MASK.search(name)}
     attributes = (name for layer in layers for name in getattr(layer, "__dict__", ()))
     places |= {f"self.{name}": name for name in attributes if _MASK.match(name)}
+    keys = [getattr(getattr(x, "observation_space", None), "spaces", ()) for x in layers[1:]]
+    hidden = {k for own in keys if isinstance(own, Mapping) for k in own if is_mask(k)}
+    for key in sorted(hidden - set(places.values()) - set(spec.reading.ignore)):
+        yield Notice(
+            f"A wrapper hides observation[{key!r}], which looks like an action mask.",
+            "Keep that key, or give the mask as info['action_mask']. mask=none ends this warning.",
+        )
     for place, key in places.items():
         remedy = "Masks are for discrete actions."
         if spec.actions.choices:
@@ -80,7 +87,7 @@ def _unused_masks(layers: Sequence[Any], spec: Spec, info: Mapping[str, Any]) ->
         yield Notice(text, f"{remedy} mask=none ends this warning.")
 
 
-def _running_statistics(layers: Sequence[Any]) -> Iterator[Notice]:
+def running_statistics(layers: Sequence[Any]) -> Iterator[Notice]:
     for layer in layers:
         for attribute, (what, own) in _STATISTICS.items():
             has_them = attribute in getattr(layer, "__dict__", ())

@@ -45,6 +45,12 @@ GAME_FACTORIES = "env", "raw_env", "parallel_env"
 _JAX_INTERFACES = "step_env", "transition", "action_size"
 """What tells gymnax's, Gymnasium's FuncEnv and Brax's."""
 
+HOW_TO_WRAP = {
+    "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
+    "vector": "A vector environment needs its own kind, as in gymnasium.wrappers.vector.",
+    "pettingzoo": "A game of several agents needs PettingZoo's kind of wrapper.",
+}
+
 _KINDS = {
     "jax": "which is written in JAX",
     "envpool": "which envpool steps",

@@ -11,17 +11,11 @@ import gymnasium as gym
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import FAILURES, UsageError, described, suggest
 from hotlap.envs.check import notices
-from hotlap.envs.source import kind_of, layers, own_containers, typed
+from hotlap.envs.source import HOW_TO_WRAP, kind_of, layers, own_containers, typed
 
 WrapperLike = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
 
 GYMNASIUM = "gymnasium.wrappers"
-
-_REMEDIES = {
-    "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
-    "vector": f"A vector environment needs its own kind, such as those of {GYMNASIUM}.vector.",
-    "pettingzoo": "A game of several agents needs PettingZoo's kind of wrapper.",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +54,7 @@ class Wrappers:
 
     def routed(self, args: Mapping[str, Any], may_drop: bool = False) -> dict[str, Any]:
         """An argument is for the wrapper that has such a parameter, or that NAME.KEY names."""
-        routed, labels = {}, self.labels
+        routed, labels = dict[str, Any](), self.labels
         for key, value in self._flat(args):
             name, takers = key.rpartition(".")[2], self._takers(key)
             if len(keys := {f"{labels[i]}.{name}": x for i, x in takers.items()}) > 1:
@@ -84,7 +78,7 @@ class Wrappers:
                 env = _loaded(code)(env, **own_containers(own))
             except FAILURES as error:
                 raise UsageError(
-                    f"{label} could not wrap {name}. {_REMEDIES[kind]} {described(error)}"
+                    f"{label} could not wrap {name}. {HOW_TO_WRAP[kind]} {described(error)}"
                 ) from error
             if isinstance(env, type) or kind_of(env) != kind:
                 raise UsageError(

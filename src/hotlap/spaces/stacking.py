@@ -57,7 +57,9 @@ def _stacked(space: spaces.Space, size: int, kept: Container[str] = ()) -> space
             stack = spaces.MultiBinary([size, *space.shape])
         case spaces.Discrete() | spaces.MultiDiscrete():
             choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-            stack = spaces.MultiDiscrete(np.stack([choices] * size), start=[space.start] * size)
+            stack = spaces.MultiDiscrete(
+                np.stack([choices] * size), start=np.stack([space.start] * size)
+            )
         case _:
             return space
     setattr(stack, FRAME, space)

@@ -6,15 +6,18 @@ import equinox as eqx
 import gymnasium as gym
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from market import PICKS, Market, mask_of, observations
+from onnxruntime.quantization import quantize_dynamic
 
 import hotlap
 from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, UsageError, cli
 from hotlap.spaces.reading import SpaceOptions
 
+from exported import compare_sources, inputs_of
 from helpers import MODERN_DQN, MODERN_SAC, lively
 from toy_envs import AnySpaces, Doors, Masked
 
@@ -38,14 +41,6 @@ class Features(eqx.Module):
 
     def __call__(self, observation):
         return self.layer(observation)
-
-
-def inputs_of(observation, name="observation"):
-    if isinstance(observation, dict | tuple):
-        parts = observation.items() if isinstance(observation, dict) else enumerate(observation)
-        return {k: v for key, part in parts for k, v in inputs_of(part, f"{name}.{key}").items()}
-    array = np.asarray(observation)
-    return {name: array.astype(np.float32) if array.dtype.kind == "f" else array}
 
 
 def compare(policy, path, make, episodes=4):
@@ -102,9 +97,28 @@ def compare(policy, path, make, episodes=4):
         *("pqn", "pqn pixels", "td3", "sac"),
     ],
 )
-def test_onnxruntime_plays_whole_episodes_as_the_policy_does(algo, env, network):
+def test_every_format_plays_whole_episodes_as_the_policy_does(algo, env, network):
     policy = lively(algo, env, network)
-    assert len(set(compare(policy, hotlap.export(policy), env))) > 1
+    path = hotlap.export(policy)
+    assert len(set(compare(policy, path, env))) > 1
+    assert "Einsum" not in {node.op_type for node in onnx.load(path).graph.node}
+    compare_sources(policy, env)
+
+
+@pytest.mark.parametrize("network", [None, Features])
+def test_onnxruntimes_quantiser_turns_every_dense_layer_into_bytes(network):
+    space = Box(-1, 1, (16,))
+    policy = lively(DQN(), lambda: AnySpaces(space, MultiDiscrete([3, 7])), network)
+    quantize_dynamic(path := hotlap.export(policy), "small.onnx")
+    kinds = [node.op_type for node in onnx.load("small.onnx").graph.node]
+    assert kinds.count("MatMulInteger") == (5 if network else 3)
+    assert not {"MatMul", "Gemm", "Einsum"} & set(kinds)
+    given = {"observation": np.random.default_rng(0).uniform(-1, 1, (200, 16)).astype("f")}
+    exact, rough = (
+        onnxruntime.InferenceSession(x).run(None, given)[0] for x in (path, "small.onnx")
+    )
+    assert len(np.unique(exact, axis=0)) > 1
+    assert (exact == rough).all(axis=1).mean() > 0.9
 
 
 @pytest.mark.parametrize("algo", [PPO(), DQN(hidden=[16], quantiles=3)], ids=["ppo", "dqn"])

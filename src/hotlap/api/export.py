@@ -6,13 +6,19 @@ from pathlib import Path
 from hotlap.api.load import load
 from hotlap.config import code
 from hotlap.core import extras, paths
-from hotlap.core.errors import RunError, UsageError
+from hotlap.core.errors import RunError, UsageError, choose, described
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted
+from hotlap.exporting.c_header import header_of
+from hotlap.exporting.numpy_file import module_of
+from hotlap.exporting.tracing import Trace, trace
 from hotlap.launch.entry import public
 from hotlap.policy.policy import Policy
 from hotlap.runs import files
 from hotlap.runs.folder import RunFolder
+
+_SUFFIXES = {"onnx": ".onnx", "c": ".h", "numpy": ".py"}
+_SIGNATURE = b"A policy exported by Hotlap."
 
 
 @public
@@ -20,6 +26,7 @@ def export(
     run: PathLike | Policy,
     out: PathLike | None = None,
     *,
+    format: str | None = None,
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
@@ -28,27 +35,57 @@ def export(
     value: bool = False,
     max_entities: int | str | None = None,
 ) -> Path:
-    """Write a policy as an ONNX file that acts as `policy.act` does: by default in the run.
+    """Write a policy as a file that acts as `policy.act` does: by default in the run.
 
+    `format` is "onnx", "c" or "numpy", and by default follows the suffix of `out`.
     `probabilities` and `value` add outputs of those names. Each list has `max_entities` rows.
     """
-    extras.require("onnx", "Exporting", "jax2onnx")
+    path = None if out is None else paths.anchored(out)
+    format = _format(format, path)
+    if format == "onnx":
+        extras.require("onnx", "Exporting to ONNX", "jax2onnx")
     if isinstance(run, Policy):
         if checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        policy, home = run, paths.home()
+        policy, usual = run, paths.home() / "policy"
     else:
         policy = load(run, checkpoint, algo=algo, network=network, device=device)
-        home = RunFolder.existing(run).path
-    path = home / "policy.onnx" if out is None else paths.anchored(out)
-    if path.suffix.lower() != ".onnx":
-        raise UsageError(f"The file {path} has to end in .onnx.")
-    spec = policy.spec
+        usual = RunFolder.existing(run).path / "policy"
+    path, spec = path or usual.with_suffix(_SUFFIXES[format]), policy.spec
     if max_entities is not None:
         if not spec.observations.lists:
             raise UsageError("max_entities has no effect without a Sequence. Leave it out.")
         room = counted("max_entities", max_entities)
         spec = spec.with_room(dict.fromkeys(spec.observations.lists, room))
+    asked = ["probabilities"] * bool(probabilities) + ["value"] * bool(value)
+    if format == "onnx":
+        contents = _onnx(trace(policy, spec, asked))
+    elif format == "c":
+        contents = header_of(trace(policy, spec, asked), path.stem).encode()
+    else:
+        contents = module_of(policy, spec, asked).encode()
+    try:
+        is_source = format != "onnx" and path.is_file() and path.stat().st_size
+        if is_source and _SIGNATURE not in path.read_bytes().partition(b"\n")[0]:
+            raise UsageError(f"{path} exists, and is not an exported policy. Choose another name.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as partial:
+            partial.write_bytes(contents)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def _format(asked: str | None, path: Path | None) -> str:
+    allowed = list(_SUFFIXES) if asked is None else [choose(str(asked), _SUFFIXES, "format")]
+    for name in allowed:
+        if path is None or path.suffix.lower() == _SUFFIXES[name]:
+            return name
+    endings = " or ".join(f"{_SUFFIXES[name]} for the format {name}" for name in allowed)
+    raise UsageError(f"The file {path} has to end in {endings}.")
+
+
+def _onnx(traced: Trace) -> bytes:
     try:
         importlib.import_module("flax.nnx")  # Without it, jax2onnx would fail in a riddle.
         from hotlap.exporting.onnx_graph import graph_of  # It is slow to import, and an extra.
@@ -58,17 +95,6 @@ def export(
             'For versions that fit, run: pip install --upgrade ".[onnx]"'
         ) from None
     try:
-        contents = graph_of(policy, spec, probabilities, value).SerializeToString()
-    except UsageError:
-        raise
+        return graph_of(traced).SerializeToString()
     except Exception as error:
-        raise RunError(
-            f"jax2onnx could not convert this policy: {type(error).__name__}: {error}"
-        ) from error
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as partial:
-            partial.write_bytes(contents)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+        raise RunError(f"jax2onnx could not convert this policy: {described(error)}") from error

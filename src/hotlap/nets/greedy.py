@@ -63,9 +63,9 @@ class Greedy(NamedTuple):
     def mode(self) -> Int[Array, "batch component"]:
         if self.actions is None:
             return self._best()
-        table = _combinations(self.actions).astype(np.float32)
-        chosen = self._is(self._best()).astype(jnp.float32)
-        return jnp.matmul(chosen, table, precision="highest").astype(jnp.int32)
+        # Not as a matrix product, which a quantiser of the exported graph would round.
+        table = _combinations(self.actions).T.astype(np.int32)
+        return jnp.where(self._is(self._best())[:, None], table, 0).sum(-1)
 
     def sample(self, bonus: Array) -> Int[Array, "batch component"]:
         return self._replace(q=self.q + bonus).mode()

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, OneOf, Sequence, Tuple
 from market import PICKS, Market, mask_of, observations
 
@@ -31,7 +30,7 @@ MIXED = Dict(
 )
 
 
-def test_an_lstm_on_a_board_gives_mixed_actions_from_vectorised_code():
+def test_an_lstm_on_a_board_gives_mixed_actions_and_compiles_as_cpp_too():
     def make():
         seen = Dict(board=Box(0, 4, (5, 6), np.int8), on=Box(0, 1, (3,), bool), x=Box(-9, 9, ()))
         return AnySpaces(seen, MIXED)
@@ -135,6 +134,12 @@ def test_an_unknown_operation_is_refused_by_name(format):
     assert not list(Path().iterdir())
 
 
+def test_choices_that_would_overflow_are_refused():
+    policy = lively(PPO(), lambda: AnySpaces(actions=Discrete(3, start=2**31 - 2)))
+    with pytest.raises(UsageError, match="32 bits"):
+        hotlap.export(policy, format="c")
+
+
 def test_weights_are_exact_to_the_bit():
     free = Box(-np.inf, np.inf, (45,))
     policy = lively(PPO(hidden=[], norm_obs=False), lambda: AnySpaces(Box(-1, 1, (12,)), free))
@@ -180,7 +185,7 @@ def test_two_policies_and_two_episodes_share_a_program(guess_run):
 def test_keys_stay_text():
     kind = enum.StrEnum("Kind", ["hand"])
     keys = ["*/ #error", '"""\n\'\\', "a.b", "a_b", "ünï", "{0}", kind.hand]
-    space = spaces.Dict({key: Box(-1, 1, (1,)) for key in keys})
+    space = Dict({key: Box(-1, 1, (1,)) for key in keys})
     policy = lively(PPO(), lambda: AnySpaces(space, space))
     observation = space.sample()
     assert_same(numpy_file(policy)["act"](observation), policy.act(observation))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hotlap.compute.devices import usual_options
+from hotlap.core.errors import UsageError
 from hotlap.nets.heads import for_actions
 from hotlap.nets.images import AveragePool, Convolution
 from hotlap.policy.policy import Policy
@@ -39,6 +40,8 @@ class _Plain(eqx.Module):
 def trace(policy: Policy, spec: Spec, extras: list[str]) -> Trace:
     """`spec` is the policy's, with any room in its lists. `extras` name further outputs."""
     algo, fields = policy.algo, spec.observations.fields
+    if any(x.choices and max(-min(x.low), *x.high) >= 2**31 for x in spec.actions.parts):
+        raise UsageError(f"An exported policy counts in 32 bits, too few for {spec.actions}.")
     model = jax.tree.map(
         lambda part: _Plain(part) if isinstance(part, Convolution | AveragePool) else part,
         for_actions(jax.device_get(policy._model), spec.actions),

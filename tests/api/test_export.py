@@ -17,7 +17,7 @@ import hotlap
 from hotlap import A3C, DQN, PPO, PQN, SAC, TD3, UsageError, cli
 from hotlap.spaces.reading import SpaceOptions
 
-from exported import compare_sources, inputs_of
+from exported import compare_sources, inputs_of, numpy_file
 from helpers import MODERN_DQN, MODERN_SAC, lively
 from toy_envs import AnySpaces, Doors, Masked
 
@@ -161,6 +161,20 @@ def test_the_command_writes_a_runs_policy_and_lists_its_inputs(guess_run, capfd)
     assert "observation: float32 [batch, 1]" in capfd.readouterr().err
     session = onnxruntime.InferenceSession("new/my policy.onnx")
     assert session.run(None, {"observation": np.float32([[-1], [1], [1]])})[0].tolist() == [0, 1, 1]
+
+
+def test_an_agent_and_its_file_export_with_the_masks_that_it_has_had(capfd):
+    env = Doors()
+    agent = hotlap.Agent(DQN(hidden=[8]), env.observation_space, env.action_space)
+    observation, info = env.reset(seed=0)
+    best = agent.act(observation, mask=(mask := info["action_mask"]), deterministic=True)
+    assert numpy_file(agent)["act"](observation, mask) == best
+    agent.save("saved/door.v1.safetensors")
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["export", "saved/door.v1.safetensors"])
+    assert "mask: bool [batch, 4]" in capfd.readouterr().err
+    assert len(set(compare(agent.policy, "saved/door.v1.onnx", Doors))) > 1
+    assert hotlap.export("saved/door.v1.safetensors", format="c") == Path("saved/door.v1.h")
 
 
 def test_bad_input_is_refused(guess_run, monkeypatch):

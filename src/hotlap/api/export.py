@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+from hotlap.api.agent import Agent
 from hotlap.api.load import load
 from hotlap.config import code
 from hotlap.core import extras, paths
@@ -23,7 +24,7 @@ _SIGNATURE = b"A policy exported by Hotlap."
 
 @public
 def export(
-    run: PathLike | Policy,
+    run: PathLike | Policy | Agent,
     out: PathLike | None = None,
     *,
     format: str | None = None,
@@ -37,6 +38,7 @@ def export(
 ) -> Path:
     """Write a policy as a file that acts as `policy.act` does: by default in the run.
 
+    `run` may also be the file of an `Agent`, and then the default is beside it.
     `format` is "onnx", "c" or "numpy", and by default follows the suffix of `out`.
     `probabilities` and `value` add outputs of those names. Each list has `max_entities` rows.
     """
@@ -44,14 +46,17 @@ def export(
     format = _format(format, path)
     if format == "onnx":
         extras.require("onnx", "Exporting to ONNX", "jax2onnx")
-    if isinstance(run, Policy):
+    if isinstance(run, Policy | Agent):
         if checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        policy, usual = run, paths.home() / "policy"
+        policy, usual = run.policy if isinstance(run, Agent) else run, paths.home() / "policy"
     else:
         policy = load(run, checkpoint, algo=algo, network=network, device=device)
-        usual = RunFolder.existing(run).path / "policy"
-    path, spec = path or usual.with_suffix(_SUFFIXES[format]), policy.spec
+        if (file := paths.anchored(run)).is_file():
+            usual = file.with_suffix("") if file.suffix == ".safetensors" else file
+        else:
+            usual = RunFolder.existing(run).path / "policy"
+    path, spec = path or Path(f"{usual}{_SUFFIXES[format]}"), policy.spec
     if max_entities is not None:
         if not spec.observations.lists:
             raise UsageError("max_entities has no effect without a Sequence. Leave it out.")

@@ -91,7 +91,8 @@ def _described(field: Field) -> dict[str, Any]:
         return about | {"parts": ports[:-1], "stacks_tuples": stacks_tuples}
     # What a OneOf did not choose is stored as zeros, which for a category is its first.
     first = -field.to_stored(np.zeros(field.shape, int)).reshape(field.shape)
-    return about | {"port": ports[0][1:], "blank": first.tolist() if first.any() else 0 * first}
+    blank = first.tolist() if first.any() else first
+    return about | {"shape": field.shape, "dtype": ports[0][2], "blank": blank}
 
 
 def _literal(value: Any) -> str:

@@ -75,7 +75,8 @@ def _read(field: dict[str, Any], observation: Any) -> Iterator[np.ndarray]:
     name, value = field["name"], _follow(field["path"], observation)
     if "parts" not in field:
         is_unchosen = value is None and "one_of_" in name
-        yield _array(field["blank"] if is_unchosen else value, *field["port"], name)
+        value = field["blank"] if is_unchosen else value
+        yield _array(value, field["shape"], field["dtype"], name)
         return
     is_stacked = isinstance(value, Mapping) or getattr(value, "dtype", "O") != "O"
     is_stacked |= field["stacks_tuples"] and isinstance(value, tuple) and bool(value)

@@ -3,6 +3,7 @@ import gzip
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def test_the_score_is_that_of_stable_retros_own_environment():
         presses = [0, *[1, 1, 0, 0] * 120]
         theirs = [own.step(np.eye(12, dtype=int)[0] * press) for press in presses]
     assert sum(step[1] for step in ours) == sum(step[1] for step in theirs) > 0
-    assert ours[-1][4] == theirs[-1][4]
+    assert ours[-1][4] == theirs[-1][4] | {"cell": ANY}
 
 
 def test_a_macro_is_its_presses_one_frame_at_a_time():

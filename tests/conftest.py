@@ -9,6 +9,9 @@ import traceback
 # For pytest's workers and all subprocesses. On busy cores OpenBLAS's threads spin, and an
 # orthogonal matrix takes forty times as long.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The trackers that the manual shows send nothing anywhere.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"WANDB_MODE": "offline"}
 
 import jax
 import pytest

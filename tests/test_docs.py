@@ -30,6 +30,7 @@ def test_a_pages_code_runs(page, tmp_path):
 _BRIEFLY = "--set max_seconds=0.001 --set log_every=1 --set eval_episodes=1 --set eval_max_steps=10"
 SHORTENED = {
     r"^train": _BRIEFLY,
+    r"^tune": "--trials 1 --seeds 2 --jobs 1 --steps 1024 --set eval_episodes=1",
     r"^eval": "--episodes 2",
     r"^play": "--eval-max-steps 3",
     r"--seeds": "--seeds 2 --jobs 1",
@@ -86,3 +87,9 @@ def test_every_setting_is_documented_with_its_default(cls):
         row = re.search(rf"^\| `{name}`( †)? \| `(.*?)` \|", page, re.M)
         assert row, name
         assert (bool(row[1]), about.read(row[2])) == (about.fixed, about.read(about.default)), name
+
+
+@pytest.mark.parametrize("cls", ALGORITHMS.values())
+def test_the_settings_that_tune_searches_are_documented(cls):
+    names = ", ".join(f"`{name}`" for name in cls.ranges)
+    assert f"| {cls.__name__} | {names} |" in PAGES["results.md"]

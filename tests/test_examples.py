@@ -75,17 +75,12 @@ def test_a_person_plays_a_game_that_has_trained_itself(follow, monkeypatch):
     assert printed.endswith(("It took the last stick.\n", "You win.\n"))
 
 
-def test_optuna_drives_the_training(follow):
-    (printed,) = follow("optuna_search.py", ("[TRIALS] [STEPS]", "2 512"))
-    assert "'learning_rate'" in printed
-    assert len(list(Path("runs").iterdir())) == 2
-
-
 def test_the_readmes_commands_work(follow):
     Path("my_env.py").write_text((EXAMPLES / "own_environment.py").read_text() + "MyEnv = Knapsack")
     printed = follow(
         "../README.md",
         ("--out runs/mine", "--out runs/mine --steps 1k"),
+        ("--max-seconds 600", "--trials 1 --seeds 2 --jobs 1 --steps 1k"),
         ("--steps 1M", "--steps 2k"),
         ("--seeds 5", "--seeds 2 --jobs 1 --steps 64 --set learning_starts=32 --set hidden=8"),
     )

@@ -75,6 +75,32 @@ class Guess(gym.Env):
         return self._draw(), right + self.offset, self.steps == 5, False, {"wrong": not right}
 
 
+class Lottery(Guess):
+    """Its return is pure noise, which any change in the policy draws anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Box(-9, 9, (1,))
+
+    def step(self, action):
+        observation, _, *rest = super().step(0)
+        luck = np.random.default_rng([self.np_random.integers(2**32), *action.view(np.uint32)])
+        return observation, luck.normal(), *rest
+
+
+class Parity(Guess):
+    """Pays for saying whether a number is odd, which no first weights know."""
+
+    def __init__(self, numbers=2):
+        super().__init__()
+        self.observation_space = spaces.Discrete(numbers)
+
+    def _draw(self):
+        drawn = int(self.np_random.integers(self.observation_space.n))
+        self.number = drawn % 2
+        return drawn
+
+
 class Masked(gym.Env):
     """Action `steps % 4` and the next are legal. The highest action pays most, legal or not."""
 

@@ -41,11 +41,14 @@ if TYPE_CHECKING:
     from hotlap.api.plot import plot as plot
     from hotlap.api.resume import resume as resume
     from hotlap.api.train import train as train
+    from hotlap.api.tune import tune as tune
     from hotlap.launch.session import Run as Run
     from hotlap.monitor.events import Event as Event
     from hotlap.nets.noise import library_of as library_of
+    from hotlap.policy.comparison import Comparison as Comparison
     from hotlap.policy.policy import Policy as Policy
     from hotlap.policy.scores import Scores as Scores
+    from hotlap.tuning.report import Tuning as Tuning
 
 __version__ = "0.1.0"
 
@@ -56,6 +59,7 @@ _HOMES = {
     **{"OffPolicy": "algos.off_policy", "OnPolicy": "algos.on_policy", "Event": "monitor.events"},
     **dict.fromkeys(("Gradients", "Replay", "Rollouts", "State", "Updated"), "algos.records"),
     **{"Policy": "policy.policy", "Scores": "policy.scores", "library_of": "nets.noise"},
+    **{"tune": "api.tune", "Tuning": "tuning.report", "Comparison": "policy.comparison"},
 }
 
 if not TYPE_CHECKING:

@@ -205,6 +205,20 @@ def test_seeds_are_a_vmap_of_the_loop_and_each_is_as_it_would_be_alone(tmp_path,
         assert_alike(run, loop("dqn", tmp_path / str(seed), seed=seed, **sizes))
 
 
+def test_trials_are_a_vmap_with_rates_of_their_own(tmp_path, compiled):
+    algo, env = LOOPS["dqn"]
+    options = LOOP | {"steps": 128, "log_every": 32, "eval_episodes": 2, "seeds": 2, "jobs": 4}
+    search = {"learning_rate": "log(3e-3, 1e-2)", "tau": "uniform(0.5, 1)"}
+    found = hotlap.tune(env, algo, search=search, trials=4, out=tmp_path / "many", **options)
+    assert len({trial.settings["learning_rate"] for trial in found.trials}) == 4
+    assert len({trial.settings["tau"] for trial in found.trials}) == 1
+    assert (compiled["Loop"], compiled["_Update"]) == (1, 0)
+    for each in found.checks[-2:]:
+        sizes = {"steps": 128, "log_every": 32, "eval_episodes": 2, "seed": 1}
+        alone = loop("dqn", tmp_path / each.name, **sizes, **each.settings)
+        assert_alike(tmp_path / "many/final" / each.name / "seed-1", alone)
+
+
 def test_a_seed_that_fails_leaves_the_others_of_its_loop_as_they_would_be_alone(tmp_path):
     def fail(event):
         if event.out.name == "seed-0" and event.step:

@@ -201,3 +201,17 @@ def test_seeds_are_spread_over_the_nodes_copied_back_and_resumed_there(cluster, 
         assert [row["step"] for row in rows(folder)] == [*range(1, 17), *range(20, 81, 4)]
         assert RunFolder(folder).checkpoints.steps() == [72, 80]
         assert RunFolder(folder).checkpoints.to_resume().step == 80
+
+
+def test_trials_are_spread_over_the_nodes_with_a_process_on_each(cluster, laptop, out):
+    notes = laptop.with_name("notes")
+    small = ["--set=hidden=8", "--set=learning_starts=16", "--set=eval_episodes=2", "--algo=dqn"]
+    words = "tune", "mine.py:Mine", f"--env-arg=folder={notes}", f"--out={out}", "--steps=40"
+    search = "--trials=3", "--seeds=2", "--search=gamma=choice(0.5,0.99)"
+    line = command_line(*words, *small, *search, f"--address={cluster[0]}", "--json")
+    done = subprocess.run(line, capture_output=True, text=True, cwd=laptop)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["trials"] == 3
+    nodes = [file.name.partition("-")[0] for file in notes.iterdir()]
+    assert len(nodes) == len(set(nodes)) == 2
+    assert RunFolder(out / "final/defaults/seed-1").checkpoints.steps()[-1] == 40

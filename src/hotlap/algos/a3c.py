@@ -32,6 +32,13 @@ class A3C(ActorCritic):
 
     name, runners, workers_send = "a3c", ("sync", "hogwild", "ray"), "gradients"
     run_defaults: ClassVar = {"runner": "hogwild"}
+    ranges: ClassVar = {
+        "learning_rate": "log(1e-4, 1e-2)",
+        "gamma": "choice(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)",
+        "gae_lambda": "choice(0.8, 0.9, 0.95, 1)",
+        "ent_coef": "log(1e-4, 0.05)",
+        "n_steps": "choice(8, 16, 32)",
+    }
 
     n_steps: int = setting(
         16,

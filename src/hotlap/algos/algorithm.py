@@ -12,17 +12,12 @@ from hotlap import presets
 from hotlap.algos.records import Across, Gradients, Rates, Replay, Rollouts, State, Updated
 from hotlap.core import schedules
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import COUNT, FRACTION, Settings, setting
+from hotlap.core.settings import COUNT, Settings, setting
 from hotlap.core.values import Rate
 from hotlap.nets.distributions import NO_PROBABILITIES
 from hotlap.nets.encoders import Network
 from hotlap.nets.noise import Rng
 from hotlap.spaces.spec import Spec
-
-IMITATION: dict[str, Any] = FRACTION | {
-    "help": "With `--imitate`, how closely to keep to the clone: 1 to 0 in a fifth of the run.",
-    "tags": ["imitation"],
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +35,7 @@ class Algorithm(Settings, abc.ABC):
     """Averages at each gradient step, in lockstep; gradients, as A3C's do; or steps for replay."""
     run_defaults: ClassVar[Mapping[str, Any]] = {}
     """Where this algorithm is better served by other defaults of the run's settings."""
+    ranges: ClassVar[Mapping[str, str]] = {}  # What `tune` searches, as `--search` has it.
 
     preset: str | None = dataclasses.field(default=None, compare=False, repr=False)
     """The preset that this came from, which also gives the run's steps and environments."""

@@ -12,12 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.algos import losses, values
-from hotlap.algos.algorithm import IMITATION
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
 from hotlap.algos.records import Gradients, Rates, Replay, State
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import FRACTION, redefault, setting
+from hotlap.core.settings import FRACTION, IMITATION, redefault, setting
 from hotlap.core.values import Rate
 from hotlap.nets import greedy, noise, statistics
 from hotlap.nets.encoders import Network
@@ -52,6 +51,12 @@ class DQN(OffPolicy):
     name, exploration = "dqn", "epsilon"
     # The later actions of an n-step return were chosen for another goal.
     goal_defaults: ClassVar = {"n_steps": 1}
+    ranges: ClassVar = {
+        **OffPolicy.ranges,
+        "target_update_interval": "log(50, 5000)",
+        "batch_size": "choice(32, 64, 128)",
+        "train_freq": "choice(2, 4, 8)",
+    }
 
     learning_rate: Rate = redefault(OffPolicy, "learning_rate", "linear(1e-3, 1e-5)")
     n_steps: int = redefault(OffPolicy, "n_steps", 3)

@@ -75,6 +75,11 @@ class OffPolicy(Architecture, Algorithm):
     runners, workers_send = ("sync", "asl", "ray"), "steps"
     _gain = None
     run_defaults: ClassVar = {"envs": 1}
+    ranges: ClassVar = {
+        "learning_rate": "log(1e-4, 5e-3)",
+        "gamma": "choice(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)",
+        "n_steps": "choice(1, 3, 5)",
+    }
     exploration: ClassVar[str | None] = None
     """The rate that says how much it explores, if one does."""
     goal_defaults: ClassVar[Mapping[str, Any]] = {}

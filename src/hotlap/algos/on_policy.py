@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array
 
 from hotlap.algos import descent, losses, samples
-from hotlap.algos.algorithm import IMITATION, Algorithm
+from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.optimiser import Adam
 from hotlap.algos.records import Across, Gradients, Metrics, Rates, Rollouts, State, Updated
 from hotlap.algos.samples import Samples
 from hotlap.compute.arrays import join_axes
-from hotlap.core.settings import COUNT, FRACTION, setting
+from hotlap.core.settings import COUNT, FRACTION, IMITATION, setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
 from hotlap.nets import architecture, noise, statistics

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Set
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -49,6 +49,14 @@ class PPO(NoveltyBonus, SparseSearch):
     """PPO with a clipped objective. Any setting may also be given as text."""
 
     name = "ppo"
+    ranges: ClassVar = {
+        "learning_rate": "log(1e-4, 1e-2)",
+        "gamma": "choice(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)",
+        "gae_lambda": "choice(0.8, 0.9, 0.95, 0.98)",
+        "ent_coef": "choice(0, 0.001, 0.005, 0.02, 0.05)",
+        "n_steps": "choice(32, 128, 512)",
+        "n_epochs": "choice(4, 10, 20)",
+    }
 
     clip_range: Rate = setting(
         0.2, "The probability ratio is clipped to within this of 1.", positive=True

@@ -39,6 +39,13 @@ class PQN(NoveltyBonus):
 
     name = "pqn"
     run_defaults: ClassVar = {"envs": 16}
+    ranges: ClassVar = {
+        "learning_rate": "log(1e-4, 1e-2)",
+        "gamma": "choice(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)",
+        "q_lambda": "choice(0.5, 0.7, 0.8, 0.9, 0.95)",
+        "n_steps": "choice(8, 32, 128)",
+        "n_epochs": "choice(2, 4, 8)",
+    }
 
     learning_rate: Rate = setting("linear(1e-3, 1e-5)", "The learning rate of Adam.", positive=True)
     n_steps: int = redefault(Epochs, "n_steps", 32)

@@ -43,6 +43,7 @@ class SAC(TwinCritics):
 
     name, _outputs_per_dimension = "sac", 2
     goal_defaults: ClassVar = TwinCritics.goal_defaults | {"ent_coef_init": 0.1}
+    ranges: ClassVar = TwinCritics.ranges | {"ent_coef_init": "log(0.01, 1)"}
 
     ent_coef: Literal["auto"] | float = setting(
         "auto", "The entropy temperature: a constant, or learned.", minimum=0

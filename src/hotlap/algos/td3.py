@@ -1,7 +1,7 @@
 """Twin delayed deep deterministic policy gradients (Fujimoto et al., 2018, arXiv:1802.09477)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -37,6 +37,7 @@ class TD3(TwinCritics):
     """TD3, for bounded continuous actions. Its noises are shares of each dimension's half-range."""
 
     name, exploration = "td3", "action_noise"
+    ranges: ClassVar = TwinCritics.ranges | {"action_noise": "log(0.03, 0.5)"}
 
     policy_delay: int = setting(2, "Critic updates for each actor and target update.", minimum=1)
     action_noise: Rate = setting(0.1, "The exploration noise's standard deviation.", minimum=0)

@@ -11,11 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.algos import losses, values
-from hotlap.algos.algorithm import IMITATION
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.records import Gradients, Rates, State
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import FRACTION, setting
+from hotlap.core.settings import FRACTION, IMITATION, setting
 from hotlap.core.values import Rate
 from hotlap.nets import statistics
 from hotlap.nets.architecture import WIDTHS
@@ -40,6 +39,7 @@ def both(critics: Critics, observation: Any, action: Array) -> Float[Array, "cri
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TwinCritics(OffPolicy):
     _outputs_per_dimension = 1
+    ranges: ClassVar = {**OffPolicy.ranges, "tau": "log(0.002, 0.05)"}
     goal_defaults: ClassVar = {
         "gamma": 0.98,
         "learning_rate": "linear(2e-3, 1e-4)",

@@ -1,198 +1,36 @@
-"""`hotlap.evaluate`, and the set-up that it shares with `play`."""
+"""`hotlap.evaluate`."""
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from hotlap.api.agent import Agent
-from hotlap.api.load import load
-from hotlap.config import arguments, code, trust
-from hotlap.core import limits, paths, seeds, terminal, usercode
+from hotlap.api.eval_setup import EvalSetup, PolicyLike, as_policy, stored
+from hotlap.config import code
+from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
-from hotlap.core.paths import PathLike
-from hotlap.core.settings import counted, declared, tagged
-from hotlap.envs.base import Envs
-from hotlap.envs.copies import TooManyCopies
-from hotlap.envs.source import EnvLike, Source
-from hotlap.envs.wrappers import WrapperLike, Wrappers
-from hotlap.launch import environments
+from hotlap.core.settings import declared
+from hotlap.envs.source import EnvLike
+from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch.entry import public
-from hotlap.policy.episodes import (
-    Cuts,
-    FunctionPlayer,
-    OpponentPlayer,
-    Player,
-    PolicyPlayer,
-    RandomPlayer,
-    play,
-)
-from hotlap.policy.openings import RandomOpening, opening_moves
-from hotlap.policy.policy import Policy
-from hotlap.policy.scores import Scores
-from hotlap.runs import agent_file
+from hotlap.policy.comparison import Comparison, Contender
 from hotlap.runs import config as configs
+from hotlap.runs import curves, files
 from hotlap.runs.folder import RunFolder
-from hotlap.runs.settings import RunSettings
+from hotlap.runs.series import Series
 
-Function = Callable[..., Any]
-PolicyLike = Policy | Agent | Function | Literal["random"] | PathLike
-
-_OF_THE_RUN = {"runner", "envs", "workers"} | tagged("score", RunSettings) - {"best_by"}
-_EPISODES_AT_ONCE: Any = 10
-
-
-class EvalSetup:
-    """A run folder brings its policy, its environment and its settings. `given` overrides those.
-
-    That holds the arguments of `evaluate` or `play`, by name.
-    """
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        policy, file, path = _as_policy(given["policy"]), configs.Config(), None
-        opening = {name: given[name] for name in ("checkpoint", "algo", "network")}
-        if isinstance(policy, str | os.PathLike) and policy != "random":
-            path, file = _stored(policy)
-        elif any(value is not None for value in opening.values()):
-            raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        if given["env"] is None and file.env is None:
-            raise UsageError("Name an environment to play in, with --env (env= in Python).")
-        source = trust.environment(given["env"], file, given["trust"])
-        if source.name == file.env:
-            source = arguments.on_backend(source, file.settings)
-        file = arguments.for_source(file, source)
-        recorded = {**file.env_args, **file.eval_env_args}
-        self.subject: Any = policy
-        if path:
-            self.subject = load(path, device=given["device"], **opening)
-        elif isinstance(policy, Policy) and source.arguments:
-            about = declared(source.arguments)
-            recorded = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
-        source = arguments.applied(source, recorded, given["env_args"])
-        self._trust, self._recorded = given["trust"], _wrappers_of(self.subject) or Wrappers()
-        asked = given.get("wrapper"), given.get("wrapper_args")
-        source = arguments.wrapped(source, self._recorded, *asked, self._trust)
-        self.opponent = _opened(given["opponent"], file, given)
-        if _wrappers_of(self.opponent) not in (None, self._recorded, source.wrappers):
-            raise UsageError(
-                "The opponent was trained with other wrappers, and both have to play in one game."
-            )
-        if given["sample"] and not isinstance(self.subject, Policy):
-            raise UsageError("sample is for a trained policy. Leave it out.")
-
-        chosen = {k: v for k, v in file.settings.items() if k in _OF_THE_RUN}
-        chosen |= {"workers": 0} if source.backend == "envpool" else {}
-        chosen["metrics"] = self.subject.metrics if isinstance(self.subject, Policy) else ()
-        chosen |= RunSettings.among({**given, "eval_sample": given["sample"]})
-        chosen["metrics"] = arguments.metrics_of(source, chosen["metrics"])
-        self.settings = run = RunSettings(**{"envs": _EPISODES_AT_ONCE} | chosen)
-        self.episodes = counted("episodes", given["episodes"], limits.COUNT)
-        self.source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
-        self._opening_moves = 0
-
-    def play(self, who: Any, player: Player, turn: int = 0, **watch: Any) -> Scores:
-        """Each `turn` has episodes of its own. With `watch=`, they are rendered for that."""
-        run, rival = self.settings, None if self.opponent is None else self.player(self.opponent, 1)
-        # A function may keep a state of its own, so it sees one episode at a time.
-        has_function = any(isinstance(each, FunctionPlayer) for each in (player, rival))
-        size = 1 if has_function or watch else min(self.episodes, run.envs)
-        episodes = seeds.env_seeds(run.seed, "test", self.episodes, turn * self.episodes)
-        cuts = Cuts(run.eval_max_steps, run.eval_max_repeats)
-
-        def once(envs: Envs) -> Scores:
-            own, other = player, rival
-            if rival and (moves := self._opening_moves):
-                own = RandomOpening(player, moves, run.seed, 0)
-                other = RandomOpening(rival, moves, run.seed, 1)
-            return play(own, envs, episodes, run.episode_metrics, cuts, opponent=other, **watch)
-
-        with self._open(who, size, renders=bool(watch)) as envs:
-            scores = once(envs)
-            has_policy = any(isinstance(each, Policy) for each in (who, self.opponent))
-            may_vary = rival and has_policy and who is self.subject and not watch
-            if not (may_vary and not self._opening_moves and envs.has_repeated_itself()):
-                return scores
-            self._opening_moves = opening_moves(scores)
-            terminal.say("The players repeated the same games, so each now gets a random opening.")
-            return once(envs)
-
-    def _open(self, who: Any, size: int, renders: bool) -> Envs:
-        run = self.settings
-        spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
-        if run.max_entities != "auto":
-            if spec is None:
-                raise UsageError("max_entities is for a trained policy. Leave it out.")
-            reading = dataclasses.replace(spec.reading, max_entities=run.max_entities)
-            spec = dataclasses.replace(spec, reading=reading)
-        source = dataclasses.replace(self._source_for(who), renders=renders)
-        rest = run.episode_metrics, 0 if renders else run.env_workers
-        try:
-            return environments.open_like(spec, source, size, *rest)
-        except TooManyCopies:
-            return environments.open_like(spec, source, 1, *rest)
-
-    def _source_for(self, who: Any) -> Source:
-        """A baseline that was trained with other wrappers plays through those."""
-        own = _wrappers_of(who)
-        if own is None or own in (self._recorded, self.source.wrappers):
-            return self.source
-        terminal.say(
-            "The two were trained with different wrappers, and each plays through its own. "
-            "If those change the rewards, the returns cannot be compared."
-        )
-        bare = dataclasses.replace(self.source, wrappers=None)
-        return arguments.wrapped(bare, own, None, None, self._trust)
-
-    def player(self, who: Any, *branch: int) -> Player:
-        settings = self.settings
-        if isinstance(who, Policy):
-            kind = OpponentPlayer if branch else PolicyPlayer
-            return kind(who, settings.seed, settings.eval_sample, *branch)
-        if who == "random":
-            return RandomPlayer(seeds.generator(settings.seed, "baseline", *branch))
-        function = usercode.load(who) if isinstance(who, str) and ":" in who else who
-        if not callable(function):
-            raise UsageError(f"{who!r} cannot play. Give random, or FILE.py:function.")
-        return FunctionPlayer(function)
-
-
-def _wrappers_of(who: Any) -> Wrappers | None:
-    return who.wrappers if isinstance(who, Policy) else None
-
-
-def _as_policy(who: Any) -> Any:
-    return who.policy if isinstance(who, Agent) else who
-
-
-def _stored(run: PathLike) -> tuple[Path, configs.Config]:
-    """Of a run folder, or of an Agent's file."""
-    if (path := paths.anchored(run)).is_file():
-        return path, agent_file.read_config(path)
-    folder = RunFolder.existing(run)
-    return folder.path, configs.read_run(folder.config)[0]
-
-
-def _opened(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
-    """A run becomes its policy. Code that was named for the run of `file` serves it too."""
-    if not isinstance(opponent, str | os.PathLike) or opponent == "random":
-        return _as_policy(opponent)
-    if ":" in str(opponent) and not paths.anchored(opponent).exists():
-        return opponent
-    _, theirs = _stored(opponent)
-    shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
-    return load(opponent, device=given["device"], **shared)
+_LIMITS = "max_episode_steps", "eval_max_steps", "eval_max_repeats"
 
 
 @public
 def evaluate(
-    policy: PolicyLike,
+    policy: PolicyLike | Sequence[PolicyLike],
     env: EnvLike | None = None,
     *,
     episodes: int | str = 20,
     seed: int | str = 0,
     sample: bool | None = None,
-    baseline: Policy | Agent | Function | str | None = None,
+    baseline: PolicyLike | None = None,
     opponent: PolicyLike | None = None,
     env_args: Mapping[str, Any] | None = None,
     wrapper: WrapperLike | None = None,
@@ -207,12 +45,13 @@ def evaluate(
     network: code.NetworkLike | None = None,
     device: str = "cpu",
     trust: bool = False,
-) -> Scores:
+) -> Any:
     """Play whole episodes. With one `seed`, episode i starts the same for every policy.
 
     `policy` is a Policy, an Agent or its file, a function of the observation, "random", or a run
     folder, which brings its own environment and evaluation settings, `sample` among them.
-    `baseline` plays the same episodes: a policy, a function, "random" or "FILE.py:function".
+    `baseline` plays the same episodes: any of those, or "FILE.py:function". The result is `Scores`.
+    With a list of policies, or a folder of seeds on either side, it is a `Comparison`.
     An episode is cut at `eval_max_steps`: by default the environment's time limit, or else 10,000.
     It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
     `max_entities` makes room for longer lists. `device` is where a run folder's policy is put.
@@ -220,25 +59,96 @@ def evaluate(
     A trained policy brings its wrappers and its `frame_stack`; `wrapper` replaces the former.
     `trust` lets a run that you did not train import the environment and the wrappers that it names.
     """
-    setup, baseline = EvalSetup(locals()), _as_policy(baseline)
-    other = None if baseline is None else setup.player(baseline)
-    scores = _score(setup, setup.subject, setup.player(setup.subject))
-    if other is None:
-        return scores
-    return dataclasses.replace(scores, baseline=_score(setup, baseline, other))
+    given, is_list = dict(locals()), isinstance(policy, list | tuple)
+    named: list[Any] = [*policy] if is_list else [policy]  # type: ignore[misc]
+    if not named:
+        raise UsageError("The list of policies is empty. Name at least one.")
+    named += [] if baseline is None else [baseline]
+    folders = [_seeds_in(each) for each in named]
+    groups = [seeds or [each] for each, seeds in zip(named, folders, strict=True)]
+    scores = iter(_play([each for group in groups for each in group], given))
+    if not (is_list or any(folders)):
+        return dataclasses.replace(next(scores), baseline=next(scores, None))
+    rows = [
+        Contender(_name(each, place), [next(scores) for _ in group])
+        for place, (each, group) in enumerate(zip(named, groups, strict=True))
+    ]
+    return Comparison(rows) if baseline is None else Comparison(rows[:-1], rows[-1])
 
 
-def _score(setup: EvalSetup, who: Any, player: Player) -> Scores:
-    run, scores = setup.settings, setup.play(who, player)
-    count = f"{len(scores.cut)} of {setup.episodes} episodes"
-    if scores.cut and run.eval_max_repeats:
-        terminal.say(
-            f"{count} were cut short, after {run.eval_max_repeats:,} equal actions in a row or "
-            "at the cap on steps."
+def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
+    """A stored run plays as it would alone. Any other player takes the place of the first."""
+    first = EvalSetup(_for(players[0], given, len(players) == 1))
+    turns = [(first, first.subject)]
+    for who in players[1:]:
+        if _is_stored(who):
+            turns.append((own := EvalSetup(_for(who, given, False)), own.subject))
+            _require_same_task(first, own, f"{_name(players[0], 0)} and {_name(who, 0)}")
+        else:
+            turns.append((first, as_policy(who)))
+            first.player(turns[-1][1])  # One that cannot play is refused before any does.
+    if any(own.source.wrappers != first.source.wrappers for own, _ in turns):
+        terminal.say("Their wrappers differ. If those change rewards, the returns do not compare.")
+    played = [(own.score(who), own.opening_moves) for own, who in turns]
+    moves = max(opening for _, opening in played)  # If one game needs a random opening, all get it.
+    for own, _ in turns:
+        own.opening_moves = moves
+    pairs = zip(turns, played, strict=True)
+    return [scores if had == moves else own.score(who) for (own, who), (scores, had) in pairs]
+
+
+def _for(who: Any, given: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
+    """Among several, the user's own code goes to the runs that were trained with such."""
+    if is_alone or not _is_stored(who):
+        return {**given, "policy": who}
+    file = stored(who)[1]
+    needs = {"algo": file.algo not in code.ALGORITHMS, "network": file.network}
+    return {**given, "policy": who} | {name: None for name in needs if not needs[name]}
+
+
+def _require_same_task(first: EvalSetup, other: EvalSetup, both: str) -> None:
+    """A game's controls and pictures belong to the policy, and may differ."""
+
+    def terms(setup: EvalSetup) -> dict[str, Any]:
+        source = setup.source
+        about = declared(source.arguments) if source.arguments else {}
+        free = {k: x for k, x in source.args.items() if not (k in about and about[k].fixed)}
+        found = {f"--env-arg {k}": x for k, x in configs.stored_arguments(free).items()}
+        limits = {f"--{name.replace('_', '-')}": getattr(setup.settings, name) for name in _LIMITS}
+        return {"--env": source.name, **found, **limits}
+
+    mine, theirs = terms(first), terms(other)
+    for flag in (flag for flag in mine | theirs if mine.get(flag) != theirs.get(flag)):
+        raise UsageError(
+            f"{both} would not play the same episodes: {flag} is {mine.get(flag, 'not given')} for "
+            f"one, and {theirs.get(flag, 'not given')} for the other. Give it, to hold for all."
         )
-    elif scores.cut:
-        terminal.say(
-            f"{count} had not ended after {max(scores.lengths):,} steps, and were cut there. "
-            "--eval-max-steps changes that."
+
+
+def _is_stored(who: Any) -> bool:
+    if not isinstance(who, str):
+        return isinstance(who, os.PathLike)
+    return who != "random" and paths.anchored(who).exists()
+
+
+def _seeds_in(who: Any) -> list[Any]:
+    """The runs in a folder of seeds. Empty for anything else, such as a curriculum or a search."""
+    if not _is_stored(who) or not (folder := RunFolder(who)).path.is_dir():
+        return []
+    if folder.config.exists() or (folder.path / files.STUDY).exists():
+        return []
+    if series := Series.at(folder.path):
+        return [] if series.in_turn else series.begun
+    (*_, runs), *others = curves.grouped(curves.find([folder.path]))
+    if others:
+        raise UsageError(
+            f"{who} holds runs with different settings, such as {paths.shown(runs[0].path)} and "
+            f"{paths.shown(others[0][2][0].path)}. Name each run, or each folder of seeds."
         )
-    return scores
+    return [run.path for run in runs]
+
+
+def _name(who: Any, place: int) -> str:
+    if isinstance(who, str | os.PathLike):
+        return os.fspath(who)
+    return f"{getattr(who, '__name__', type(who).__name__)} {place}"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotlap.api.evaluate import EvalSetup, PolicyLike
+from hotlap.api.eval_setup import EvalSetup, PolicyLike
 from hotlap.config import code
 from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError

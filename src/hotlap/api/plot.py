@@ -1,11 +1,8 @@
 """`hotlap.plot`."""
 
 import collections
-import csv as tables
-import math
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +11,8 @@ from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError, choose
 from hotlap.core.paths import PathLike
 from hotlap.launch.entry import public
-from hotlap.media import charts
-from hotlap.runs import curves, files
+from hotlap.media import charts, tables
+from hotlap.runs import curves
 from hotlap.runs.curves import Band, LoggedRun
 
 _AXES = {"steps": "step", "time": "seconds"}
@@ -81,7 +78,7 @@ def plot(
     try:
         charts.draw(panels, picture, _TITLES[x], metric)
         if csv is not None:
-            _write_table(paths.anchored(csv), results)
+            tables.write(paths.anchored(csv), [Result._fields, *results])
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename or picture}: {error.strerror}.") from None
     return results
@@ -96,15 +93,3 @@ def _metric(asked: str | None, records: Sequence[LoggedRun]) -> str:
         asked = "eval/return" if is_evaluated else "episode/return"
     meant = [g + asked for g in ("", "eval/", "episode/", "train/") if g + asked in known]
     return meant[0] if meant else choose(asked, known, "logged metric")
-
-
-def _write_table(path: Path, results: Sequence[Result]) -> None:
-    def cell(value: object) -> object:
-        # A spreadsheet would run text that begins like a formula.
-        if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
-            return f"'{value}"
-        return "" if isinstance(value, float) and math.isnan(value) else value
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        tables.writer(file).writerows([Result._fields, *(map(cell, row) for row in results)])

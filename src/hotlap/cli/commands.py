@@ -10,7 +10,7 @@ import typer
 import hotlap
 from hotlap import presets as tuned
 from hotlap.cli.flags import JSON
-from hotlap.cli.output import print_json
+from hotlap.cli.output import print_json, print_table
 from hotlap.core import terminal
 from hotlap.core.terminal import number, printable, say
 
@@ -30,8 +30,7 @@ def resume(**given: Any) -> Json:
 def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str | None) -> Json:
     """Do the training, then say where the run is and what to type next."""
     is_id = env and not env.rpartition(":")[2].strip().isidentifier()
-    own = {"env": None if is_id else env} | {name: given.get(name) for name in ("algo", "network")}
-    again = [word for name, code in own.items() if ":" in str(code) for word in (f"--{name}", code)]
+    again = _own_code(given | {"env": None if is_id else env}, "env", "algo", "network")
     try:
         run = call(**given)
     except hotlap.Interrupted as stop:
@@ -48,6 +47,12 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
     return _run_as_json(run)
 
 
+def _own_code(given: Json, *names: str) -> list[str]:
+    """The flags that name the user's code, which a later command needs again."""
+    named = [name for name in names if ":" in str(given.get(name))]
+    return [word for name in named for word in (f"--{name}", given[name])]
+
+
 def _run_as_text(run: "hotlap.Run") -> str:
     told = run.score and run.score.describe("seed" if run.runs else "episode")
     score = f". The last weights' mean return on fresh episodes is {told}" if told else ""
@@ -60,10 +65,48 @@ def _run_as_json(run: "hotlap.Run") -> Json:
     return data | ({"runs": list(map(_run_as_json, run.runs))} if run.runs else {})
 
 
+def tune(**given: Any) -> Json:
+    """Search for better settings, and check the best on fresh seeds."""
+    try:
+        found = hotlap.tune(**given)
+    except hotlap.Interrupted as stop:
+        say(f"Stopped. To go on, repeat the command with {terminal.command('--out', stop.out)}")
+        raise typer.Exit(128 + stop.signal) from None
+    rows = [["ROUND", "SETTINGS", "SEEDS", found.metric.upper(), "95% INTERVAL"]]
+    for each in found.checks:
+        seeds = f"{each.seeds}" + f" ({each.failed} more failed)" * bool(each.failed)
+        rows.append([each.round, each.name, seeds, *_interval_as_cells(each.score)])
+    print_table(rows)
+    verdict = "The finalist beats the defaults" if found.is_better else "There is no clear gain"
+    if found.gain:
+        mean, interval = _interval_as_cells(found.gain)
+        print(f"{verdict}: the difference is {mean} (95% interval {interval}).")
+    changes = " ".join(f"{name}={value}" for name, value in found.settings.items())
+    print(printable(f"{found.config} has {changes or 'the defaults'}."))
+    flags = {"--init-from": given.get("init_from"), "--imitate": given.get("imitate")}
+    words = [word for pair in flags.items() if pair[1] for word in pair]
+    words = ["--config", found.config, *_own_code(given, "algo", "network"), *words]
+    say(f"All {len(found.trials)} trials are in {found.out}.")
+    say(f"Next: {terminal.command('hotlap', 'train', *words)}")
+    names = ("metric", "settings", "is_better", "importances")
+    data = {name: getattr(found, name) for name in names}
+    data |= {"out": str(found.out), "config": str(found.config), "trials": len(found.trials)}
+    return data | {name: (x := getattr(found, name)) and x._asdict() for name in ("score", "gain")}
+
+
+def _interval_as_cells(interval: Any) -> list[str]:
+    if interval is None:
+        return ["", ""]
+    mean, low, high = interval
+    return [number(mean), "" if math.isnan(low) else f"{number(low)} to {number(high)}"]
+
+
 def evaluate(policy: Any, **given: Any) -> Json:
-    """Score a run's policy on fresh episodes."""
-    (policy,) = policy
-    scores = hotlap.evaluate(Path(policy), **given)
+    """Score a run's policy on fresh episodes, or compare several."""
+    scores = hotlap.evaluate(list(map(Path, policy)) if policy[1:] else Path(policy[0]), **given)
+    if isinstance(scores, hotlap.Comparison):
+        return _compared(scores)
+    policy = policy[0]
     _say_which_checkpoint(policy, given.get("checkpoint"))
     lines = [f"Policy      {_scores_as_text(scores)}"]
     for name, (mean, low, high) in scores.shares().items():
@@ -75,6 +118,27 @@ def evaluate(policy: Any, **given: Any) -> Json:
         lines.append(f"Difference  {number(gap.mean)} on the same episodes ({interval})")
     print(printable("\n".join(lines)))
     return _scores_as_json(scores)
+
+
+def _compared(comparison: "hotlap.Comparison") -> Json:
+    first, *others = everyone = comparison.contenders
+    rows, entries = [["RUN", "SEEDS", "RETURN", "95% INTERVAL"]], []
+    rows[0] += ["DIFFERENCE", "95% INTERVAL"] * bool(others)
+    for each in everyone:
+        gap = None if each is first else each.over(first)
+        cells = _interval_as_cells(each.score) + _interval_as_cells(gap) * bool(others)
+        rows.append([each.name, str(len(each.seeds)), *cells])
+        entry = {"name": each.name, "mean": each.score.mean, "interval": each.score[1:]}
+        entry |= {"difference": gap and gap._asdict(), "seeds": [*map(_scores_as_json, each.seeds)]}
+        entries.append(entry)
+    print_table(rows)
+    if others:
+        winner = comparison.winner
+        print(printable(f"{winner} is the best." if winner else "There is no clear winner."))
+    if any(len(each.seeds) == 1 for each in comparison.runs):
+        say("With one seed, that is about this policy. To compare settings, train with --seeds.")
+    baseline = {"baseline": entries.pop(0)} if comparison.baseline else {}
+    return {"runs": entries, "winner": comparison.winner, **baseline}
 
 
 def _scores_as_text(scores: "hotlap.Scores") -> str:
@@ -131,13 +195,10 @@ def plot(**given: Any) -> None:
     results = hotlap.plot(**given)
     rows = [["ENVIRONMENT", "CONFIGURATION", "SEEDS", "STEPS", "SECONDS", "IQM", "95% INTERVAL"]]
     for each in results:
-        interval = "" if math.isnan(each.low) else f"{number(each.low)} to {number(each.high)}"
         counts = [f"{count:,.0f}" for count in (each.seeds, each.steps, each.seconds)]
-        names = [printable(" ".join(name.split())) for name in (each.env, each.label)]
-        rows.append([*names, *counts, number(each.iqm), interval])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        cells = _interval_as_cells((each.iqm, each.low, each.high))
+        rows.append([each.env, each.label, *counts, *cells])
+    print_table(rows)
     say(f"These are the last values of {results[0].metric}. The picture is {given['out']}.")
 
 
@@ -159,8 +220,8 @@ def export(**given: Any) -> None:
             say(f"  {role:<8}{port.name}: {dtype} [{shape}]")
 
 
-COMMANDS: dict[str, Callable[..., Any]] = {"train": train, "resume": resume, "eval": evaluate}
-COMMANDS |= {"play": play, "check": check, "plot": plot, "export": export}
+COMMANDS: dict[str, Callable[..., Any]] = {"train": train, "resume": resume, "tune": tune}
+COMMANDS |= {"eval": evaluate, "play": play, "check": check, "plot": plot, "export": export}
 
 _PRESET = typer.Argument(None, metavar="[NAME]", help="Show this preset's settings.")
 

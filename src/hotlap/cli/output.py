@@ -6,8 +6,10 @@ import ctypes
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from hotlap.core.terminal import printable
 
 
 @contextlib.contextmanager
@@ -44,3 +46,10 @@ def _hand_over_stdout() -> None:
 def print_json(data: Mapping[str, Any]) -> None:
     """With null for what is not finite."""
     print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None)))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -19,10 +19,14 @@ class RunError(HotlapError, RuntimeError):
 
     @classmethod
     def diverged(cls, what: str, step: int) -> "RunError":
-        return cls(
+        return Diverged(
             f"Training diverged at step {step:,}: {what}. Try a lower learning_rate, "
             "and check that rewards and observations are of a sensible size."
         )
+
+
+class Diverged(RunError):
+    """The run's numbers are no longer finite."""
 
 
 class Interrupted(KeyboardInterrupt):

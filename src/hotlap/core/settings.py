@@ -14,6 +14,10 @@ from hotlap.core.errors import UsageError, suggest
 COUNT: dict[str, Any] = {"minimum": 1, "maximum": limits.COUNT}
 FRACTION: dict[str, Any] = {"minimum": 0, "maximum": 1}
 """The usual limits, as arguments of `setting`."""
+IMITATION: dict[str, Any] = FRACTION | {
+    "help": "With `--imitate`, how closely to keep to the clone: 1 to 0 in a fifth of the run.",
+    "tags": ["imitation"],
+}
 
 Predicate = Callable[[Any, Any], Any]
 """Whether something holds, given the settings and a context."""

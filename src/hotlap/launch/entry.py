@@ -33,8 +33,8 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
                 result = _as_given(function(*bound.args, **bound.kwargs), asked)
             except Interrupted as stop:
                 raise Interrupted(stop.signal, _as_given(stop.out, asked)) from None
-        seconds = time.perf_counter() - started
-        return dataclasses.replace(result, seconds=seconds) if hasattr(result, "runs") else result
+        seconds, is_a_run = time.perf_counter() - started, hasattr(result, "seconds")
+        return dataclasses.replace(result, seconds=seconds) if is_a_run else result
 
     return call
 
@@ -44,7 +44,8 @@ def _as_given(result: Any, asked: Any) -> Any:
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
     if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.home():
         return result
-    if hasattr(result, "runs"):
-        runs = tuple(_as_given(run, asked) for run in result.runs)
-        return dataclasses.replace(result, out=paths.shown(result.out), runs=runs)
+    if hasattr(result, "out"):
+        runs = tuple(_as_given(run, asked) for run in getattr(result, "runs", ()))
+        inside = {"runs": runs} if runs else {}
+        return dataclasses.replace(result, out=paths.shown(result.out), **inside)
     return paths.shown(result) if isinstance(result, Path) else result

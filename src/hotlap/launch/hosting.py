@@ -18,7 +18,7 @@ import ray
 from hotlap.core import machine
 from hotlap.core.errors import RunError
 from hotlap.core.processes import attempt, recipe_for
-from hotlap.launch.jobs import Stop, Work
+from hotlap.launch.jobs import Idle, Stop, Work
 from hotlap.launch.session import finish
 from hotlap.monitor.events import Event
 from hotlap.runs import files
@@ -58,6 +58,12 @@ class _Node:
         self._news: queue.Queue[tuple[Listing, Any]] = queue.Queue()
         self._waiting = False
         self._stop: Callable[[], None] = lambda: None
+
+    def clear(self) -> None:
+        """Make ready for a run. It is answered once the cluster has room."""
+        shutil.rmtree(self._out)
+        self._out.mkdir(0o700)
+        self._news, self._waiting, self._stop = queue.Queue(), False, lambda: None
 
     def put(self, name: str, contents: bytes) -> None:
         (self._out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -100,20 +106,33 @@ class _Node:
             self._news.join()
 
 
-def on_a_node(cpus: int, gpus: float, work: Work, out: Path, stop: Stop) -> Any:
-    kind: Any = ray.remote(_Node)
-    placed = kind.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")
-    node, folder = placed.remote(cpus, gpus), RunFolder(out)
-    begun, recipe = folder.config.exists(), recipe_for(work.start, out.name)
+class _Lease:
+    def __init__(self, cpus: int, gpus: float) -> None:
+        kind: Any = ray.remote(_Node)
+        placed = kind.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")
+        self.node = placed.remote(cpus, gpus)
+
+    def close(self, seconds: float = _SECONDS_TO_CLOSE) -> None:
+        ray.wait([self.node.close.remote()], timeout=seconds)
+        ray.kill(self.node)
+
+
+def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: Stop) -> Any:
+    folder, recipe = RunFolder(out), recipe_for(work.start, out.name)
+    lease, begun, outcome = idle.take() or _Lease(cpus, gpus), folder.config.exists(), None
     try:
-        ready = node.news.remote(False)  # It is answered once the cluster has room.
+        ready = lease.node.clear.remote()
         while not ray.wait([ready], timeout=_PATIENCE)[0]:
             if stop.soon.is_set():
                 return None
+            if free := idle.take():  # It may hold the very room that this one waits for.
+                lease.close(seconds=0)
+                lease, ready = free, free.node.clear.remote()
+        node = lease.node
         with folder.locked() if begun else RunFolder.new(out, out.name) as new:
             for name in _listing(out):
                 ray.get(node.put.remote(name, (out / name).read_bytes()))
-            copied, outcome = ray.get(node.start.remote(recipe)), None
+            copied = ray.get(node.start.remote(recipe))
             while outcome is None:
                 if stop.now.is_set():
                     return None
@@ -123,8 +142,7 @@ def on_a_node(cpus: int, gpus: float, work: Work, out: Path, stop: Stop) -> Any:
     except ray.exceptions.RayError as error:
         raise RunError(f"The node of {out.name} was lost: {error}\nResume to go on.") from None
     finally:
-        ray.wait([node.close.remote()], timeout=_SECONDS_TO_CLOSE)
-        ray.kill(node)
+        idle.give_back(lease, is_sound=bool(outcome and outcome[0]))
     succeeded, value = outcome
     if succeeded:
         return dataclasses.replace(value, out=out)

@@ -1,24 +1,25 @@
-"""Where the runs of several seeds go: one compiled loop, threads, processes or a cluster."""
+"""Where several runs go: one compiled loop, threads, processes or a cluster."""
 
 import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
+import pickle
 import signal
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from hotlap.compute import devices
 from hotlap.config.plan import Plan
-from hotlap.core import extras, machine, terminal
+from hotlap.core import extras, machine
 from hotlap.core.errors import Interrupted, UsageError
-from hotlap.core.processes import Remote
+from hotlap.core.processes import Remote, recipe_for
 from hotlap.core.settings import counted
 from hotlap.launch import environments, placing
 from hotlap.launch.session import LaunchOptions, Turns, finish
@@ -28,13 +29,12 @@ from hotlap.monitor.signals import StopRequest
 from hotlap.roles.buffers import bytes_of, can_scan
 from hotlap.runners.compiled import is_one_loop, vectorise
 from hotlap.runners.shared_memory import SharedArrays
-from hotlap.runs import logs
 from hotlap.runs.folder import RunFolder
 
 _PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
 """Roughly what a run needs, apart from its replay."""
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LINES = 0.2, 10
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class Work(NamedTuple):
@@ -60,21 +60,39 @@ Host = Callable[[Work, Path, Stop], Any]
 """Does the work somewhere, for the folder here."""
 
 
-class Scheduler:
-    """`plan` and `each` are as a run needs them in the place where it goes."""
+OnEnd = Callable[[Path, Any], None]
+"""Takes a folder's result or exception."""
 
-    def __init__(self, plan: Plan, count: int, launch: LaunchOptions, jobs: Any) -> None:
+
+class Scheduler:
+    """A context for `count` runs. `plan` and `each` are as a run needs them where it goes.
+
+    By default `in_one_loop` share a compiled loop. With `reuses`, a process that has done one run
+    gets the next, which then imports nothing and finds its programs compiled.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        count: int,
+        launch: LaunchOptions,
+        jobs: Any,
+        in_one_loop: int | None = None,
+        reuses: bool = False,
+    ) -> None:
         if plan.source.is_instance:
             raise UsageError(
-                "Each seed needs its own environments. Give a function that builds them."
+                "Each run needs its own environments. Give a function that builds them."
             )
         self._launch, self._on_nodes = launch, bool(launch.address) and plan.run.runner != "ray"
+        self._idle, self._fills_cluster = Idle(reuses), jobs is None and reuses
+        together = min(in_one_loop or count, count)
         with contextlib.ExitStack() as stack:
-            fitted, envs = environments.open_for_training(plan.knowing(seeds=count), stack)
-        run, algo = fitted.run, fitted.algo
+            fitted, envs = environments.open_for_training(plan.knowing(seeds=together), stack)
+        self.fitted, run, algo = fitted, fitted.run, fitted.algo
         is_local = run.runner == "sync" and not self._on_nodes
         self._in_threads = is_local and can_scan(envs, algo)
-        as_one = is_local and is_one_loop(envs, algo, run)
+        self.is_one_loop = as_one = is_local and is_one_loop(envs, algo, run)
         threads = 1 if run.threads == "auto" else run.threads
         self._cores = max(int(run.workers), threads + (run.runner == "asl"))
         needed = _PROCESS_BYTES + bytes_of(algo, envs.spec, run.envs)
@@ -84,73 +102,92 @@ class Scheduler:
             room.append(1)  # Each private Ray would hand out the same GPUs.
         elif self._uses_gpu and not self._on_nodes:
             room.append(devices.free_memory(devices.find("gpu")) // _GPU_BYTES)
-        fitting = count if self._on_nodes or as_one else max(min(room), 1)
-        self._jobs = min(fitting if jobs is None else counted("jobs", jobs), count)
-        is_alone = self._jobs == 1 and not self._on_nodes
-        self._in_this_thread = as_one or is_alone
-        if not (self._in_this_thread or self._in_threads or self._on_nodes):
-            least = self._jobs * _PROCESS_BYTES / 2
-            machine.require_memory(least, f"{self._jobs:,} jobs", {"jobs": self._jobs})
+        fitting = count if self._on_nodes else together if as_one else max(min(room), 1)
+        self.jobs = min(fitting if jobs is None else counted("jobs", jobs), count)
+        is_alone = self.jobs == 1 and not self._on_nodes
+        self.in_this_thread = as_one or is_alone
+        if not (self.in_this_thread or self._in_threads or self._on_nodes):
+            least = self.jobs * _PROCESS_BYTES / 2
+            machine.require_memory(least, f"{self.jobs:,} jobs", {"jobs": self.jobs})
         teacher = plan.teacher.loaded() if plan.teacher and self._on_nodes else plan.teacher
         source = plan.source.portable(self._on_nodes)
         plan = plan if self._on_nodes else plan.knowing(device=run.device)
-        self._remarks = [] if self._on_nodes else placing.remarks(fitted)
+        self.remarks = [] if self._on_nodes else placing.remarks(fitted)
         self.plan = dataclasses.replace(plan, source=source, teacher=teacher)
         address = None if self._on_nodes else launch.address
         self.each = launch._replace(address=address, quiet=launch.quiet or not is_alone)
 
-    def run(self, folder: RunFolder, works: Mapping[Path, Work]) -> dict[Path, Any]:
-        """Each folder's result or exception. One that fails does not stop the others."""
-        look = self._progress(folder, works)
-        if not self._in_this_thread:
-            with self._host() as host:
-                return _side_by_side(works, self._jobs, host, look, folder)
-        outcomes, folders = dict[Path, Any](), list(works)
-        for first in range(0, len(folders), self._jobs):
-            folder.require_in_place()
-            group = {out: works[out].start(out) for out in folders[first : first + self._jobs]}
-            outcomes |= _taking_turns(group, look)
-            if any(isinstance(outcome, UsageError) for outcome in outcomes.values()):
-                break  # The next would be refused too.
-        return outcomes
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            host = self._on_a_cluster(stack) if self._on_nodes else self._here()
+            # On Linux a worker ends with the thread that started it, so the threads last too.
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(self.jobs))
+            stack.callback(self._idle.close)
+            self._submit = lambda work, out, stop: pool.submit(host, work, out, stop)
+            self._stack = stack.pop_all()
+        return self
 
-    @contextlib.contextmanager
-    def _host(self) -> Iterator[Host]:
-        if not self._on_nodes:
-            cores, memory = machine.cores() // self._jobs, machine.usable_memory() // self._jobs
-            budget = machine.Budget(max(cores, 1), memory, self._uses_gpu / self._jobs)
-            if self._in_threads:
-                yield functools.partial(_in_a_thread, budget, contextvars.copy_context())
-            else:
-                yield functools.partial(_in_a_process, budget)
-            return
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def run(
+        self,
+        folder: RunFolder,
+        works: Iterable[tuple[Path, Work]],
+        end: OnEnd,
+        look: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A work is taken only once it can begin. One that fails does not stop the others."""
+        works = iter(works)
+        if not self.in_this_thread:
+            return _side_by_side(works, self.jobs, self._submit, end, look, folder)
+        while group := dict(itertools.islice(works, self.jobs)):
+            folder.require_in_place()
+            _taking_turns({out: work.start(out) for out, work in group.items()}, end, look)
+        return None
+
+    def _here(self) -> Host:
+        cores, memory = machine.cores() // self.jobs, machine.usable_memory() // self.jobs
+        budget = machine.Budget(max(cores, 1), memory, self._uses_gpu / self.jobs)
+        if self._in_threads:
+            return functools.partial(_in_a_thread, budget, contextvars.copy_context())
+        return functools.partial(_in_a_process, budget, self._idle)
+
+    def _on_a_cluster(self, stack: contextlib.ExitStack) -> Host:
         extras.require("ray", "--address")
         from hotlap.launch import hosting  # Ray is an extra.
         from hotlap.runners.ray import connection
 
-        with connection.connected(self._launch.address, self._jobs):
-            cpus = connection.cpu_share(self._cores)
-            gpus = connection.gpu_share(self._jobs, self.plan.run.device)
-            yield functools.partial(hosting.on_a_node, cpus, gpus)
-
-    def _progress(self, folder: RunFolder, works: Mapping[Path, Work]) -> Callable[[], None]:
-        """It speaks for runs that were told to be quiet only because there are several."""
-        shown_at, speaks = time.monotonic(), self.each.quiet and not self._launch.quiet
-        if speaks:
-            title = f"{len(works)} seeds, {self._jobs} at a time, in {folder.path}"
-            terminal.say("\n".join([title, *self._remarks]))
-
-        def look() -> None:
-            nonlocal shown_at
-            if speaks and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
-                shown_at, rows = time.monotonic(), map(logs.read, works)
-                steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
-                terminal.say(f"Steps of each, of {self.plan.run.steps:,}: {steps}")
-
-        return look
+        stack.enter_context(connection.connected(self._launch.address, self.jobs))
+        cpus = connection.cpu_share(self._cores)
+        if self._fills_cluster:
+            self.jobs = min(self.jobs, connection.room_for(cpus, self.plan.run.device))
+        gpus = connection.gpu_share(self.jobs, self.plan.run.device)
+        return functools.partial(hosting.on_a_node, cpus, gpus, self._idle)
 
 
-def _taking_turns(runs: Mapping[Path, Turns], look: Callable[[], None]) -> dict[Path, Any]:
+class Idle:
+    """Processes that have done a run, and wait for another if they are `kept`."""
+
+    def __init__(self, kept: bool) -> None:
+        self._kept, self._waiting = kept, list[Any]()
+
+    def take(self) -> Any:
+        with contextlib.suppress(IndexError):
+            return self._waiting.pop()
+
+    def give_back(self, process: Any, is_sound: bool) -> None:
+        if is_sound and self._kept:
+            self._waiting.append(process)
+        else:
+            process.close()
+
+    def close(self) -> None:
+        while process := self.take():
+            process.close()
+
+
+def _taking_turns(runs: Mapping[Path, Turns], end: OnEnd, look: Callable[[], None]) -> None:
     """Advance them strictly in turn, in this thread. Several share one compiled loop.
 
     A run that ends saves within its turn, before the loop moves on.
@@ -162,8 +199,8 @@ def _taking_turns(runs: Mapping[Path, Turns], look: Callable[[], None]) -> dict[
         for out in [out for out in runs if out not in outcomes]:
             try:
                 runners.append(next(runs[out]))
-            except StopIteration as end:
-                outcomes[out] = end.value
+            except StopIteration as last:
+                outcomes[out] = last.value
             except (Exception, Interrupted) as error:
                 outcomes[out] = error
         return runners
@@ -181,31 +218,42 @@ def _taking_turns(runs: Mapping[Path, Turns], look: Callable[[], None]) -> dict[
     stops = [outcome.signal for outcome in outcomes.values() if isinstance(outcome, Interrupted)]
     if number := request.signal or max(stops, default=None):
         raise Interrupted(number, next(iter(runs)))
-    return {out: outcomes[out] for out in runs}
+    for out in runs:
+        end(out, outcomes[out])
 
 
 def _side_by_side(
-    works: Mapping[Path, Work], jobs: int, host: Host, look: Callable[[], None], folder: RunFolder
-) -> dict[Path, Any]:
-    stop = Stop(threading.Event(), threading.Event())
-
-    def start(work: Work, out: Path) -> Any:
-        folder.require_in_place()
-        return None if stop.soon.is_set() else host(work, out, stop)
-
-    with StopRequest() as request, concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+    works: Iterator[tuple[Path, Work]],
+    jobs: int,
+    submit: Callable[[Work, Path, Stop], concurrent.futures.Future],
+    end: OnEnd,
+    look: Callable[[], None],
+    folder: RunFolder,
+) -> None:
+    stop, running = Stop(threading.Event(), threading.Event()), dict[Any, Path]()
+    with StopRequest() as request:
         try:
-            futures = {out: pool.submit(start, work, out) for out, work in works.items()}
-            while concurrent.futures.wait(futures.values(), _SECONDS_BETWEEN_LOOKS).not_done:
+            while True:
+                free = 0 if request.signal else jobs - len(running)
+                for out, work in itertools.islice(works, free):
+                    folder.require_in_place()
+                    running[submit(work, out, stop)] = out
+                if not running:
+                    break
+                first = concurrent.futures.FIRST_COMPLETED
+                for future in concurrent.futures.wait(running, _SECONDS_BETWEEN_LOOKS, first).done:
+                    out = running.pop(future)
+                    if not stop.soon.is_set():
+                        end(out, future.exception() or future.result())
                 if request.signal:
                     stop.soon.set()
                 look()
         finally:
             stop.soon.set()
             stop.now.set()
+            concurrent.futures.wait(running)
     if request.signal:
         raise Interrupted(request.signal, folder.path)
-    return {out: future.exception() or future.result() for out, future in futures.items()}
 
 
 def _in_a_thread(
@@ -221,32 +269,42 @@ def _in_a_thread(
 class _Job:
     """It is asked to stop through shared memory: Windows has no signal that would let it save."""
 
-    def __init__(self, work: Work, budget: machine.Budget, memory: SharedArrays) -> None:
+    def __init__(self, budget: machine.Budget, memory: SharedArrays) -> None:
         machine.share.set(budget)
-        self._work, (flag,) = work, memory.attach()
+        (flag,) = memory.attach()
         signals.asked.set(lambda: signal.SIGTERM if flag else None)
 
-    def run(self, out: Path) -> Any:
+    def run(self, recipe: bytes, out: Path) -> Any:
         with contextlib.suppress(Interrupted):
-            return finish(self._work.start(out))
+            return finish(pickle.loads(recipe)(out))
 
     def close(self) -> None:
         pass
 
 
-def _in_a_process(budget: machine.Budget, work: Work, out: Path, stop: Stop) -> Any:
-    def converse() -> Any:
-        remote.receive()
-        remote.send("run", out)
-        return remote.receive()
+class _Process(Remote):
+    def __init__(self, budget: machine.Budget, name: str) -> None:
+        with contextlib.closing(SharedArrays.like([np.zeros((), bool)])) as memory:
+            (self.stops,), job = memory.attach(), functools.partial(_Job, budget, memory)
+            super().__init__(job, name, memory.descriptors, may_use_gpu=budget.gpu > 0)
+        self._is_built = False
 
-    with contextlib.closing(SharedArrays.like([np.zeros((), bool)])) as memory:
-        (flag,), job = memory.attach(), functools.partial(_Job, work, budget, memory)
-        remote = Remote(job, out.name, memory.descriptors, may_use_gpu=budget.gpu > 0)
-    with contextlib.closing(remote), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(converse)
+    def run(self, recipe: bytes, out: Path) -> Any:
+        self._name = out.name
+        if not self._is_built:
+            self._is_built = self.receive() is None
+        self.send("run", recipe, out)
+        return self.receive()
+
+
+def _in_a_process(budget: machine.Budget, idle: Idle, work: Work, out: Path, stop: Stop) -> Any:
+    recipe = recipe_for(work.start, out.name)
+    process = idle.take() or _Process(budget, out.name)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(process.run, recipe, out)
         while concurrent.futures.wait([answer], _SECONDS_BETWEEN_LOOKS).not_done:
-            flag[...] = stop.soon.is_set()
+            process.stops[...] = stop.soon.is_set()
             if stop.now.is_set():
-                remote.kill()
-        return answer.result()
+                process.kill()
+    idle.give_back(process, is_sound=not (answer.exception() or stop.soon.is_set()))
+    return answer.result()

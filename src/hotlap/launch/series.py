@@ -1,8 +1,11 @@
 """Several runs as one: seeds side by side, or the stages of a curriculum in turn."""
 
 import dataclasses
+import itertools
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from hotlap.algos.algorithm import Algorithm
@@ -10,6 +13,7 @@ from hotlap.config import trust
 from hotlap.config.head_start import Origin
 from hotlap.config.plan import Plan, Request, make_plan, plan_to_resume, plan_to_train
 from hotlap.config.resolver import SetBy
+from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted
@@ -19,10 +23,14 @@ from hotlap.envs.source import Source
 from hotlap.launch import environments, jobs, resuming, session
 from hotlap.launch.jobs import Work
 from hotlap.launch.session import LaunchOptions, Run
+from hotlap.media import notebook
 from hotlap.policy.scores import Estimate
 from hotlap.runs import config as configs
+from hotlap.runs import logs
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.series import Series
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def of_seeds(plan: Plan, launch: LaunchOptions, out: PathLike | None, count: Any, most: Any) -> Run:
@@ -31,7 +39,7 @@ def of_seeds(plan: Plan, launch: LaunchOptions, out: PathLike | None, count: Any
     with RunFolder.new(out, plan.title) as folder:
         series = Series.of_seeds(folder.path, numbers)
         with series.written():
-            return _side_by_side(series, folder, scheduler, Request())
+            return _side_by_side(series, folder, scheduler, Request(), launch.quiet)
 
 
 def of_stages(
@@ -63,19 +71,30 @@ def go_on(series: Series, request: Request, launch: LaunchOptions, most: Any) ->
             plan = dataclasses.replace(plan, origin=Origin.of_run(record))
         scheduler = jobs.Scheduler(plan, len(series.runs), launch, most)
         code: Any = {"env": scheduler.plan.source, "algo": type(plan.algo), "network": plan.network}
-        return _side_by_side(series, folder, scheduler, request._replace(**code))
+        return _side_by_side(series, folder, scheduler, request._replace(**code), launch.quiet)
 
 
 def _side_by_side(
-    series: Series, folder: RunFolder, scheduler: jobs.Scheduler, request: Request
+    series: Series, folder: RunFolder, scheduler: jobs.Scheduler, request: Request, quiet: bool
 ) -> Run:
     """`request` is for the runs that have begun."""
     works = {
         out: Work(session.begin, scheduler.plan.knowing((SetBy.FLAGS, overrides)), scheduler.each)
         for out, overrides in zip(series.folders, series.runs.values(), strict=True)
     } | dict.fromkeys(series.begun, Work(resuming.go_on, request, scheduler.each))
-    with series.as_one():
-        outcomes = scheduler.run(folder, works)
+    ended: dict[Path, Any] = {}
+    look = _progress(series, scheduler, quiet or not scheduler.each.quiet)
+
+    def is_worth_trying(_: Any) -> bool:
+        """After one is refused, the next would be too."""
+        is_refused = any(isinstance(outcome, UsageError) for outcome in ended.values())
+        return not (is_refused and scheduler.in_this_thread)
+
+    with series.as_one(), scheduler:
+        left = itertools.takewhile(is_worth_trying, works.items())
+        scheduler.run(folder, left, ended.__setitem__, look)
+    look(True)
+    outcomes = {out: ended[out] for out in works if out in ended}
     if failed := {out.name: e for out, e in outcomes.items() if isinstance(e, BaseException)}:
         error = next(iter(failed.values()))
         error.add_note(f"{len(failed)} of {len(works)} seeds failed: {', '.join(failed)}.")
@@ -97,6 +116,24 @@ def _side_by_side(
         runs=tuple(runs),
         score=Estimate.of(scores) if scores else None,
     )
+
+
+def _progress(series: Series, scheduler: jobs.Scheduler, quiet: bool) -> Callable[..., None]:
+    """It speaks for runs that were told to be quiet only because there are several."""
+    shown_at, curve = time.monotonic(), notebook.LiveCurve(series.path, quiet)
+    if not quiet:
+        title = f"{len(series.runs)} seeds, {scheduler.jobs} at a time, in {series.path}"
+        terminal.say("\n".join([title, *scheduler.remarks]))
+
+    def look(is_last: bool = False) -> None:
+        nonlocal shown_at
+        curve.refresh(is_last)
+        if not quiet and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
+            shown_at, rows = time.monotonic(), map(logs.read, series.folders)
+            steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
+            terminal.say(f"Steps of each, of {scheduler.plan.run.steps:,}: {steps}")
+
+    return look
 
 
 def _in_turn(

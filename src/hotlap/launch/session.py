@@ -20,7 +20,7 @@ from hotlap.core.schedules import Span
 from hotlap.envs import goals
 from hotlap.launch import environments, placing, searching
 from hotlap.launch.imitation import Clone
-from hotlap.media import sketch
+from hotlap.media import notebook
 from hotlap.monitor.diagnosis import Diagnosis, for_equal_returns
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback, Event
@@ -34,9 +34,10 @@ from hotlap.runners.compiled import vectorise
 from hotlap.runners.growing import GrowingRunner
 from hotlap.runners.job import Job
 from hotlap.runs import config as configs
-from hotlap.runs import curves, routes
+from hotlap.runs import files, routes
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
+from hotlap.runs.logs import Log
 from hotlap.spaces.spec import Spec
 
 _PACKAGES = ("hotlap", "jax", "jaxlib", "llvmlite", "equinox", "optax", "gymnasium", "numpy")
@@ -66,6 +67,10 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.out)
 
+    def _repr_png_(self) -> bytes:
+        """A notebook shows its curve."""
+        return notebook.picture_of(self.out if self.runs else RunFolder.existing(self.out).path)
+
 
 class LaunchOptions(NamedTuple):
     """How runs are carried out, which changes nothing that they learn."""
@@ -73,6 +78,10 @@ class LaunchOptions(NamedTuple):
     address: str | None
     quiet: bool
     callbacks: Sequence[Callback]
+    warns: bool = True
+    """Of the environment. Among many runs, one is enough."""
+    is_trial: bool = False
+    """It is chosen by its closing score, so that is not on `eval`'s episodes. It has no picture."""
 
 
 Turns = Generator[Runner, None, Run]
@@ -110,7 +119,8 @@ def begin(plan: Plan, launch: LaunchOptions, out: paths.PathLike | None) -> Turn
 def leave_curve(folder: Path) -> None:
     """The returns of a run, or of a folder of seeds. A run does not fail for want of a picture."""
     try:
-        sketch.draw(*curves.of_returns(folder), folder / "curve.png")
+        with files.replacing(folder / "curve.png") as partial:
+            partial.write_bytes(notebook.picture_of(folder))
     except OSError as error:
         terminal.say(f"There is no curve.png, because it could not be written: {error}")
 
@@ -127,14 +137,14 @@ class Session:
         self.plan, self._envs = environments.open_for_training(plan, stack)
         self.spec = self._envs.spec
         stack.enter_context(memory.advising(self.plan.settings))
-        for text, remedy in self._envs.notices:
+        for text, remedy in self._envs.notices if launch.warns else ():
             terminal.say(f"Warning: {text} {remedy}")
 
     def prepare(
         self, spans: Mapping[str, Span], checkpoint: Checkpoint | None, rooms: Sequence[int] = ()
     ) -> Monitor:
         """With no checkpoint, the run starts from the plan's origin and teacher."""
-        plan, spec, (address, quiet, _) = self.plan, self.spec, self._launch
+        plan, spec, (address, quiet, _, warns, is_trial) = self.plan, self.spec, self._launch
         algo, step, weights = plan.algo, checkpoint.step if checkpoint else 0, checkpoint
         if plan.origin:
             plan.origin.require_same_meaning(plan, spec)
@@ -185,16 +195,18 @@ class Session:
             filmed = environments.for_filming(plan, spec, self._stack)
             plays_on = plan.asked["eval_episodes"] == "auto"
             evaluator = Evaluator(plan.run, envs, filmed, plan.has_evaluation_budget, plays_on)
+            evaluator = evaluator._replace(closing="select") if is_trial else evaluator
         has_head_start = bool(step or clone or plan.origin)
         remedy = for_equal_returns(self._envs, plan.settings, code.fitting(spec))
         diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset, remedy)
-        for warning in diagnosis.of_observations(self._envs.observation):
+        for warning in diagnosis.of_observations(self._envs.observation) if warns else ():
             terminal.say(warning)
         policy_of = functools.partial(
             Policy,
             algo,
             spec,
             env_args=plan.source.args,
+            wrappers=plan.wrappers,
             placement=devices.placement_on(place.device),
         )
         self.plan, terms = plan, plan.evaluation_terms
@@ -236,12 +248,16 @@ class Session:
             terminal.say(self._introduction(folder))
         if self._routes:
             routes.write(folder.path, self._routes)
-        with monitor.watching(folder, callbacks, self._first_row):
+        log = self._stack.enter_context(contextlib.closing(Log(folder.path, monitor.history.step)))
+        curve = notebook.LiveCurve(folder.path, self._launch.quiet)
+        with monitor.watching(folder, log, callbacks, self._first_row):
             while not monitor.finished:
                 yield self.runner
                 monitor.advance()
+                curve.refresh(monitor.finished)
         folder.require_in_place()
-        leave_curve(folder.path)
+        if not self._launch.is_trial:
+            leave_curve(folder.path)
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)
         scores = monitor.conclude()

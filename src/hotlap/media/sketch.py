@@ -1,14 +1,13 @@
 """The picture that every run leaves. Matplotlib would take longer to import than some runs last."""
 
+import io
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from hotlap.core.terminal import printable
-from hotlap.runs import files
 from hotlap.runs.curves import Band
 
 _SIZE, _LEFT, _RIGHT, _TOP, _BOTTOM = (1056, 693), 110, 1016, 90, 613
@@ -16,8 +15,8 @@ _COLOURS = (31, 119, 180), (255, 127, 14)
 _MOST_MARKERS = 20
 
 
-def draw(title: str, bands: Mapping[str, Band], path: Path) -> None:
-    """Return against steps, for one curve or two."""
+def draw(title: str, bands: Mapping[str, Band]) -> bytes:
+    """Return against steps, for one curve or two, as a PNG file."""
     xs = _ticks(np.concatenate([[0], *(band.x for band in bands.values())]))
     ys = _ticks(np.concatenate([[], *(y for band in bands.values() for y in band[1:])]))
 
@@ -44,8 +43,8 @@ def draw(title: str, bands: Mapping[str, Band], path: Path) -> None:
         for point in line if len(line) <= _MOST_MARKERS else ():
             pen.circle(point, 5, colour)
         pen.text((_RIGHT - 120 * place, _TOP - 28), label, colour, font, "rm")
-    with files.replacing(path) as partial:
-        picture.save(partial, "png", compress_level=3)
+    picture.save(file := io.BytesIO(), "png", compress_level=3)
+    return file.getvalue()
 
 
 def _ticks(values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotlap.core.seeds import env_seeds
+from hotlap.core.seeds import Purpose, env_seeds
 from hotlap.envs.base import Envs
 from hotlap.media.video import open_video
 from hotlap.monitor import budget
@@ -21,7 +21,7 @@ class Evaluator(NamedTuple):
     """`envs` gives those to play on. `rendering` is one that renders, if the run is filmed.
 
     With `has_budget`, evaluations are fitted to the run's steps. With `plays_on`, the closing score
-    has more episodes where they are cheap.
+    has more episodes where they are cheap. Their seeds are those for `closing`.
     """
 
     run: RunSettings
@@ -29,6 +29,7 @@ class Evaluator(NamedTuple):
     rendering: Envs | None
     has_budget: bool
     plays_on: bool
+    closing: Purpose = "test"
 
     @property
     def has_matches(self) -> bool:
@@ -62,11 +63,11 @@ class Evaluator(NamedTuple):
         return play(own, self.envs(), seeds, (), cuts, opponent=other)
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
-        """On the first episodes of `eval`."""
+        """Unless it is a trial's, on the first episodes of `eval`."""
         envs, least = self.envs(), int(self.run.eval_episodes)
-        scores = self._play(policy, 0, envs, env_seeds(0, "test", least))
+        scores = self._play(policy, 0, envs, env_seeds(0, self.closing, least))
         cheap = budget.at_the_close(steps, scores.means()["length"]) * self.plays_on
-        if further := env_seeds(0, "test", cheap - least, skip=least):
+        if further := env_seeds(0, self.closing, cheap - least, skip=least):
             return scores.joined(self._play(policy, 1, envs, further))
         return scores
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from hotlap.core.errors import UsageError
 from hotlap.policy.policy import Policy
+from hotlap.policy.scores import Scores
 
-Kind = Literal["start", "log", "evaluation", "checkpoint"]
+Kind = Literal["start", "log", "evaluation", "checkpoint", "end"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Event:
     stop: Callable[[], None] = dataclasses.field(repr=False)
     """Call it to end the run here. It is saved, and can be resumed."""
     _policy: Any = dataclasses.field(default=None, repr=False, compare=False)
+    scores: Scores | None = dataclasses.field(default=None, repr=False)
+    """At the end, the closing score. Its means are in `metrics` too, such as `score/return`."""
 
     def log(self, **values: float) -> None:
         """Write these into the run's metrics, at this step."""

@@ -100,15 +100,14 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(
-        self, folder: RunFolder, callbacks: Sequence[Callback], first: dict[str, float]
+        self, folder: RunFolder, log: Log, callbacks: Sequence[Callback], first: dict[str, float]
     ) -> Iterator[None]:
         """`first` are the metrics of weights that are worth a row already, and may be the best."""
-        self._folder, self._callbacks = folder, callbacks
+        self._folder, self._log, self._callbacks = folder, log, callbacks
         folder.checkpoints.sweep()
         self._selection.forget_lost(folder.checkpoints.is_whole)
         self._last_save = time.perf_counter()
-        self._log = Log(folder.path, self.history.step)
-        with contextlib.closing(self._log), self._stop, self._display.live:
+        with self._stop, self._display.live:
             self._notify("start")
             if first:
                 self._write_row(first | {"seconds": 0.0}, bool(self._settings.eval_every))
@@ -222,8 +221,12 @@ class Monitor:
             if self.history.episodes and metric.name not in self.history.reported_metrics:
                 terminal.say(f"No training episode had {metric.key!r} in its info. Is it misspelt?")
         self._display.note(*self._diagnosis.at_the_end())
-        if self._evaluator is None:
-            return None
+        scores = self._evaluator and self._keep_closing_score()
+        self._row |= {f"score/{name}": x for name, x in (scores.means() if scores else {}).items()}
+        self._notify("end", scores)
+        return scores
+
+    def _keep_closing_score(self) -> Scores:
         scores, during = self._closing_score, self.history.eval_steps
         kept = {"step": self.history.step, "mean": scores.mean, "interval": scores.estimate[1:3]}
         kept |= {"returns": scores.returns, "lengths": scores.lengths, "means": scores.means()}
@@ -338,11 +341,12 @@ class Monitor:
     def _policy(self) -> Policy:
         return self._policy_of(self._runner.model)
 
-    def _notify(self, kind: Kind) -> None:
+    def _notify(self, kind: Kind, scores: Scores | None = None) -> None:
         step, stop = self.history.step, functools.partial(setattr, self, "cut_short", True)
+        stop = (lambda: None) if kind == "end" else stop  # type: ignore[assignment]
         for callback in self._callbacks:
             metrics = dict(self._row)
-            callback(Event(kind, step, metrics, self._folder.path, stop, self._policy))
+            callback(Event(kind, step, metrics, self._folder.path, stop, self._policy, scores))
             if added := events.added_to(self._row | {"step": step}, metrics, self._callback_keys):
                 self._log.write(step, added)
                 self._row = self._row | added

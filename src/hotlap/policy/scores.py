@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
     def of(cls, values: Any) -> "Estimate":
         mean, count = float(np.mean(values)), len(values)
         error = np.std(values, ddof=1) / math.sqrt(count) if count > 1 else math.nan
-        margin = float(_student(max(count - 1, 1)) * error)
+        margin = float(student(max(count - 1, 1)) * error)
         return cls(mean, mean - margin, mean + margin, count)
 
     @classmethod
@@ -61,7 +61,7 @@ class Estimate(NamedTuple):
 
 
 @functools.cache
-def _student(freedom: int) -> float:
+def student(freedom: int) -> float:
     """Its 97.5th percentile. SciPy's would add half a second of importing to every run."""
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 20_001)
     density = np.cos(angles) ** (freedom - 1)
@@ -126,10 +126,11 @@ class Scores:
         others = {name: mean for name, mean in self.means().items() if name != "return"}
         return f"return {self.estimate.describe()}, {numbers(others)}"
 
+    def columns(self) -> dict[str, Sequence[float]]:
+        return {"return": self.returns, "length": self.lengths, **self.metrics}
+
     def means(self) -> dict[str, float]:
         """The mean return, length and metrics. A metric that no episode reported is left out."""
-        columns: dict[str, Sequence[float]] = {"return": self.returns, "length": self.lengths}
-        columns |= self.metrics
-        means = {name: mean_of_reported(column) for name, column in columns.items()}
+        means = {name: mean_of_reported(column) for name, column in self.columns().items()}
         means |= {name: share.mean for name, share in self.shares().items() if name not in means}
         return {name: mean for name, mean in means.items() if mean is not None}

@@ -17,6 +17,7 @@ from hotlap.algos.records import Across
 from hotlap.compute import compilers, devices, memory, mesh
 from hotlap.compute.devices import Placement
 from hotlap.compute.programs import CompiledCall
+from hotlap.compute.settings import BUILT_IN
 from hotlap.core import machine, seeds
 from hotlap.envs.base import Envs
 from hotlap.jaxenvs.envs import JaxEnvs
@@ -88,7 +89,10 @@ class CompiledRunner(SyncRunner):
     def terms(self) -> Any:
         cadence = self._counts, self._buffer.filled_at, self._end, tuple(self._spans.items())
         alone = self._envs.batch.functions.is_warp and id(self)
-        return self.algo, self.cycle(False), self.placement, cadence, alone
+        # Rates are arguments of the loop. A user's algorithm may read them some other way too.
+        rates = dict.fromkeys(self.algo.rates(), float) if type(self.algo) in BUILT_IN else {}
+        settings = type(self.algo), *(self.algo.as_dict() | rates).items()
+        return settings if rates else self.algo, self.cycle(False), self.placement, cadence, alone
 
     @property
     def model(self) -> Any:
@@ -187,13 +191,16 @@ class _Population:
         rates = np.zeros((rows, MOST_UPDATES, len(first.rate_names)), np.float32)
         flags, updates = np.zeros(rows, bool), np.zeros(rows, np.int32)
         self._plan = Hyper(np.zeros((rows, 2), np.uint32), flags, updates, rates)
+        self._own_plans = []
+        if any(member.algo != first.algo for member in members):
+            self._own_plans = [(member, jax.tree.map(np.copy, self._plan)) for member in members]
         place = first.placement
         cycle = first.cycle(
             sparing=place.device.platform == "cpu" and not (states[1:] or place.mesh)
         )
         if not place.mesh and (shared := mesh.sharing(len(members), place.device)):
             place = place._replace(device=shared[0], compiler="xla", mesh=shared, splits_state=True)
-        loop, example = Loop(cycle, self._structure, len(members)), (self._plan, np.int32(0))
+        loop, example = Loop(cycle, self._structure, len(members)), (self._hyper(0), np.int32(0))
         try:
             with memory.advising(first.algo.as_dict() | sizes | {"envs": cycle.batch.size}):
                 self._call = CompiledCall(loop, first.algo, leaves, example, place)
@@ -213,7 +220,7 @@ class _Population:
         if id(member) not in self._unread:
             counts = member.write_plan(self._plan, self._cycles, is_due)
             done, began = len(counts) - 1, time.perf_counter()
-            self._log = self._call(self._plan, np.int32(done))
+            self._log = self._call(self._hyper(done), np.int32(done))
             self._counts, self._unread = counts, set(self._rows)
             fitting = int(done * SECONDS_A_CALL / (time.perf_counter() - began))
             most = min(_MOST_GROWTH * self._cycles, len(self._plan.updates))
@@ -227,6 +234,13 @@ class _Population:
         """On a CPU these are views, which last until the next call."""
         state = self._structure.unflatten(self._call.state[: self._structure.num_leaves])
         return self._own(member, jax.device_get(part(state)))
+
+    def _hyper(self, cycles: int) -> Hyper:
+        """The plan, with an axis for the members in its rates if theirs differ."""
+        for member, own in self._own_plans if cycles else ():
+            member.write_plan(own, cycles, lambda _: False)
+        rates = [own.rates for _, own in self._own_plans]
+        return self._plan._replace(rates=np.stack(rates, 1)) if rates else self._plan
 
     def _own(self, member: CompiledRunner, tree: Any) -> Any:
         row = self._rows[id(member)]

@@ -92,7 +92,8 @@ class Log(NamedTuple):
 class Loop(NamedTuple):
     """It runs the first `count` cycles of a plan, and gives their log.
 
-    With several `seeds`, the state and the log have a leading axis for them.
+    With several `seeds`, the state and the log have a leading axis for them. If their rates
+    differ, those have one after the cycles.
     """
 
     cycle: Cycle
@@ -106,13 +107,12 @@ class Loop(NamedTuple):
         def row(number: Any) -> Hyper:
             return jax.tree.map(lambda column: column[number], plan)
 
-        def blank(state: TrainState) -> Log:
-            _, _, metrics = cycle.eval_shape(state, row(0))
+        def blank(hyper: Hyper, state: TrainState) -> Log:
+            _, _, metrics = cycle.eval_shape(state, hyper)
             rows = jax.tree.map(lambda x: jnp.zeros((most, *x.shape)), metrics)
             return Log(EpisodeLog.blank(batch, most), rows)
 
-        def logged(number: Any, loop: tuple[TrainState, Log]) -> tuple[TrainState, Log]:
-            (state, log), hyper = loop, row(number)
+        def logged(number: Any, hyper: Hyper, state: TrainState, log: Log) -> Any:
             # A vmap binds each operation again, and would narrow those of the environment.
             with jax.enable_x64(batch.functions.x64):
                 state, report, metrics = cycle(state, hyper)
@@ -120,7 +120,9 @@ class Loop(NamedTuple):
             return state, Log(log.episodes.add(batch, number, report), rows)
 
         if self.seeds > 1:
-            blank, logged = jax.vmap(blank), jax.vmap(logged, (None, 0))
+            axes = Hyper(None, None, None, rates=0 if plan.rates.ndim > 3 else None)
+            blank, logged = jax.vmap(blank, (axes, 0)), jax.vmap(logged, (None, axes, 0, 0))
         state = self.structure.unflatten(leaves)
-        state, log = jax.lax.fori_loop(0, count, logged, (state, blank(state)))
+        first = state, blank(row(0), state)
+        state, log = jax.lax.fori_loop(0, count, lambda i, loop: logged(i, row(i), *loop), first)
         return dict(enumerate(jax.tree.leaves(state))), log

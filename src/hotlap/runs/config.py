@@ -133,10 +133,20 @@ def read_run(path: Path) -> tuple[Config, Record]:
         raise UsageError(f"{path} is damaged, or is not a run's own file: {error!r}.") from None
 
 
-def write_run(path: Path, config: Config, record: Record) -> None:
+def write(path: Path, config: Config) -> None:
+    """A file for `--config`, as a user would write it."""
+    _write(path, {name: value for name, value in _table(config).items() if value != {}})
+
+
+def _table(config: Config) -> dict[str, Any]:
     data: dict[str, Any] = {name: text for name in _NAMES if (text := getattr(config, name))}
     data |= {"wrapper": config.wrappers.names} if config.wrappers.names else {}
-    data |= {name: _or_none(value) for name, value in config.settings.items()} | config.tables()
+    data |= {name: _or_none(value) for name, value in config.settings.items()}
+    return data | config.tables()
+
+
+def write_run(path: Path, config: Config, record: Record) -> None:
+    data = _table(config)
     data["record"] = {
         "format": files.FORMAT,
         **{name: x for name in ("init_from", "imitate", "rooms") if (x := getattr(record, name))},
@@ -150,6 +160,10 @@ def write_run(path: Path, config: Config, record: Record) -> None:
         "platform": dict(record.platform),
         "spaces": record.spec.to_dict(),
     }
+    _write(path, data)
+
+
+def _write(path: Path, data: Mapping[str, Any]) -> None:
     try:
         contents = tomli_w.dumps(data).encode()
     except UnicodeEncodeError as error:

@@ -15,6 +15,7 @@ FORMAT = 4
 
 PARTIAL = ".partial"
 CONFIG, METRICS, SCORE = "config.toml", "metrics.jsonl", "closing-score.json"
+STUDY = "optuna.log"
 
 
 def slug(name: str) -> str:

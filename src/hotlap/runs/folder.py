@@ -41,6 +41,11 @@ class RunFolder:
                     f"{path} holds several seeds. Name one, such as {several.begun[0]}."
                 )
             return cls(several.begun[-1])
+        if (folder.path / files.STUDY).is_file():
+            raise UsageError(
+                f"{path} holds a search. To go on, repeat hotlap tune with this --out. "
+                "When it is done, its runs are in final/, and its best.toml is for --config."
+            )
         if not folder.config.is_file():
             inside = [file.parent for file in sorted(folder.path.glob("*/config.toml"))]
             inside += folder.path.glob("agent.safetensors")

@@ -167,6 +167,13 @@ def cpu_share(wanted: int) -> int:
     return wanted
 
 
+def room_for(cpus: int, device: str) -> int:
+    """How many jobs of this size the cluster can hold now, and one at least."""
+    has = ray.cluster_resources()
+    by_gpus = has["GPU"] * _JOBS_ON_A_GPU if device != "cpu" and has.get("GPU") else math.inf
+    return max(int(min(has.get("CPU", 0) // cpus, by_gpus)), 1)
+
+
 def own_modules() -> list[str]:
     """The files and packages that this process has imported, and that no installer put there."""
     installed = [*sysconfig.get_paths().values(), *site.getsitepackages(), site.USER_SITE]

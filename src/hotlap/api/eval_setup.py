@@ -1,0 +1,198 @@
+"""What `evaluate` and `play` share: who plays, in which environment, and by what rules."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from hotlap.api.agent import Agent
+from hotlap.api.load import load
+from hotlap.config import arguments, trust
+from hotlap.core import limits, paths, seeds, terminal, usercode
+from hotlap.core.errors import UsageError
+from hotlap.core.paths import PathLike
+from hotlap.core.settings import counted, declared, tagged
+from hotlap.envs.base import Envs
+from hotlap.envs.copies import TooManyCopies
+from hotlap.envs.source import Source
+from hotlap.envs.wrappers import Wrappers
+from hotlap.launch import environments
+from hotlap.policy.episodes import (
+    Cuts,
+    FunctionPlayer,
+    OpponentPlayer,
+    Player,
+    PolicyPlayer,
+    RandomPlayer,
+    play,
+)
+from hotlap.policy.openings import RandomOpening, opening_moves
+from hotlap.policy.policy import Policy
+from hotlap.policy.scores import Scores
+from hotlap.runs import agent_file
+from hotlap.runs import config as configs
+from hotlap.runs.folder import RunFolder
+from hotlap.runs.settings import RunSettings
+
+Function = Callable[..., Any]
+PolicyLike = Policy | Agent | Function | Literal["random"] | PathLike
+
+_OF_THE_RUN = {"runner", "envs", "workers"} | tagged("score", RunSettings) - {"best_by"}
+_EPISODES_AT_ONCE: Any = 10
+
+
+class EvalSetup:
+    """A run folder brings its policy, its environment and its settings. `given` overrides those.
+
+    That holds the arguments of `evaluate` or `play`, by name.
+    """
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        policy, file, path = as_policy(given["policy"]), configs.Config(), None
+        opening = {name: given[name] for name in ("checkpoint", "algo", "network")}
+        if isinstance(policy, str | os.PathLike) and policy != "random":
+            path, file = stored(policy)
+        elif any(value is not None for value in opening.values()):
+            raise UsageError("checkpoint, algo and network are for opening a run folder.")
+        if given["env"] is None and file.env is None:
+            raise UsageError("Name an environment to play in, with --env (env= in Python).")
+        source = trust.environment(given["env"], file, given["trust"])
+        if source.name == file.env:
+            source = arguments.on_backend(source, file.settings)
+        file = arguments.for_source(file, source)
+        recorded = {**file.env_args, **file.eval_env_args}
+        self.subject: Any = policy
+        if path:
+            self.subject = load(path, device=given["device"], **opening)
+        elif isinstance(policy, Policy) and source.arguments:
+            about = declared(source.arguments)
+            recorded = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
+        source = arguments.applied(source, recorded, given["env_args"])
+        self._trust, self._recorded = given["trust"], _wrappers_of(self.subject) or Wrappers()
+        asked = given.get("wrapper"), given.get("wrapper_args")
+        source = arguments.wrapped(source, self._recorded, *asked, self._trust)
+        self.opponent = _opened(given["opponent"], file, given)
+        if _wrappers_of(self.opponent) not in (None, self._recorded, source.wrappers):
+            raise UsageError(
+                "The opponent was trained with other wrappers, and both have to play in one game."
+            )
+        if given["sample"] and not isinstance(self.subject, Policy):
+            raise UsageError("sample is for a trained policy. Leave it out.")
+
+        chosen = {k: v for k, v in file.settings.items() if k in _OF_THE_RUN}
+        chosen |= {"workers": 0} if source.backend == "envpool" else {}
+        chosen["metrics"] = self.subject.metrics if isinstance(self.subject, Policy) else ()
+        chosen |= RunSettings.among({**given, "eval_sample": given["sample"]})
+        chosen["metrics"] = arguments.metrics_of(source, chosen["metrics"])
+        self.settings = run = RunSettings(**{"envs": _EPISODES_AT_ONCE} | chosen)
+        self.episodes = counted("episodes", given["episodes"], limits.COUNT)
+        self.source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
+        self.opening_moves = 0
+
+    def score(self, who: Any) -> Scores:
+        run, scores = self.settings, self.play(who, self.player(who))
+        count = f"{len(scores.cut)} of {self.episodes} episodes"
+        if scores.cut and run.eval_max_repeats:
+            terminal.say(
+                f"{count} were cut short, after {run.eval_max_repeats:,} equal actions in a row or "
+                "at the cap on steps."
+            )
+        elif scores.cut:
+            terminal.say(
+                f"{count} had not ended after {max(scores.lengths):,} steps, and were cut there. "
+                "--eval-max-steps changes that."
+            )
+        return scores
+
+    def play(self, who: Any, player: Player, turn: int = 0, **watch: Any) -> Scores:
+        """Each `turn` has episodes of its own. With `watch=`, they are rendered for that."""
+        run, rival = self.settings, None if self.opponent is None else self.player(self.opponent, 1)
+        # A function may keep a state of its own, so it sees one episode at a time.
+        has_function = any(isinstance(each, FunctionPlayer) for each in (player, rival))
+        size = 1 if has_function or watch else min(self.episodes, run.envs)
+        episodes = seeds.env_seeds(run.seed, "test", self.episodes, turn * self.episodes)
+        cuts = Cuts(run.eval_max_steps, run.eval_max_repeats)
+
+        def once(envs: Envs) -> Scores:
+            own, other = player, rival
+            if rival and (moves := self.opening_moves):
+                own = RandomOpening(player, moves, run.seed, 0)
+                other = RandomOpening(rival, moves, run.seed, 1)
+            return play(own, envs, episodes, run.episode_metrics, cuts, opponent=other, **watch)
+
+        with self._open(who, size, renders=bool(watch)) as envs:
+            scores = once(envs)
+            has_policy = any(isinstance(each, Policy) for each in (who, self.opponent))
+            may_vary = rival and has_policy and who is self.subject and not watch
+            if not (may_vary and not self.opening_moves and envs.has_repeated_itself()):
+                return scores
+            self.opening_moves = opening_moves(scores)
+            terminal.say("The players repeated the same games, so each now gets a random opening.")
+            return once(envs)
+
+    def _open(self, who: Any, size: int, renders: bool) -> Envs:
+        run = self.settings
+        spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
+        if run.max_entities != "auto":
+            if spec is None:
+                raise UsageError("max_entities is for a trained policy. Leave it out.")
+            reading = dataclasses.replace(spec.reading, max_entities=run.max_entities)
+            spec = dataclasses.replace(spec, reading=reading)
+        source = dataclasses.replace(self._source_for(who), renders=renders)
+        rest = run.episode_metrics, 0 if renders else run.env_workers
+        try:
+            return environments.open_like(spec, source, size, *rest)
+        except TooManyCopies:
+            return environments.open_like(spec, source, 1, *rest)
+
+    def _source_for(self, who: Any) -> Source:
+        """A baseline that was trained with other wrappers plays through those."""
+        own = _wrappers_of(who)
+        if own is None or own in (self._recorded, self.source.wrappers):
+            return self.source
+        terminal.say(
+            "The two were trained with different wrappers, and each plays through its own. "
+            "If those change the rewards, the returns cannot be compared."
+        )
+        bare = dataclasses.replace(self.source, wrappers=None)
+        return arguments.wrapped(bare, own, None, None, self._trust)
+
+    def player(self, who: Any, *branch: int) -> Player:
+        settings = self.settings
+        if isinstance(who, Policy):
+            kind = OpponentPlayer if branch else PolicyPlayer
+            return kind(who, settings.seed, settings.eval_sample, *branch)
+        if who == "random":
+            return RandomPlayer(seeds.generator(settings.seed, "baseline", *branch))
+        function = usercode.load(who) if isinstance(who, str) and ":" in who else who
+        if not callable(function):
+            raise UsageError(f"{who!r} cannot play. Give random, or a run, or FILE.py:function.")
+        return FunctionPlayer(function)
+
+
+def _wrappers_of(who: Any) -> Wrappers | None:
+    return who.wrappers if isinstance(who, Policy) else None
+
+
+def as_policy(who: Any) -> Any:
+    return who.policy if isinstance(who, Agent) else who
+
+
+def stored(run: PathLike) -> tuple[Path, configs.Config]:
+    """Of a run folder, or of an Agent's file."""
+    if (path := paths.anchored(run)).is_file():
+        return path, agent_file.read_config(path)
+    folder = RunFolder.existing(run)
+    return folder.path, configs.read_run(folder.config)[0]
+
+
+def _opened(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
+    """A run becomes its policy. Code that was named for the run of `file` serves it too."""
+    if not isinstance(opponent, str | os.PathLike) or opponent == "random":
+        return as_policy(opponent)
+    if ":" in str(opponent) and not paths.anchored(opponent).exists():
+        return opponent
+    _, theirs = stored(opponent)
+    shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
+    return load(opponent, device=given["device"], **shared)

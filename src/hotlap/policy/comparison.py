@@ -1,0 +1,74 @@
+"""Comparing configurations, each trained with some seeds, that have played the same episodes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hotlap.policy.scores import Interval, Scores, student
+
+
+def difference(first: Any, second: Any = None) -> Interval:
+    """The mean of `first` less that of `second`. Each has a row of episodes for each seed.
+
+    Seeds and episodes are crossed random effects. The interval counts the spread between each
+    side's seeds, and whatever else the difference varies by from one episode to another. Its
+    degrees of freedom are Satterthwaite's. A side with one seed counts as a fixed policy.
+    """
+    sides = [np.asarray(first, float)] + ([] if second is None else [-np.asarray(second, float)])
+    by_episode = sum(side.mean(0) for side in sides)
+    mean, episodes = float(np.mean(by_episode)), len(sides[0][0])
+    several = [side for side in sides if len(side) > 1]
+    parts = [(side.mean(1).var(ddof=1) / len(side), len(side) - 1) for side in several]
+    if episodes > 1:
+        # The noise of single episodes is in the spread of the seeds' means already.
+        counted = sum((x - x.mean(0)).var(1, ddof=1).sum() / (len(x) - 1) / len(x) for x in several)
+        parts.append((max(np.var(by_episode, ddof=1) - counted, 0) / episodes, episodes - 1))
+    margin = variance = sum(part for part, _ in parts) if parts else math.nan
+    if variance > 0:
+        freedom = 1 / sum((part / variance) ** 2 / own for part, own in parts)
+        margin = student(int(freedom + 1e-6)) * math.sqrt(variance)
+    return Interval(mean, float(mean - margin), float(mean + margin))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A run, a folder of seeds or a baseline. `seeds` has the scores of each of its policies."""
+
+    name: str
+    seeds: Sequence[Scores]
+
+    @property
+    def returns(self) -> list[list[float]]:
+        return [scores.returns for scores in self.seeds]
+
+    @property
+    def score(self) -> Interval:
+        if len(self.seeds) == 1:
+            return Interval(*self.seeds[0].estimate[:3])
+        return difference(self.returns)
+
+    def over(self, other: "Contender") -> Interval:
+        """Its mean return less the other's."""
+        return difference(self.returns, other.returns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What `evaluate` returns for several runs."""
+
+    runs: Sequence[Contender]
+    baseline: Contender | None = None
+
+    @property
+    def contenders(self) -> list[Contender]:
+        """The first is the one that the others are measured against."""
+        return [*filter(None, [self.baseline]), *self.runs]
+
+    @property
+    def winner(self) -> str | None:
+        """The one that is ahead of every other by more than the interval, if there is one."""
+        first, *others = sorted(self.contenders, key=lambda each: -each.score.mean)
+        return first.name if others and all(first.over(x).low > 0 for x in others) else None

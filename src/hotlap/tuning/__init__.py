@@ -1,0 +1,1 @@
+"""`hotlap tune`: a search over settings, and the check of what it found."""

@@ -1,7 +1,7 @@
 """Goal environments with default settings, and with the same settings but no hindsight.
 
 pip install highway-env==1.12.2 gymnasium-robotics==1.4.2
-python benchmarks/goals.py                 # all: about 35 minutes on one core
+python benchmarks/goals.py                 # all: about 70 minutes on one core
 python benchmarks/goals.py bits --seeds 1
 """
 
@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 CASES = {
     "bits": Case("tasks:BitFlipping", "dqn", 60_000, "is_success"),
-    "parking": Case("highway_env:parking-v0", "sac", 50_000, "is_success"),
+    "parking": Case("highway_env:parking-v0", "sac", 80_000, "is_success"),
     "maze": Case("gymnasium_robotics:PointMaze_Medium-v3", "sac", 160_000, "success"),
 }
 

@@ -81,3 +81,20 @@ def test_each_run_plays_with_its_own_stack_beside_a_function(tmp_path):
     found = hotlap.evaluate([*both, name_the_sign], episodes=40)
     assert [x.seeds[0] for x in found.runs[:2]] == [hotlap.evaluate(x, episodes=40) for x in both]
     assert (found.runs[2].name, found.runs[2].score.mean) == ("name_the_sign 2", 5)
+
+
+def test_copies_of_a_seed_and_unfinished_seeds_are_no_sample(tmp_path):
+    for name in "ab":
+        train(Counter, tmp_path / "copies" / name)
+    with pytest.raises(UsageError, match="have the same seed"):
+        hotlap.evaluate(tmp_path / "copies", Counter)
+    stop = lambda event: event.out.name == "seed-1" and event.stop()  # noqa: E731
+    train(Counter, tmp_path / "half", seeds=2, jobs=1, callback=stop)
+    with pytest.raises(UsageError, match="seed-1 has taken 0 steps, and another seed 64"):
+        hotlap.evaluate(tmp_path / "half", Counter)
+
+
+def test_an_agents_file_plays_in_the_environment_of_the_run(out):
+    run, env = train(f"{TOYS}:Counter", out, env_args={"length": 2}), Counter()
+    hotlap.Agent(hotlap.DQN(hidden=[8]), env.observation_space, env.action_space).save("agent")
+    assert hotlap.evaluate(run, baseline="agent", checkpoint="last").baseline.mean == 3

@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import runpy
 import shutil
 from pathlib import Path
 
@@ -334,3 +335,13 @@ def test_a_teacher_gets_single_observations_and_the_search_keeps_the_stack():
     assert run.eval_mean == 2
     run = train(Lock, "search", imitate="search", search_steps=20_000, workers=0, **how)
     assert run.eval_mean == 1
+
+
+def test_an_export_acts_on_the_stack_and_says_that_it_lacks_it(out, capfd):
+    run = train(
+        "CartPole-v1", out, frame_stack=3, wrapper="gymnasium.wrappers:TimeAwareObservation"
+    )
+    exported, policy = runpy.run_path(hotlap.export(run, format="numpy")), hotlap.load(run)
+    assert "lacks: TimeAwareObservation; a stack of 3, oldest first." in capfd.readouterr().err
+    stacks = np.random.default_rng(0).normal(size=(20, 3, 5)).astype(np.float32)
+    assert [exported["act"](x) for x in stacks] == [policy.act(x) for x in stacks]

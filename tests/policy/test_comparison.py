@@ -24,8 +24,15 @@ def test_where_episodes_do_not_vary_the_seeds_get_welchs_interval():
     )
 
 
-def test_one_episode_of_one_policy_has_no_interval():
+def test_one_episode_gives_no_interval():
     assert np.isnan(difference([[1.0]], [[0.0]])[1:]).all()
+    assert np.isnan(difference([[1.0], [2.0], [3.0]], [[0.0]])[1:]).all()
+
+
+@pytest.mark.parametrize(("shape", "winner"), [((2, 10), None), ((3, 9), None), ((3, 10), "won")])
+def test_a_verdict_needs_three_seeds_and_ten_episodes(shape, winner):
+    both = contender("won", np.ones(shape)), contender("lost", np.zeros(shape))
+    assert Comparison(both).winner == winner
 
 
 @pytest.mark.parametrize("spreads", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.3, 0.5, 1)])

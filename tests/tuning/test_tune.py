@@ -21,6 +21,7 @@ from hotlap.launch.jobs import Scheduler, Work
 from hotlap.launch.session import LaunchOptions
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import ranges, trials
+from hotlap.tuning.study import Study
 
 from helpers import TINY, TOYS, command_line, config_of, same_weights, wait_until, weights
 from toy_envs import Counter, Faulty, Guess, Lottery
@@ -118,6 +119,65 @@ def test_a_trial_that_diverges_is_a_result(out):
 def test_an_environment_that_always_fails_ends_the_search_with_its_own_error(out):
     with pytest.raises(ZeroDivisionError, match="own bug"):
         tune(Faulty, out, env_args={"fault": "raise", "at": 20})
+
+
+class Flaky(Counter):
+    is_down = False
+
+    def step(self, action):
+        if Flaky.is_down:
+            raise ConnectionError("the simulator is down")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("after", [2, 9], ids=["in the trials", "in the check"])
+def test_an_outage_ends_a_search_and_leaves_no_mark_on_it(after, out, monkeypatch):
+    tell, options = Study.tell, {"search": {"gamma": "uniform(0.5, 1)"}, "trials": 10}
+
+    def telling(self, number, outcome):
+        tell(self, number, outcome)
+        Flaky.is_down = number >= after
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Study, "tell", telling)
+        patch.setattr(Flaky, "is_down", False)
+        with pytest.raises(ConnectionError, match="repeat it with its --out"):
+            tune(Flaky, out, **options)
+    found = tune(Flaky, out, **options)
+    assert [trial.state for trial in found.trials] == ["finished"] * 10
+    assert not any(each.failed for each in found.checks)
+
+
+def test_settings_that_are_refused_together_or_crash_are_results(out, monkeypatch):
+    def play_out(attempt, launch, folder, real=trials.play_out):
+        if folder.name in "12345":
+            raise UsageError("not together") if folder.name < "5" else ZeroDivisionError
+        return (yield from real(attempt, launch, folder))
+
+    monkeypatch.setattr(trials, "play_out", play_out)
+    found = tune(Counter, out, search={"gamma": [0.5, 0.6]}, trials=7)
+    assert [trial.state for trial in found.trials] == ["finished", *["failed"] * 5, "finished"]
+
+
+def test_a_metric_that_some_episodes_lack_gives_no_score(out):
+    class Sometimes(Guess):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"time": 1} if self.number > 0.9 else {}
+
+    with pytest.raises(hotlap.RunError, match="Not every episode reported"):
+        tune(Sometimes, out, metrics="time:max", best_by="-time", trials=1)
+
+
+def test_no_trial_is_stopped_for_what_it_did_before_it_learned(out):
+    found = tune(Guess, out, search={"gamma": "uniform(0.5, 1)"}, trials=12, n_steps=32)
+    assert {trial.state for trial in found.trials} == {"finished"}
+
+
+def test_no_settings_get_more_steps_than_the_defaults():
+    assert ranges_of("CartPole-v1", steps=2000)["n_steps"].choices == (32, 128)
+    with pytest.raises(UsageError, match="would make 16,384 steps, where the defaults get 2,048"):
+        ranges_of("CartPole-v1", search={"n_steps": [128, 2048]}, steps=2000)
 
 
 def test_it_can_minimise_a_metric(out):

@@ -98,6 +98,10 @@ class Rollouts(NamedTuple):
         """Whether a checkpoint holds observations that are still to be learned from."""
         return self.whole_episodes
 
+    def steps_taken(self, steps: int, envs: int) -> int:
+        """By a run of these `steps`, which ends with a whole rollout."""
+        return steps if self.whole_episodes else steps + -steps % (self.length * envs)
+
 
 class Replay(NamedTuple):
     """Updates learn from sampled transitions. The fields mean what the settings of their names do.
@@ -119,6 +123,9 @@ class Replay(NamedTuple):
     demonstrations: bool = False
     masks: bool = False
     her: Literal["auto"] | bool = False
+
+    def steps_taken(self, steps: int, envs: int) -> int:
+        return steps
 
     @property
     def next_masks(self) -> bool:

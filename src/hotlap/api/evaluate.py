@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotlap.api.eval_setup import EvalSetup, PolicyLike, as_policy, stored
+from hotlap.api.load import load
 from hotlap.config import code
 from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
@@ -13,7 +14,7 @@ from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
 from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch.entry import public
-from hotlap.policy.comparison import Comparison, Contender
+from hotlap.policy.comparison import TOO_FEW, Comparison, Contender
 from hotlap.runs import config as configs
 from hotlap.runs import curves, files
 from hotlap.runs.folder import RunFolder
@@ -73,7 +74,10 @@ def evaluate(
         Contender(_name(each, place), [next(scores) for _ in group])
         for place, (each, group) in enumerate(zip(named, groups, strict=True))
     ]
-    return Comparison(rows) if baseline is None else Comparison(rows[:-1], rows[-1])
+    found = Comparison(rows) if baseline is None else Comparison(rows[:-1], rows[-1])
+    if rows[1:] and not found.is_enough:
+        terminal.say(TOO_FEW)
+    return found
 
 
 def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
@@ -81,7 +85,11 @@ def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
     first = EvalSetup(_for(players[0], given, len(players) == 1))
     turns = [(first, first.subject)]
     for who in players[1:]:
-        if _is_stored(who):
+        if _is_stored(who) and paths.anchored(who).is_file():  # An Agent's names no environment.
+            own_code = _for(who, given, False)
+            opening = {name: own_code[name] for name in ("algo", "network", "device")}
+            turns.append((first, load(who, **opening)))
+        elif _is_stored(who):
             turns.append((own := EvalSetup(_for(who, given, False)), own.subject))
             _require_same_task(first, own, f"{_name(players[0], 0)} and {_name(who, 0)}")
         else:
@@ -137,15 +145,26 @@ def _seeds_in(who: Any) -> list[Any]:
         return []
     if folder.config.exists() or (folder.path / files.STUDY).exists():
         return []
-    if series := Series.at(folder.path):
-        return [] if series.in_turn else series.begun
+    if (series := Series.at(folder.path)) and series.in_turn:
+        return []
     (*_, runs), *others = curves.grouped(curves.find([folder.path]))
     if others:
         raise UsageError(
             f"{who} holds runs with different settings, such as {paths.shown(runs[0].path)} and "
             f"{paths.shown(others[0][2][0].path)}. Name each run, or each folder of seeds."
         )
-    return [run.path for run in runs]
+    if len({run.seed for run in runs}) < len(runs):
+        raise UsageError(f"Runs in {who} have the same seed. Name each run, or train with --seeds.")
+    steps = {run.path: max(RunFolder(run.path).checkpoints.steps(), default=0) for run in runs}
+    settings = configs.read_run(RunFolder(runs[0].path).config)[0].settings
+    ends_early = any(settings.get(name, "none") != "none" for name in ("stop_at", "max_seconds"))
+    least = min(steps, key=steps.__getitem__)
+    if steps[least] < 0.9 * max(steps.values()) and not ends_early:
+        raise UsageError(
+            f"{paths.shown(least)} has taken {steps[least]:,} steps, and another seed "
+            f"{max(steps.values()):,}. Resume it, or name the runs to compare."
+        )
+    return sorted(steps, key=lambda path: (len(path.name), path))
 
 
 def _name(who: Any, place: int) -> str:

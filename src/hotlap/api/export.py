@@ -6,7 +6,7 @@ from pathlib import Path
 from hotlap.api.agent import Agent
 from hotlap.api.load import load
 from hotlap.config import code
-from hotlap.core import extras, paths
+from hotlap.core import extras, paths, terminal
 from hotlap.core.errors import RunError, UsageError, choose, described
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted
@@ -78,6 +78,9 @@ def export(
             partial.write_bytes(contents)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    frames = spec.reading.frame_stack
+    if outside := [*policy.wrappers.labels, *[f"a stack of {frames}, oldest first"] * (frames > 1)]:
+        terminal.say(f"The policy was trained with, and the file lacks: {'; '.join(outside)}.")
     return path
 
 

@@ -77,10 +77,10 @@ def tune(**given: Any) -> Json:
         seeds = f"{each.seeds}" + f" ({each.failed} more failed)" * bool(each.failed)
         rows.append([each.round, each.name, seeds, *_interval_as_cells(each.score)])
     print_table(rows)
-    verdict = "The finalist beats the defaults" if found.is_better else "There is no clear gain"
+    verdict = "That beats the defaults" if found.is_better else "There is no clear gain"
     if found.gain:
         mean, interval = _interval_as_cells(found.gain)
-        print(f"{verdict}: the difference is {mean} (95% interval {interval}).")
+        print(f"The finalist gains {mean} (95% interval {interval or 'unknown'}). {verdict}.")
     changes = " ".join(f"{name}={value}" for name, value in found.settings.items())
     print(printable(f"{found.config} has {changes or 'the defaults'}."))
     flags = {"--init-from": given.get("init_from"), "--imitate": given.get("imitate")}
@@ -105,6 +105,8 @@ def evaluate(policy: Any, **given: Any) -> Json:
     """Score a run's policy on fresh episodes, or compare several."""
     scores = hotlap.evaluate(list(map(Path, policy)) if policy[1:] else Path(policy[0]), **given)
     if isinstance(scores, hotlap.Comparison):
+        which = given.get("checkpoint") or "best, or its last if it has no best"
+        say(f"Each run played with this checkpoint: {which}.")
         return _compared(scores)
     policy = policy[0]
     _say_which_checkpoint(policy, given.get("checkpoint"))

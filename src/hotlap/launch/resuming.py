@@ -70,7 +70,7 @@ def go_on(
                 terminal.say(f"The run goes on with {change['to']}, in place of {change['from']}.")
         if monitor.has_reached_target:
             terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
-        elif step >= plan.run.steps:
+        elif step >= plan.run.steps and launch.warns:
             terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
         return (yield from session.run(target))
 

@@ -79,7 +79,7 @@ class LaunchOptions(NamedTuple):
     quiet: bool
     callbacks: Sequence[Callback]
     warns: bool = True
-    """Of the environment. Among many runs, one is enough."""
+    """Among the many runs of a search, one is enough to warn and advise."""
     is_trial: bool = False
     """It is chosen by its closing score, so that is not on `eval`'s episodes. It has no picture."""
 

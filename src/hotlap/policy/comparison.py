@@ -9,6 +9,8 @@ import numpy as np
 
 from hotlap.policy.scores import Interval, Scores, student
 
+TOO_FEW = "A verdict needs 10 episodes or more, and where there are several seeds, 3 or more."
+
 
 def difference(first: Any, second: Any = None) -> Interval:
     """The mean of `first` less that of `second`. Each has a row of episodes for each seed.
@@ -26,11 +28,16 @@ def difference(first: Any, second: Any = None) -> Interval:
         # The noise of single episodes is in the spread of the seeds' means already.
         counted = sum((x - x.mean(0)).var(1, ddof=1).sum() / (len(x) - 1) / len(x) for x in several)
         parts.append((max(np.var(by_episode, ddof=1) - counted, 0) / episodes, episodes - 1))
-    margin = variance = sum(part for part, _ in parts) if parts else math.nan
+    margin = variance = sum(part for part, _ in parts) if episodes > 1 else math.nan
     if variance > 0:
         freedom = 1 / sum((part / variance) ** 2 / own for part, own in parts)
         margin = student(int(freedom + 1e-6)) * math.sqrt(variance)
     return Interval(mean, float(mean - margin), float(mean + margin))
+
+
+def is_enough(*sides: Any) -> bool:
+    """For a verdict. With less, outcomes such as success or failure often agree by chance."""
+    return all(len(side) != 2 and len(side[0]) >= 10 for side in sides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,4 +78,9 @@ class Comparison:
     def winner(self) -> str | None:
         """The one that is ahead of every other by more than the interval, if there is one."""
         first, *others = sorted(self.contenders, key=lambda each: -each.score.mean)
-        return first.name if others and all(first.over(x).low > 0 for x in others) else None
+        leads = others and all(first.over(each).low > 0 for each in others)
+        return first.name if leads and self.is_enough else None
+
+    @property
+    def is_enough(self) -> bool:
+        return is_enough(*(each.returns for each in self.contenders))

@@ -14,6 +14,7 @@ from hotlap.core import limits, schedules
 from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import Declared, declared
 from hotlap.runs.settings import RunSettings
+from hotlap.tuning.trials import require_equal_steps
 
 _CALL = re.compile(r"(log|uniform|choice)\s*\((.*)\)", re.IGNORECASE | re.DOTALL)
 _COMMA = re.compile(r",(?![^\[\]()]*+[\])])")
@@ -79,10 +80,7 @@ def for_plan(fitted: Plan, asked: Mapping[str, Any] | None) -> dict[str, Range]:
                 raise UsageError(f"Only envs and the settings of {cls.__name__} can be. {hint}")
             if name in fixed:
                 raise UsageError("It is also given a value. Keep one of the two.")
-            own = _parse(about[name], given, fitted.settings[name], adds_usual=not asked)
-            for drawn in own.ends:
-                fitted.knowing((SetBy.FLAGS, {name: own.value(drawn)}))
-            found[name] = own
+            found[name] = _parse(about[name], given, fitted, is_asked=bool(asked))
         except UsageError as error:
             if asked:
                 raise UsageError(f"{name} cannot be searched as {given}. {error}") from None
@@ -91,7 +89,19 @@ def for_plan(fitted: Plan, asked: Mapping[str, Any] | None) -> dict[str, Range]:
     return found
 
 
-def _parse(about: Declared, given: Any, usual: Any, adds_usual: bool) -> Range:
+def _parse(about: Declared, given: Any, fitted: Plan, is_asked: bool) -> Range:
+    """An algorithm's own choices gain the default, and lose those that do not fit the run."""
+    usual = fitted.settings[about.name]
+
+    def fits(value: Any) -> bool:
+        try:
+            require_equal_steps(fitted.knowing((SetBy.FLAGS, {about.name: value})), fitted)
+        except UsageError:
+            if is_asked or kind != "choice":
+                raise
+            return False
+        return True
+
     if isinstance(given, list | tuple):
         kind, items = "choice", list(given)
     elif call := _CALL.fullmatch(str(given).strip()[: limits.WIDTH]):
@@ -101,7 +111,8 @@ def _parse(about: Declared, given: Any, usual: Any, adds_usual: bool) -> Range:
     else:
         raise UsageError("Write log(LOW,HIGH), uniform(LOW,HIGH) or choice(A,B,C).")
     if kind == "choice":
-        choices = list(dict.fromkeys([*map(about.read, items), *[usual] * adds_usual]))
+        listed = dict.fromkeys([*map(about.read, items), *[usual] * (not is_asked)])
+        choices = list(filter(fits, listed))
         if len(choices) < 2:
             raise UsageError("A choice needs two values or more. For one, use --set.")
         if all(map(_is_number, choices)):  # Then a trial says something about its neighbours.
@@ -113,7 +124,7 @@ def _parse(about: Declared, given: Any, usual: Any, adds_usual: bool) -> Range:
         raise UsageError(f"{kind} takes two numbers, the lower first. For other values use choice.")
     if kind == "log" and ends[0] <= 0:
         raise UsageError("log takes numbers above 0. Use uniform.")
-    is_whole = isinstance(ends[0], int)
+    is_whole = all(isinstance(end, int) for end in [*filter(fits, ends)])
     interval = distributions.IntDistribution if is_whole else distributions.FloatDistribution
     return Range(interval(ends[0], ends[1], log=kind == "log"), usual)
 

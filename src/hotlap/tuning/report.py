@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from hotlap.config import resolver
 from hotlap.config.plan import Plan
 from hotlap.config.resolver import SetBy
+from hotlap.core import terminal
 from hotlap.media import charts, tables
-from hotlap.policy.comparison import difference
+from hotlap.policy.comparison import TOO_FEW, difference, is_enough
 from hotlap.policy.scores import Interval
 from hotlap.runs import config as configs
 from hotlap.runs import files
@@ -39,9 +40,11 @@ class Tuning:
     settings: Mapping[str, Any]
     """What `config` changes. It is empty if the defaults scored as well in the final."""
     score: Interval | None
-    """Of `config`, on the final's seeds."""
+    """The finalist's, on the final's seeds. That of the defaults is in `checks`."""
     gain: Interval | None
     """By how much the finalist did better than the defaults."""
+    is_better: bool
+    """Whether that gain is beyond doubt."""
     checks: Sequence[Checked]
     trials: Sequence[Trial]
     importances: Mapping[str, float]
@@ -49,11 +52,6 @@ class Tuning:
     @property
     def config(self) -> Path:
         return self.out / BEST
-
-    @property
-    def is_better(self) -> bool:
-        """Whether the gain is beyond doubt."""
-        return bool(self.settings and self.gain and self.gain.low > 0)
 
     def _repr_png_(self) -> bytes:
         return (self.out / PICTURE).read_bytes()
@@ -72,12 +70,18 @@ def conclude(
         for title, candidates in (("shortlist", shortlist), ("final", final))
         for x in candidates
     ]
-    best, gain = max(final, key=lambda each: each.merit), None
+    best, gain, is_better = max(final, key=lambda each: each.merit), None, False
     if len(final) > 1 and all(len(each.episodes) > 1 for each in final):
-        gain = difference(final[1].episodes, final[0].episodes)
+        sides = final[1].episodes, final[0].episodes
+        gain = difference(*sides)
+        is_better = best is final[1] and gain.low > 0 and is_enough(*sides)
+        if gain.low > 0 and not is_enough(*sides):
+            terminal.say(TOO_FEW)
     trials = [trial._replace(score=sign * trial.score) for trial in study.trials()]
     shares = study.importances()
-    found = Tuning(out, metric, best.settings, score(best), gain, checks, trials, shares)
+    found = Tuning(
+        out, metric, best.settings, checks[-1].score, gain, is_better, checks, trials, shares
+    )
     with files.writing(out):
         _write_config(found, plan)
         _write_table(found, list(study.ranges))

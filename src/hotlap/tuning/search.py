@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotlap.core import terminal
-from hotlap.core.errors import Diverged, RunError, described
+from hotlap.core.errors import Diverged, RunError, UsageError, described
 from hotlap.launch.jobs import Scheduler, Work
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import trials
@@ -23,8 +23,8 @@ from hotlap.tuning.trials import Attempt, Outcome
 DEFAULTS, MOST_SEEDS = "defaults", 100
 
 _SHORTLIST = 3
-_MOST_FAILURES = 3
-"""So many with no success show that a fault, unless it is divergence, is not in the settings."""
+_MOST_FAULTS, _MOST_FAILURES = 5, 20
+"""Faults in a row, and failures of any kind before the first success, that end a search."""
 
 
 class Candidate(NamedTuple):
@@ -54,6 +54,8 @@ class Search:
         self._shortlist_seeds = range(first + MOST_SEEDS, first + MOST_SEEDS + -(-seeds // 2))
         self._first_trial_seed = first + 2 * MOST_SEEDS
         self._launch, self._has_warned = scheduler.each, False
+        self._faults: dict[Path, BaseException] = {}
+        """Since the last trial that ended well. Only the next shows that it was no outage."""
 
     def try_settings(self, most: float, deadline: float) -> None:
         """Until there are `most` trials, or only the time for the two checks is left."""
@@ -63,10 +65,10 @@ class Search:
         together = together if rates & study.ranges.keys() else 1
 
         def numbers() -> Iterator[int]:
-            begun = len(study.trials()) + len(study.cut_off)
-            yield from study.cut_off
+            while study.cut_off and len(self._faults) < _MOST_FAULTS:
+                yield study.cut_off.pop(0)
             for count in itertools.count():
-                if begun + count >= most or not self._has_time(deadline):
+                if study.begun >= most or not self._goes_on(deadline):
                     return
                 if count % together == 0:
                     yield (first := study.ask())
@@ -82,9 +84,14 @@ class Search:
                 out = self._folder.path / "running" / str(number)
                 yield out, Work(trials.play_out, attempt, launch)
 
-        self._scheduler.run(self._folder, works(), self._end_trial)
+        # A slow trial may end well after quick faults have halted the others.
+        while study.cut_off or (study.begun < most and self._goes_on(deadline)):
+            self._scheduler.run(self._folder, works(), self._end_trial)
+            if len(self._faults) >= _MOST_FAULTS or (self._faults and not study.has_finished):
+                raise _resumable(self._faults.popitem()[1])
+        self._count_faults()
         shutil.rmtree(self._folder.path / "running", ignore_errors=True)
-        if not any(trial.state == "finished" for trial in study.trials()):
+        if not study.has_finished:
             raise RunError(f"Every trial failed. The last: {study.trials()[-1].error}")
 
     def check(self) -> tuple[list[Candidate], list[Candidate]]:
@@ -95,14 +102,17 @@ class Search:
             shortlist = self._train("shortlist", leaders, self._shortlist_seeds)
             best = max(shortlist[1:], key=lambda each: each.merit)
             leaders = {best.name: dict(best.settings)}
-        return shortlist, self._train("final", leaders, self._final_seeds)
+        final = self._train("final", leaders, self._final_seeds)
+        if not any(each.episodes for each in final):
+            raise RunError(f"Every run of the final failed. The last: {final[-1].failures[-1]}")
+        return shortlist, final
 
     def _train(self, title: str, rivals: Mapping[str, Any], seeds: range) -> list[Candidate]:
         study, root = self._study, self._folder.path
         settings = {DEFAULTS: {}, **rivals}
         launch = self._launch._replace(warns=False, is_trial=title != "final")
         spared = trials.of_trial(self._plan) if launch.is_trial else {}
-        failed_once = set[Path]()
+        faults = dict[Path, BaseException]()
 
         def works() -> Iterator[tuple[Path, Work]]:
             for name, seed in itertools.product(settings, seeds):
@@ -111,19 +121,26 @@ class Search:
                     yield root / key, Work(trials.play_out, attempt, launch)
 
         def end(out: Path, outcome: Any) -> None:
-            if _is_fault(outcome) and out not in failed_once:
-                return failed_once.add(out)  # A lost process says nothing about the settings.
-            if failure := _failure(outcome):
-                self._say(f"{out.parent.name}, {out.name} failed. {failure}")
-            return study.keep(out.relative_to(root).as_posix(), failure or outcome.episodes)
+            if _is_fault(outcome):  # It may pass, so it is not kept.
+                faults[out] = outcome
+            else:
+                study.keep(out.relative_to(root).as_posix(), _failure(outcome) or outcome.episodes)
+
+        def result(name: str, seed: int) -> Any:
+            key = f"{title}/{name}/seed-{seed}"
+            return study.kept(key) or _failure(faults[root / key])
 
         self._say(f"The {title}: {', '.join(settings)}, each on {len(seeds)} fresh seeds.")
-        self._scheduler.run(self._folder, works(), end)
-        self._scheduler.run(self._folder, works(), end)
+        for _ in range(2):
+            faults.clear()
+            self._scheduler.run(self._folder, works(), end)
+        for out in (out for out in faults if out.parent.name == DEFAULTS):
+            raise _resumable(faults[out])
         shutil.rmtree(root / "shortlist", ignore_errors=True)
-        results = {
-            name: [study.kept(f"{title}/{name}/seed-{x}") for x in seeds] for name in settings
-        }
+        results = {name: [result(name, seed) for seed in seeds] for name in settings}
+        for name, own in results.items():
+            for failure in {each for each in own if isinstance(each, str)}:
+                self._say(f"A run of {name} failed. {failure}")
         rows = {name: [x for x in own if isinstance(x, list)] for name, own in results.items()}
         shared = min(map(len, itertools.chain(*rows.values())), default=0)
         return [
@@ -137,18 +154,29 @@ class Search:
         ]
 
     def _end_trial(self, out: Path, outcome: Any) -> None:
-        study, failure = self._study, _failure(outcome)
-        before = [trial.error for trial in study.trials()]
-        if _is_fault(outcome) and all(before) and len(before) + 1 >= _MOST_FAILURES:
-            raise outcome
-        study.tell(int(out.name), failure or outcome)
-        shutil.rmtree(out, ignore_errors=True)
-        self._say(self._describe(next(x for x in study.trials() if x.number == int(out.name))))
+        if _is_fault(outcome):
+            self._faults[out] = outcome
+            return
+        if not _failure(outcome):
+            self._count_faults()
+        self._tell(out, outcome)
 
-    def _has_time(self, deadline: float) -> bool:
-        leaders = self._study.leaders(_SHORTLIST)
+    def _count_faults(self) -> None:
+        while self._faults:
+            self._tell(*self._faults.popitem())
+
+    def _tell(self, out: Path, outcome: Any) -> None:
+        self._study.tell(number := int(out.name), _failure(outcome) or outcome)
+        shutil.rmtree(out, ignore_errors=True)
+        self._say(self._describe(next(x for x in self._study.trials() if x.number == number)))
+
+    def _goes_on(self, deadline: float) -> bool:
+        study, leaders = self._study, self._study.leaders(_SHORTLIST)
+        is_hopeless = not study.has_finished and len(study.trials()) >= _MOST_FAILURES
+        if is_hopeless or len(self._faults) >= _MOST_FAULTS:
+            return False
         if not leaders:
-            return time.monotonic() < deadline or not self._study.trials()
+            return time.monotonic() < deadline or not study.begun
         jobs, each = self._scheduler.jobs, statistics.fmean(x.seconds for x in leaders)
         runs = 1, (1 + _SHORTLIST) * len(self._shortlist_seeds), 2 * len(self._final_seeds)
         return time.monotonic() + each * sum(math.ceil(n / jobs) for n in runs) < deadline
@@ -166,10 +194,17 @@ class Search:
 
 
 def _is_fault(outcome: Outcome | BaseException) -> bool:
-    return isinstance(outcome, BaseException) and not isinstance(outcome, Diverged)
+    """Unlike divergence or a refusal, it may have nothing to do with the settings."""
+    return isinstance(outcome, BaseException) and not isinstance(outcome, Diverged | UsageError)
+
+
+def _resumable(error: BaseException) -> BaseException:
+    error.add_note("The search is saved. Once this is mended, repeat it with its --out to go on.")
+    return error
 
 
 def _failure(outcome: Outcome | BaseException) -> str:
     if isinstance(outcome, BaseException):
         return described(outcome).strip().splitlines()[-1]
-    return "" if all(map(math.isfinite, outcome.episodes)) else "No episode reported the score."
+    is_whole = all(map(math.isfinite, outcome.episodes))
+    return "" if is_whole else "Not every episode reported the metric of best_by."

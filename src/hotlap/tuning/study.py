@@ -70,12 +70,20 @@ class Study:
                 f"{terms.get(name)}. Repeat that command to go on, or choose another --out."
             )
         self.keep("terms", dict(terms))
-        begun = self._all(TrialState.RUNNING)
-        self.cut_off = [each.number for each in begun if len(each.params) == len(ranges)]
+        running = self._all(TrialState.RUNNING)
+        self.cut_off = [each.number for each in running if len(each.params) == len(ranges)]
         # Another stream after a resume, or the first random trials would come again.
         self._study.sampler = optuna.samplers.TPESampler(
             seed=(seed + 1000 * len(self._all())) % 2**32, multivariate=True, constant_liar=True
         )
+
+    @property
+    def begun(self) -> int:
+        return sum(len(each.params) == len(self.ranges) for each in self._all())
+
+    @property
+    def has_finished(self) -> bool:
+        return bool(self._all(TrialState.COMPLETE))
 
     def ask(self, like: int | None = None, free: Set[str] = frozenset()) -> int:
         """A new trial's number. All but its `free` settings are those of the trial `like`.

@@ -1,6 +1,7 @@
 """One run of a search, wherever it goes: it is scored, or stopped once it falls behind."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 import time
@@ -8,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hotlap.config.plan import Plan, Request
 from hotlap.config.resolver import SetBy
+from hotlap.core.errors import UsageError
 from hotlap.launch import resuming, session
 from hotlap.launch.session import LaunchOptions, Turns
 from hotlap.monitor.events import Event
@@ -21,7 +21,7 @@ from hotlap.runs.folder import RunFolder
 RUNGS = (0.2, 0.4, 0.7)
 """The shares of its steps at which a trial is compared with the earlier ones."""
 
-_ROWS = 20
+_ROWS, _MOST_STEPS = 20, 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,16 @@ def of_trial(plan: Plan) -> dict[str, Any]:
     return spared | ({} if plan.run.stop_at else {"eval_every": 0, "best_by": "return"})
 
 
+def require_equal_steps(own: Plan, usual: Plan) -> None:
+    """A run ends with a whole rollout, and must not win by the steps that this adds."""
+    mine, theirs = (x.algo.data().steps_taken(x.run.steps, x.run.envs) for x in (own, usual))
+    if mine > _MOST_STEPS * theirs:
+        raise UsageError(
+            f"Its rollouts would make {mine:,} steps, where the defaults get {theirs:,}. "
+            "Raise --steps."
+        )
+
+
 def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
     """Begin it, or go on if it was cut off. It returns an `Outcome`."""
     plan, overrides, bars = attempt
@@ -61,9 +71,7 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
 
     def watch(event: Event) -> None:
         if scores := event.scores:
-            column = np.array(scores.columns()[name], float)
-            usual = scores.means().get(name, math.nan)  # For episodes that did not report it.
-            episodes.extend((sign * np.where(np.isnan(column), usual, column)).tolist())
+            episodes.extend(sign * x for x in scores.columns()[name])
         for bar in (bars or ())[len(rungs) :]:
             if event.kind != "log" or event.step < (end := RUNGS[len(rungs)] * run.steps):
                 break
@@ -77,13 +85,18 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
             code = Request(plan.source, type(plan.algo), plan.network)
             yield from resuming.go_on(code, launch, out)
         else:
-            yield from session.begin(plan.knowing((SetBy.FLAGS, overrides)), launch, out)
+            own = plan.knowing((SetBy.FLAGS, overrides))
+            require_equal_steps(own, plan)
+            yield from session.begin(own, launch, out)
     except _Behind:
         pass
     return Outcome(out, rungs, episodes, time.perf_counter() - began)  # type: ignore[return-value]
 
 
 def _lately(rows: Sequence[Mapping[str, Any]], key: str, first: float, last: int) -> float:
-    """The mean of training's episodes, which costs no evaluation. NaN if none has ended."""
-    logged = [x for row in rows if first < row["step"] <= last and (x := row.get(key)) is not None]
+    """The mean of training's episodes, which costs no evaluation. NaN if none shows learning."""
+    learned = (row for before, row in itertools.pairwise(rows) if before.get("updates"))
+    logged = [
+        row[key] for row in learned if first < row["step"] <= last and row.get(key) is not None
+    ]
     return statistics.fmean(logged) if logged else math.nan

@@ -1,7 +1,7 @@
 """Goal environments with default settings, and with the same settings but no hindsight.
 
 pip install highway-env==1.12.2 gymnasium-robotics==1.4.2
-python benchmarks/goals.py                 # all: about 70 minutes on one core
+python benchmarks/goals.py                 # all: about 65 minutes on one core
 python benchmarks/goals.py bits --seeds 1
 """
 

@@ -302,7 +302,7 @@ def test_data_that_does_not_fit_is_refused_before_a_run_is_made(arrays, says, ou
     ("options", "says"),
     [
         ({"imitate": lambda _: 0}, "In episode .*(masked|mask)"),
-        ({"imitate": "log.csv"}, "Give FILE.py:function, minari:ID or FILE.npz"),
+        ({"imitate": "log.csv"}, "Give FILE.py:function, minari:ID, FILE.npz or search"),
         ({"imitate": lambda _: 0, "imitate_steps": "1e12"}, "Lower imitate_steps to"),
         ({"steps": 0}, "With --imitate, 0 only clones"),
         ({"imitation": 0.5}, "no effect without --imitate"),

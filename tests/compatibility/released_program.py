@@ -147,6 +147,7 @@ def trained(out, env, algo, **settings):
     options = {name: value for name, value in options.items() if value is not None}
     hotlap.train(env, algo, steps=64, envs=2, preset="none", out=out, **options)
     run = hotlap.resume(out, steps=128, algo=algo, quiet=True, callback=lambda e: kinds.add(e.kind))
+    kinds.discard("end")  # The changelog's step for a callback that takes every kind alike.
     policy = hotlap.load(run, "last", algo=algo)
     seen = np.linspace(-1, 1, gym.make(env).observation_space.shape[0])
     actions, state = policy.act_batch([seen, -seen], policy.initial_state(2))

@@ -147,8 +147,7 @@ def test_seeds_count_the_memory_of_the_device_in_use(platform, jobs, tmp_path, m
         plan_to_train(Request(Counter, set={"device": platform})), 8, options, None
     )
     assert scheduler.jobs == jobs
-    with scheduler._host() as host:
-        assert host.args[0].gpu == {"cpu": 0, "gpu": 0.5}[platform]
+    assert scheduler._here().args[0].gpu == {"cpu": 0, "gpu": 0.5}[platform]
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,8 @@ class TwinCritics(OffPolicy):
 
         first, second = outputs(targets, 1)
         takes_first, rows = form.mean(first) < form.mean(second), np.arange(len(first))
-        if (clipped := self.clipped_double_q * len(rows)) < len(rows):
-            takes_first = jnp.where(rows < clipped, takes_first, rows % 2 == 0)
+        is_clipped = rows < self.clipped_double_q * len(rows)
+        takes_first = jnp.where(is_clipped, takes_first, rows % 2 == 0)
         later = jnp.where(takes_first[:, None], first, second)
 
         def loss(critics: Critics) -> tuple[Array, Any]:

@@ -1,7 +1,7 @@
 """What `hotlap tune` gains in ten minutes, and its trials an hour beside Optuna with SB3.
 
-python benchmarks/tuning.py gain     # half an hour
-python benchmarks/tuning.py rate     # about ten minutes
+python benchmarks/tuning.py gain     # about 35 minutes
+python benchmarks/tuning.py rate     # about six minutes
 
 A gain is checked here again, on five seeds and on episodes that the search never had.
 """
@@ -20,7 +20,7 @@ import harness
 import hotlap
 
 TASKS = "LunarLander-v3", "Hopper-v5", "FrozenLake8x8-v1"
-RATE_TASK, RATE_STEPS, RATE_TRIALS = "CartPole-v1", 20_000, 40
+RATE_TASK, RATE_STEPS, RATE_TRIALS = "CartPole-v1", 20_000, 120
 FRESH_SEED = 5000
 
 
@@ -61,7 +61,8 @@ def rate(folder):
     rates = {}
     for name, command in ("Hotlap", own), ("Optuna with SB3", peer):
         began, variables = time.perf_counter(), os.environ | {"HOTLAP_CACHE": "off"}
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, text=True, env=variables, **pipes) as process:
             ends = [(time.perf_counter(), x) for x in process.stderr if x.startswith("Trial ")]
         if process.returncode or len(ends) != RATE_TRIALS:
             sys.exit(f"{name} failed after {len(ends)} trials.")

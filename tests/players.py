@@ -147,3 +147,84 @@ class Traffic(ParallelEnv):
         self.agents = [car for car in (self.time - 1, self.time) if car < 4]
         seen = {car: min(self.time - car, 1) for car in (*actions, *self.agents)}
         return seen, actions, {car: car not in self.agents for car in seen}, {}, {}
+
+
+class Hunt(ParallelEnv):
+    """Three rounds. Two wolves each name their own card, and a hare names one of four.
+
+    A wolf is paid 10 for each hit of the pack, plus its number. The hare is paid its action, and
+    `hare` times the pack's hits. Only the hare has a mask, which forbids 0. With `leaves`, a wolf
+    that misses leaves the game.
+    """
+
+    metadata: ClassVar = {"render_fps": 2}
+    possible_agents = ("wolf_0", "wolf_1", "hare_0")
+    state_space = spaces.Box(0, 9, (1,))
+
+    def __init__(self, hare=-10, leaves=False, render_mode=None):
+        self.hare, self.leaves = hare, leaves
+
+    def observation_space(self, agent):
+        return spaces.Dict(time=spaces.Box(0, 9, (2,))) if "hare" in agent else spaces.Discrete(3)
+
+    def action_space(self, agent):
+        return spaces.Discrete(4 if "hare" in agent else 3)
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.agents, self.time = np.random.default_rng(seed), [*self.possible_agents], 0
+        return self._deal(self.agents)
+
+    def step(self, actions):
+        assert actions["hare_0"], "masked"
+        hits = {x: actions[x] == self.cards[x] for x in actions if "wolf" in x}
+        rewards = {x: 10 * sum(hits.values()) + int(x[-1]) for x in hits}
+        rewards["hare_0"] = actions["hare_0"] + self.hare * sum(hits.values())
+        self.time += 1
+        ends = {x: self.time == 3 or (self.leaves and not hits.get(x, True)) for x in actions}
+        self.agents = [x for x in self.agents if not ends[x]]
+        seen, infos = self._deal(actions)
+        return seen, rewards, ends, dict.fromkeys(actions, False), infos
+
+    def state(self):
+        return np.array([self.time], np.float32)
+
+    def render(self):
+        return np.full((16, 16, 3), 40 * self.time, np.uint8)
+
+    def _deal(self, agents):
+        self.cards = {x: int(self.rng.integers(3)) for x in agents}
+        seen = self.cards | {"hare_0": {"time": np.full(2, self.time, np.float32)}}
+        return seen, {x: {} for x in agents} | {"hare_0": {"action_mask": np.array([0, 1, 1, 1])}}
+
+
+class Signal(AECEnv):
+    """A sender sees one of three cards and says a word. Then a receiver names the card.
+
+    Both are paid 1 for a hit. The receiver's guess is a number from 0 to 3.
+    """
+
+    metadata: ClassVar = {}
+    possible_agents = ("sender", "receiver")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(3 if agent == "sender" else 5)
+
+    def action_space(self, agent):
+        return spaces.Discrete(5) if agent == "sender" else spaces.Box(0, 3, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = list(self.possible_agents), "sender"
+        self.card, self.word = int(np.random.default_rng(seed).integers(3)), 0
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in "ab")
+        self.rewards, self.infos = dict.fromkeys(self.agents, 0), {x: {} for x in self.agents}
+
+    def observe(self, agent):
+        return self.card if agent == "sender" else self.word
+
+    def step(self, action):
+        assert self.action_space(self.agent_selection).contains(action)
+        if self.agent_selection == "sender":
+            self.word, self.agent_selection = action, "receiver"
+        else:
+            self.rewards = dict.fromkeys(self.agents, float(int(action[0]) == self.card))
+            self.terminations = dict.fromkeys(self.agents, True)

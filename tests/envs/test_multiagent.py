@@ -104,7 +104,11 @@ def test_every_seat_is_evaluated_with_the_player_as_its_partners():
 @pytest.mark.parametrize(
     ("env", "options", "says"),
     [
-        (Relay, {"env_args": {"odd": "c"}}, r"observation spaces differ: a has .*, and c has"),
+        (
+            Relay,
+            {"env_args": {"odd": "c"}, "roles": "shared"},
+            r"spaces differ: a has .*, and c has",
+        ),
         (Relay, {"pool_size": 4}, "no effect without self-play"),
         (Duel, {"critic_only": "state"}, "state_space"),
         ("CartPole-v1", {"self_play": True}, "for PettingZoo's games"),

@@ -15,7 +15,7 @@ from hotlap.core import seeds
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.core.terminal import number
 from hotlap.envs import resolving
-from hotlap.envs.base import Envs, Options
+from hotlap.envs.base import Envs, HasRoles, Options
 from hotlap.envs.check import conformance, notices, survey
 from hotlap.envs.check.survey import Survey
 from hotlap.envs.copies import CannotBuildAnother
@@ -65,6 +65,7 @@ def check(
     grids: Sequence[str] | str = (),
     picks: str | None = None,
     frame_stack: int | str | None = None,
+    roles: Sequence[str] | str | None = None,
 ) -> Report:
     """Play at random for a few seconds: what the trainer will see, and what is wrong.
 
@@ -84,6 +85,12 @@ def _report(source: Source, mask: str, reading: SpaceOptions) -> Report:
             report.findings.append(Finding("warning", *notice))
     except ListTooLong as error:
         return _report(source, mask, dataclasses.replace(reading, room=error.room))
+    except HasRoles as found:
+        for role in found.rules.roles:
+            part = _report(source, mask, dataclasses.replace(reading, role=role, game=found.rules))
+            shared = {name: part.facts.pop(name, "") for name in ("environment", "players")}
+            report.facts.update(shared | {f"{role}: {name}": x for name, x in part.facts.items()})
+            report.findings.extend(x._replace(text=f"For {role}: {x.text}") for x in part.findings)
     except UsageError:
         raise
     except Exception as error:

@@ -1,13 +1,15 @@
 """What `evaluate` and `play` share: who plays, in which environment, and by what rules."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from hotlap.api.agent import Agent
-from hotlap.api.load import load
+from hotlap.api.eval_roles import cast, partners_of, role_of
+from hotlap.api.load import load, require_role
 from hotlap.config import arguments, trust
 from hotlap.core import limits, paths, seeds, terminal, usercode
 from hotlap.core.errors import UsageError
@@ -33,10 +35,13 @@ from hotlap.policy.scores import Scores
 from hotlap.runs import agent_file
 from hotlap.runs import config as configs
 from hotlap.runs.folder import RunFolder
+from hotlap.runs.series import Series
 from hotlap.runs.settings import RunSettings
+from hotlap.spaces.reading import SpaceOptions
 
 Function = Callable[..., Any]
 PolicyLike = Policy | Agent | Function | Literal["random"] | PathLike
+OpponentLike = PolicyLike | Mapping[str, PolicyLike]
 
 _OF_THE_RUN = {"runner", "envs", "workers"} | tagged("score", RunSettings) - {"best_by"}
 _EPISODES_AT_ONCE: Any = 10
@@ -52,7 +57,7 @@ class EvalSetup:
         policy, file, path = as_policy(given["policy"]), configs.Config(), None
         opening = {name: given[name] for name in ("checkpoint", "algo", "network")}
         if isinstance(policy, str | os.PathLike) and policy != "random":
-            path, file = stored(policy)
+            path, file = stored(policy, given["role"])
         elif any(value is not None for value in opening.values()):
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
         if given["env"] is None and file.env is None:
@@ -63,17 +68,28 @@ class EvalSetup:
         file = arguments.for_source(file, source)
         recorded = {**file.env_args, **file.eval_env_args}
         self.subject: Any = policy
+        self._role, self._partners = given["role"], dict[str, Policy]()
         if path:
             self.subject = load(path, device=given["device"], **opening)
+            own_code = {name: given[name] for name in ("algo", "network", "device")}
+            like = functools.partial(load, **own_code)
+            self._partners = partners_of(self.subject, path, given["checkpoint"], like)
         elif isinstance(policy, Policy) and source.arguments:
             about = declared(source.arguments)
             recorded = {k: v for k, v in policy.env_args.items() if k in about and about[k].fixed}
+        if isinstance(self.subject, Policy):
+            require_role(self.subject.spec, self._role, str(path or "The policy"))
         source = arguments.applied(source, recorded, given["env_args"])
         self._trust, self._recorded = given["trust"], _wrappers_of(self.subject) or Wrappers()
         asked = given.get("wrapper"), given.get("wrapper_args")
         source = arguments.wrapped(source, self._recorded, *asked, self._trust)
         self.opponent = _opened(given["opponent"], file, given)
-        if _wrappers_of(self.opponent) not in (None, self._recorded, source.wrappers):
+        self._opponents = (
+            [*self.opponent.values()] if isinstance(self.opponent, dict) else [self.opponent]
+        )
+        if any(
+            _wrappers_of(x) not in (None, self._recorded, source.wrappers) for x in self._opponents
+        ):
             raise UsageError(
                 "The opponent was trained with other wrappers, and both have to play in one game."
             )
@@ -107,24 +123,34 @@ class EvalSetup:
 
     def play(self, who: Any, player: Player, turn: int = 0, **watch: Any) -> Scores:
         """Each `turn` has episodes of its own. With `watch=`, they are rendered for that."""
-        run, rival = self.settings, None if self.opponent is None else self.player(self.opponent, 1)
+        run, given = self.settings, [self.player(x, 1) for x in self._opponents if x is not None]
         # A function may keep a state of its own, so it sees one episode at a time.
-        has_function = any(isinstance(each, FunctionPlayer) for each in (player, rival))
+        has_function = any(isinstance(each, FunctionPlayer) for each in (player, *given))
         size = 1 if has_function or watch else min(self.episodes, run.envs)
         episodes = seeds.env_seeds(run.seed, "test", self.episodes, turn * self.episodes)
         cuts = Cuts(run.eval_max_steps, run.eval_max_repeats)
 
+        def opening(one: Player, side: int) -> Player:
+            moves = self.opening_moves
+            return RandomOpening(one, moves, run.seed, side) if given and moves else one
+
         def once(envs: Envs) -> Scores:
-            own, other = player, rival
-            if rival and (moves := self.opening_moves):
-                own = RandomOpening(player, moves, run.seed, 0)
-                other = RandomOpening(rival, moves, run.seed, 1)
-            return play(own, envs, episodes, run.episode_metrics, cuts, opponent=other, **watch)
+            opponent, roles = cast(envs, who, self.opponent, self._partners)
+            rival = None if opponent is None else opening(self.player(opponent, 1), 1)
+            others = {
+                role: opening(self.player(each, 1, place), 2 + place)
+                for place, (role, each) in enumerate(roles.items())
+                if not (each == "random" and envs.other_roles[role])
+            }
+            seated = {"opponent": rival, "others": others, **watch}
+            return play(opening(player, 0), envs, episodes, run.episode_metrics, cuts, **seated)
 
         with self._open(who, size, renders=bool(watch)) as envs:
             scores = once(envs)
-            has_policy = any(isinstance(each, Policy) for each in (who, self.opponent))
-            may_vary = rival and has_policy and who is self.subject and not watch
+            has_policy = any(isinstance(each, Policy) for each in (who, *self._opponents))
+            may_vary = (
+                given and envs.has_rivals and has_policy and who is self.subject and not watch
+            )
             if not (may_vary and not self.opening_moves and envs.has_repeated_itself()):
                 return scores
             self.opening_moves = opening_moves(scores)
@@ -140,7 +166,11 @@ class EvalSetup:
             reading = dataclasses.replace(spec.reading, max_entities=run.max_entities)
             spec = dataclasses.replace(spec, reading=reading)
         source = dataclasses.replace(self._source_for(who), renders=renders)
-        rest = run.episode_metrics, 0 if renders else run.env_workers
+        rest: Any = run.episode_metrics, 0 if renders else run.env_workers
+        if spec is None and self._role is not None:
+            trained = (each.spec.reading for each in self._opponents if role_of(each))
+            like = next(trained, SpaceOptions(roles=("auto",)))
+            rest = *rest, SpaceOptions(roles=like.roles, game=like.game, role=self._role)
         try:
             return environments.open_like(spec, source, size, *rest)
         except TooManyCopies:
@@ -179,20 +209,33 @@ def as_policy(who: Any) -> Any:
     return who.policy if isinstance(who, Agent) else who
 
 
-def stored(run: PathLike) -> tuple[Path, configs.Config]:
+def stored(run: PathLike, role: str | None = None) -> tuple[Path, configs.Config]:
     """Of a run folder, or of an Agent's file."""
     if (path := paths.anchored(run)).is_file():
         return path, agent_file.read_config(path)
-    folder = RunFolder.existing(run)
+    folder = RunFolder.existing(run, role)
     return folder.path, configs.read_run(folder.config)[0]
 
 
 def _opened(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
-    """A run becomes its policy. Code that was named for the run of `file` serves it too."""
+    """A run becomes its policy. Code that was named for the run of `file` serves it too.
+
+    Whatever has a role, or several, becomes a dict of players by role.
+    """
+    series = isinstance(opponent, str | os.PathLike) and Series.at(paths.anchored(opponent))
+    if series and series.roles:
+        opponent = dict(zip(series.roles, series.folders, strict=True))
+    if isinstance(opponent, Mapping):
+        return {role: _one(each, file, given, role) for role, each in opponent.items()}
+    one = _one(opponent, file, given, None)
+    return {role_of(one): one} if role_of(one) else one
+
+
+def _one(opponent: Any, file: configs.Config, given: Mapping[str, Any], role: str | None) -> Any:
     if not isinstance(opponent, str | os.PathLike) or opponent == "random":
         return as_policy(opponent)
     if ":" in str(opponent) and not paths.anchored(opponent).exists():
         return opponent
-    _, theirs = stored(opponent)
+    path, theirs = stored(opponent, role)
     shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
-    return load(opponent, device=given["device"], **shared)
+    return load(path, device=given["device"], **shared)

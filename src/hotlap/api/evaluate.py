@@ -1,15 +1,17 @@
 """`hotlap.evaluate`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotlap.api.eval_setup import EvalSetup, PolicyLike, as_policy, stored
+from hotlap.api.eval_roles import roles_in
+from hotlap.api.eval_setup import EvalSetup, OpponentLike, PolicyLike, as_policy, stored
 from hotlap.api.load import load
 from hotlap.config import code
 from hotlap.core import paths, terminal
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import UsageError, choose
 from hotlap.core.settings import declared
 from hotlap.envs.source import EnvLike
 from hotlap.envs.wrappers import WrapperLike
@@ -32,7 +34,8 @@ def evaluate(
     seed: int | str = 0,
     sample: bool | None = None,
     baseline: PolicyLike | None = None,
-    opponent: PolicyLike | None = None,
+    opponent: OpponentLike | None = None,
+    role: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     wrapper: WrapperLike | None = None,
     wrapper_args: Mapping[str, Any] | None = None,
@@ -57,6 +60,7 @@ def evaluate(
     It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
     `max_entities` makes room for longer lists. `device` is where a run folder's policy is put.
     In a game, `opponent` takes the other seats: a run folder, or anything that a baseline may be.
+    If the game has several roles, it scores the `role`; with none, a run gives a dict of them all.
     A trained policy brings its wrappers and its `frame_stack`; `wrapper` replaces the former.
     `trust` lets a run that you did not train import the environment and the wrappers that it names.
     """
@@ -64,8 +68,10 @@ def evaluate(
     named: list[Any] = [*policy] if is_list else [policy]  # type: ignore[misc]
     if not named:
         raise UsageError("The list of policies is empty. Name at least one.")
+    if role is None and (roles := roles_in(named[0])):
+        return {each: functools.partial(evaluate, **given)(role=each) for each in roles}
     named += [] if baseline is None else [baseline]
-    folders = [_seeds_in(each) for each in named]
+    folders = [_seeds_in(each, role) for each in named]
     groups = [seeds or [each] for each, seeds in zip(named, folders, strict=True)]
     scores = iter(_play([each for group in groups for each in group], given))
     if not (is_list or any(folders)):
@@ -109,7 +115,7 @@ def _for(who: Any, given: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     """Among several, the user's own code goes to the runs that were trained with such."""
     if is_alone or not _is_stored(who):
         return {**given, "policy": who}
-    file = stored(who)[1]
+    file = stored(who, given["role"])[1]
     needs = {"algo": file.algo not in code.ALGORITHMS, "network": file.network}
     return {**given, "policy": who} | {name: None for name in needs if not needs[name]}
 
@@ -139,15 +145,18 @@ def _is_stored(who: Any) -> bool:
     return who != "random" and paths.anchored(who).exists()
 
 
-def _seeds_in(who: Any) -> list[Any]:
+def _seeds_in(who: Any, role: str | None) -> list[Any]:
     """The runs in a folder of seeds. Empty for anything else, such as a curriculum or a search."""
     if not _is_stored(who) or not (folder := RunFolder(who)).path.is_dir():
         return []
     if folder.config.exists() or (folder.path / files.STUDY).exists():
         return []
-    if (series := Series.at(folder.path)) and series.in_turn:
+    if (series := Series.at(folder.path)) and (series.in_turn or series.roles):
         return []
-    (*_, runs), *others = curves.grouped(curves.find([folder.path]))
+    found = curves.find([folder.path])
+    if role and (roles := {run.role: None for run in found if run.role}):
+        found = [run for run in found if run.role == choose(str(role).strip(), roles, "role")]
+    (*_, runs), *others = curves.grouped(found)
     if others:
         raise UsageError(
             f"{who} holds runs with different settings, such as {paths.shown(runs[0].path)} and "

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 
 from hotlap.api.agent import Agent
-from hotlap.api.load import load
+from hotlap.api.load import load, require_role
 from hotlap.config import code
 from hotlap.core import extras, paths, terminal
 from hotlap.core.errors import RunError, UsageError, choose, described
@@ -28,6 +28,7 @@ def export(
     out: PathLike | None = None,
     *,
     format: str | None = None,
+    role: str | None = None,
     checkpoint: str | int | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
@@ -38,7 +39,8 @@ def export(
 ) -> Path:
     """Write a policy as a file that acts as `policy.act` does: by default in the run.
 
-    `run` may also be the file of an `Agent`, and then the default is beside it.
+    `run` may also be the file of an `Agent`, and then the default is beside it. `role` is for a
+    game that has several.
     `format` is "onnx", "c" or "numpy", and by default follows the suffix of `out`.
     `probabilities` and `value` add outputs of those names. Each list has `max_entities` rows.
     """
@@ -50,12 +52,13 @@ def export(
         if checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
         policy, usual = run.policy if isinstance(run, Agent) else run, paths.home() / "policy"
+        require_role(policy.spec, role, "The policy")
     else:
-        policy = load(run, checkpoint, algo=algo, network=network, device=device)
+        policy = load(run, checkpoint, role=role, algo=algo, network=network, device=device)
         if (file := paths.anchored(run)).is_file():
             usual = file.with_suffix("") if file.suffix == ".safetensors" else file
         else:
-            usual = RunFolder.existing(run).path / "policy"
+            usual = RunFolder.existing(run, role).path / "policy"
     path, spec = path or Path(f"{usual}{_SUFFIXES[format]}"), policy.spec
     if max_entities is not None:
         if not spec.observations.lists:

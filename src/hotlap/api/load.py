@@ -19,6 +19,7 @@ from hotlap.runs import agent_file
 from hotlap.runs import config as configs
 from hotlap.runs.folder import RunFolder
 from hotlap.runs.settings import RunSettings
+from hotlap.spaces.spec import Spec
 
 
 @public
@@ -26,6 +27,7 @@ def load(
     run: PathLike,
     checkpoint: str | int | None = None,
     *,
+    role: str | None = None,
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
     device: str = "auto",
@@ -33,7 +35,7 @@ def load(
 ) -> Policy:
     """The policy of a run: its "best" checkpoint if it has one, else its "last", or a step.
 
-    `run` may also be the file of a saved `Agent`.
+    `run` may also be the file of a saved `Agent`. `role` is for a game that has several.
     This builds no environment and runs no code that the folder names, so the user's own `algo`
     or `network` has to be given again. `seed` is for sampled actions.
     """
@@ -43,9 +45,10 @@ def load(
         if checkpoint is not None:
             raise UsageError("An Agent's file has one set of weights. Leave out checkpoint.")
     else:
-        folder = RunFolder.existing(run)
+        folder = RunFolder.existing(run, role)
         config, record = configs.read_run(folder.config)
         spec, weights = record.spec, folder.checkpoints.open(checkpoint).model()
+    require_role(spec, role, str(run))
     cls = code.recorded_class(algo, config)
     algorithm, settings = split_settings(cls, config.settings_for(cls))
     own = code.network_of(network, config.network)
@@ -66,3 +69,9 @@ def load(
         env_args=config.env_args,
         wrappers=config.wrappers,
     )
+
+
+def require_role(spec: Spec, role: str | None, name: str) -> None:
+    if role and (own := spec.reading.role) != str(role).strip().lower():
+        what = f"is the role {own}, not {role}" if own else "has one policy, and no roles"
+        raise UsageError(f"{name} {what}. Leave out --role.")

@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotlap.api.eval_setup import EvalSetup, PolicyLike
+from hotlap.api.eval_roles import roles_in
+from hotlap.api.eval_setup import EvalSetup, OpponentLike, PolicyLike
 from hotlap.config import code
 from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
@@ -18,7 +19,9 @@ from hotlap.media.screen import Closed
 from hotlap.media.video import open_video
 from hotlap.media.window import Window
 from hotlap.policy.scores import Scores
+from hotlap.runs import config as configs
 from hotlap.runs.folder import RunFolder
+from hotlap.spaces.reading import FIRST_ROLE
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -35,7 +38,8 @@ def play(
     episodes: int | str = 1,
     seed: int | str = 0,
     sample: bool | None = None,
-    opponent: PolicyLike | None = None,
+    opponent: OpponentLike | None = None,
+    role: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     wrapper: WrapperLike | None = None,
     wrapper_args: Mapping[str, Any] | None = None,
@@ -53,6 +57,7 @@ def play(
     `policy` and the episodes are those of `evaluate`. With `random`, it is an environment instead.
     `follow` plays a run's newest checkpoint, again and again while the run is training; in a
     video, each once. Returns the scores last played, or None if the window was closed before.
+    With no `role`, all the roles of a run play, and the scores are the first one's.
     """
     given = dict(locals())
     stored = paths.anchored(policy) if isinstance(policy, str | os.PathLike) else None
@@ -62,7 +67,12 @@ def play(
             "--random takes an environment alone, as in: hotlap play mario/1-1 --random"
         )
     if random:
-        given |= {"policy": "random", "env": policy}
+        given |= {"policy": "random", "env": policy, "role": role or FIRST_ROLE}
+    elif stored and role is None and (roles := roles_in(stored)):
+        _, record = configs.read_run(RunFolder.existing(stored, roles[0]).config)
+        rules = record.spec.reading.game
+        has_rivals = rules and (rules.teams[1:] or rules.rivals_within)
+        given |= {"role": roles[0], "opponent": opponent or (policy if has_rivals else None)}
     elif stored and policy != "random" and not (is_run or stored.is_file()):
         raise UsageError(
             f"{policy} is not a run folder. Check the path. To look at an environment before "
@@ -87,7 +97,7 @@ def _newest(given: Mapping[str, Any], repeats: bool) -> Iterator[EvalSetup]:
     """The newest checkpoint each time, until training has ended and its last has been played."""
     run, shown = given["policy"], None
     while True:
-        training, folder = RunFolder(run).is_busy(), RunFolder.existing(run)
+        training, folder = RunFolder(run).is_busy(), RunFolder.existing(run, given["role"])
         step = max(folder.checkpoints.steps(), default=None)
         is_new = step is not None and (folder.path, step) != shown
         if not (is_new or training):

@@ -10,7 +10,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike, anchored
 from hotlap.envs.source import EnvLike
 from hotlap.envs.wrappers import WrapperLike
-from hotlap.launch import resuming, series, session
+from hotlap.launch import league, series, session
 from hotlap.launch.entry import public
 from hotlap.monitor import events
 from hotlap.monitor.events import Callback
@@ -47,11 +47,12 @@ def resume(
     `trust` lets a run that you did not train import the environment that it names.
     """
     request, several = Request.of(locals()), Series.at(anchored(run))
+    several = None if several and several.roles else several
     launch = session.LaunchOptions(address, quiet, events.as_list(callback))
     if jobs is not None and (several is None or several.in_turn):
         raise UsageError(f"--jobs is for a folder of several seeds, which {run} is not.")
     if not (several and several.begun):
-        return session.finish(resuming.go_on(request, launch, run, out))
+        return session.finish(league.go_on(request, launch, run, out))
     if out is not None or (env is not None and several.in_turn):
         raise UsageError(f"{run} holds several runs. For that flag, name one of them.")
     return series.go_on(several, request, launch, jobs)

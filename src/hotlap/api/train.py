@@ -11,7 +11,7 @@ from hotlap.core.paths import PathLike
 from hotlap.envs import resolving
 from hotlap.envs.source import EnvLike
 from hotlap.envs.wrappers import WrapperLike
-from hotlap.launch import series, session
+from hotlap.launch import league, series, session
 from hotlap.launch.entry import public
 from hotlap.monitor import events
 from hotlap.monitor.events import Callback
@@ -86,4 +86,4 @@ def train(
         RunFolder(out).require_free()
     if seeds is not None:
         return series.of_seeds(plan, launch, out, seeds, jobs)
-    return session.finish(session.begin(plan, launch, out))
+    return session.finish(league.begin(plan, launch, out))

@@ -56,12 +56,18 @@ def _own_code(given: Json, *names: str) -> list[str]:
 def _run_as_text(run: "hotlap.Run") -> str:
     told = run.score and run.score.describe("seed" if run.runs else "episode")
     score = f". The last weights' mean return on fresh episodes is {told}" if told else ""
-    return f"{run.steps:,} steps in {run.seconds:.1f} s{score}."
+    each = [(role, own.score) for role, own in run.roles.items() if own.score]
+    roles = [f"\n  {role}: {x.describe('seed' if run.runs else 'episode')}" for role, x in each]
+    score += ". With their partners, and against random rivals, the last weights score" * bool(each)
+    return (
+        f"{run.steps:,} steps in {run.seconds:.1f} s{score}{':' if each else '.'}{''.join(roles)}"
+    )
 
 
 def _run_as_json(run: "hotlap.Run") -> Json:
     names = ("steps", "updates", "seconds", "steps_per_second", "eval_mean")
     data = {"out": str(run.out)} | {name: getattr(run, name) for name in names}
+    data |= {"roles": {k: _run_as_json(x) for k, x in run.roles.items()}} if run.roles else {}
     return data | ({"runs": list(map(_run_as_json, run.runs))} if run.runs else {})
 
 
@@ -104,12 +110,21 @@ def _interval_as_cells(interval: Any) -> list[str]:
 def evaluate(policy: Any, **given: Any) -> Json:
     """Score a run's policy on fresh episodes, or compare several."""
     scores = hotlap.evaluate(list(map(Path, policy)) if policy[1:] else Path(policy[0]), **given)
+    if not isinstance(scores, dict):
+        return _evaluated(scores, policy[0], given)
+    entries = {}
+    for role, own in scores.items():
+        print(printable(f"{role}:"))
+        entries[role] = _evaluated(own, policy[0], given | {"role": role})
+    return {"roles": entries}
+
+
+def _evaluated(scores: Any, run: str, given: Json) -> Json:
     if isinstance(scores, hotlap.Comparison):
         which = given.get("checkpoint") or "best, or its last if it has no best"
         say(f"Each run played with this checkpoint: {which}.")
         return _compared(scores)
-    policy = policy[0]
-    _say_which_checkpoint(policy, given.get("checkpoint"))
+    _say_which_checkpoint(run, given)
     lines = [f"Policy      {_scores_as_text(scores)}"]
     for name, (mean, low, high) in scores.shares().items():
         lines.append(f"{name.title():<12}{mean:.1%} (95% interval {low:.1%} to {high:.1%})")
@@ -161,12 +176,13 @@ def _scores_as_json(scores: "hotlap.Scores") -> Json:
     return data
 
 
-def _say_which_checkpoint(run: str, which: str | None) -> None:
+def _say_which_checkpoint(run: str, given: Json) -> None:
     from hotlap.runs.folder import RunFolder  # It is slow to import, and --help has no use for it.
 
     if Path(run).expanduser().is_file():
         return
-    checkpoints = RunFolder.existing(run).checkpoints
+    checkpoints = RunFolder.existing(run, given.get("role")).checkpoints
+    which = given.get("checkpoint")
     step, last = checkpoints.open(which).step, checkpoints.steps()[-1]
     hint = f" The last is of step {last:,}: --checkpoint last" * (step != last)
     name = "best checkpoint," if hint and not which else "checkpoint"
@@ -185,7 +201,8 @@ def play(**given: Any) -> None:
 def check(**given: Any) -> Json:
     """Show what the trainer will see of an environment, and what is wrong with it."""
     report = hotlap.check(**given)
-    lines = [f"{name:<15}{fact}" for name, fact in report.facts.items()]
+    width = max(15, *(len(name) + 2 for name in report.facts))
+    lines = [f"{name:<{width}}{fact}" for name, fact in report.facts.items()]
     lines += [f"\n{f.level.capitalize()}: {f.text}\n  {f.remedy}" for f in report.findings]
     print(printable("\n".join(lines + ["\nNothing wrong was found."] * (not report.findings))))
     findings = [finding._asdict() for finding in report.findings]
@@ -207,7 +224,7 @@ def plot(**given: Any) -> None:
 def export(**given: Any) -> None:
     """Write a run's policy as ONNX, as a C header or as a NumPy file."""
     path = hotlap.export(**given)
-    _say_which_checkpoint(given["run"], given.get("checkpoint"))
+    _say_which_checkpoint(given["run"], given)
     say(f"The policy is in {path}.")
     if path.suffix.lower() != ".onnx":
         return

@@ -58,6 +58,8 @@ _HELP = {
     "sample": ("", "Sample the actions; by default as the run did."),
     "baseline": ("random|RUN|FILE.py:function", "Compare on the same episodes."),
     "opponent": ("random|RUN|FILE.py:function", "Who takes a game's other seats."),
+    "role": ("NAME", "Which one, in a game with several roles."),
+    "roles": ("auto|shared|PREFIX,...", "Which agents of a game share a policy."),
     "max_entities": ("N", "Room for lists this long."),
     "video": ("FILE.mp4|.gif", "Write a video; no window."),
     "random": ("", "Play an environment at random."),

@@ -1,16 +1,17 @@
 """What a new run starts from, other than random weights: another run's, or a teacher."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hotlap.core import paths, terminal, usercode
-from hotlap.core.errors import UsageError
+from hotlap.core.errors import UsageError, choose
 from hotlap.core.settings import declared
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
+from hotlap.runs.series import Series, first_run
 from hotlap.spaces.spec import Spec
 
 if TYPE_CHECKING:
@@ -29,13 +30,30 @@ class Origin(NamedTuple):
     record: configs.Record
     weights: Checkpoint
     recorded_as: str
+    roles: Mapping[str, "Origin"] = {}
+    """If it is one role of a game: all of them."""
 
     @classmethod
     def of(cls, run: paths.PathLike, checkpoint: str | None = None) -> Self:
+        own = cls._alone(path := first_run(paths.anchored(run)), checkpoint)
+        if not (series := Series.with_roles(path)):
+            return own
+        roles = {folder.name: cls._alone(folder) for folder in series.folders}
+        return own._replace(roles=roles | {path.resolve().name: own})
+
+    @classmethod
+    def _alone(cls, run: paths.PathLike, checkpoint: str | None = None) -> Self:
         folder = RunFolder.existing(run)
         weights = folder.checkpoints.open(checkpoint)
         config, record = configs.read_run(folder.config)
         return cls(str(folder.path), config, record, weights, str(weights.path.resolve()))
+
+    def for_role(self, role: str) -> "Origin":
+        """One policy serves as the start of every role."""
+        if not self.roles:
+            return self
+        own = self.roles[choose(role, self.roles, "role, in the run of --init-from, called")]
+        return own._replace(roles=self.roles)
 
     @classmethod
     def of_run(cls, record: configs.Record) -> Self | None:

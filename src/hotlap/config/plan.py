@@ -161,7 +161,7 @@ def plan_to_train(request: Request) -> Plan:
     plan = make_plan(file, request, before, teacher)
     trust.remember(plan.as_config())
     reading = origin.record.spec.reading if origin else plan.reading
-    reading = dataclasses.replace(reading, room=None, game=None)
+    reading = dataclasses.replace(reading, room=None, game=None, role=None)
     return dataclasses.replace(plan, origin=origin, reading=reading)
 
 

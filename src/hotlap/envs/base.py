@@ -17,7 +17,7 @@ from hotlap.spaces import masks
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.fields import BadData
 from hotlap.spaces.observations import Observation
-from hotlap.spaces.reading import USUAL, SpaceOptions
+from hotlap.spaces.reading import USUAL, GameRules, SpaceOptions
 from hotlap.spaces.spec import Spec
 
 T = TypeVar("T")
@@ -145,6 +145,20 @@ class Options:
         return Spec.of(spaces[0], spaces[1], self.reading, find, stacked)
 
 
+class HasRoles(UsageError):
+    """A game has several, and none was chosen. Whoever can train them all catches it."""
+
+    def __init__(self, name: str, rules: GameRules) -> None:
+        super().__init__(name, rules)
+        self.name, self.rules = name, rules
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} has the roles {', '.join(self.rules.roles)}, and a search or a "
+            "curriculum is for one policy. If their spaces are the same, use --set roles=shared."
+        )
+
+
 class Envs(abc.ABC):
     """A batch of environments.
 
@@ -164,6 +178,10 @@ class Envs(abc.ABC):
     """The seats that are no rows, the room for earlier policies in them, and the rows' moves."""
     has_rivals = False
     """Whether episodes have outcomes."""
+    role: str | None = None
+    other_roles: Mapping[str, bool] = MappingProxyType({})
+    has_rivals_within = False
+    """In a game: the rows' role, whether each other is its rival, and whether its agents are."""
     can_save_state = False
     """Whether they have `get_state` and `set_state`, and a search could build more of them."""
     time_limit: int | None
@@ -228,6 +246,8 @@ class Envs(abc.ABC):
         """`chosen` are the run's settings that the user changed."""
         if chosen.get("self_play"):
             raise UsageError(f"self_play is for PettingZoo's games, and {self.name} is not one.")
+        if chosen.get("roles", ("shared",)) != ("shared",):
+            raise UsageError(f"roles is for PettingZoo's games, and {self.name} is not one.")
         if "pool_size" in chosen:
             raise UsageError("pool_size has no effect without self-play. Leave it out.")
 
@@ -240,6 +260,9 @@ class Envs(abc.ABC):
 
     def seat_partners(self, player: Any) -> None:  # noqa: B027
         """`player` is about to be scored with no opponent. A copy takes any partners' seats."""
+
+    def seat_roles(self, players: Mapping[str, Any]) -> None:  # noqa: B027
+        """Give each of the `other_roles` to its player, or else to random play."""
 
     def has_repeated_itself(self) -> bool:
         """Whether an evaluation's games so far were only the same few, one from each seat."""

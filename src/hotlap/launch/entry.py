@@ -44,8 +44,8 @@ def _as_given(result: Any, asked: Any) -> Any:
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
     if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.home():
         return result
+    if hasattr(result, "with_paths"):
+        return result.with_paths(paths.shown)
     if hasattr(result, "out"):
-        runs = tuple(_as_given(run, asked) for run in getattr(result, "runs", ()))
-        inside = {"runs": runs} if runs else {}
-        return dataclasses.replace(result, out=paths.shown(result.out), **inside)
+        return dataclasses.replace(result, out=paths.shown(result.out))
     return paths.shown(result) if isinstance(result, Path) else result

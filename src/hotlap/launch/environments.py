@@ -21,7 +21,7 @@ from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
 from hotlap.launch import placing
 from hotlap.roles.buffers import fit_to_memory
-from hotlap.spaces.reading import UNMEASURED, USUAL
+from hotlap.spaces.reading import UNMEASURED, USUAL, SpaceOptions
 from hotlap.spaces.spec import Spec
 
 
@@ -200,10 +200,15 @@ def _mask_of(spec: Spec | None) -> str:
 
 
 def open_like(
-    spec: Spec | None, source: Source, size: int, metrics: Sequence[Metric], workers: int
+    spec: Spec | None,
+    source: Source,
+    size: int,
+    metrics: Sequence[Metric],
+    workers: int,
+    otherwise: SpaceOptions = USUAL,
 ) -> Envs:
     """Environments that play one episode at a time, with masks read as `spec` read them."""
-    reading = spec.reading if spec else USUAL
+    reading = spec.reading if spec else otherwise
     if source.renders and reading.room:  # To make room later would show an episode's start twice.
         reading = dataclasses.replace(reading, room=max(reading.room, UNMEASURED))
     options = Options(_mask_of(spec), tuple(metrics), autoreset=False, reading=reading)

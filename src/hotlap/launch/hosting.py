@@ -1,7 +1,6 @@
 """A whole run on one node of a cluster, copied back at each checkpoint. No disk need be shared."""
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import queue
@@ -119,7 +118,7 @@ class _Lease:
 
 def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: Stop) -> Any:
     folder, recipe = RunFolder(out), recipe_for(work.start, out.name)
-    lease, begun, outcome = idle.take() or _Lease(cpus, gpus), folder.config.exists(), None
+    lease, begun, outcome = idle.take() or _Lease(cpus, gpus), folder.has_begun(), None
     try:
         ready = lease.node.clear.remote()
         while not ray.wait([ready], timeout=_PATIENCE)[0]:
@@ -145,7 +144,7 @@ def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: S
         idle.give_back(lease, is_sound=bool(outcome and outcome[0]))
     succeeded, value = outcome
     if succeeded:
-        return dataclasses.replace(value, out=out)
+        return value.with_paths(lambda path: out / path.relative_to(value.out))
     raise value
 
 
@@ -154,7 +153,7 @@ def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None
     out, renames = run.path, {}
     with files.writing(out):
         changed = (name for name in now if now[name] != copied.get(name))
-        for name in sorted(changed, key=lambda name: name != files.CONFIG):
+        for name in sorted(changed, key=lambda name: not name.endswith(files.CONFIG)):
             path, contents = out / name, ray.get(node.get.remote(name))
             run.require_in_place()
             if ".tfevents." in name and name in copied:
@@ -162,7 +161,7 @@ def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None
                 with path.open("ab") as file:
                     file.write(contents[file.tell() :])
                 continue
-            if name.startswith("checkpoints/"):
+            if path.parent.parent.name == "checkpoints":
                 renames[path.parent] = path.parent.with_name(path.parent.name + files.PARTIAL)
                 path = renames[path.parent] / path.name
             if path.parent.is_symlink():

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hotlap.config import resolver
@@ -13,6 +14,7 @@ from hotlap.core.errors import UsageError
 from hotlap.core.schedules import Span
 from hotlap.launch.session import LaunchOptions, Session, Turns
 from hotlap.runs import config as configs
+from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
 
 
@@ -21,15 +23,41 @@ def go_on(
 ) -> Turns:
     """With `fork`, a copy there goes on."""
     target = folder = RunFolder.existing(run)
+    require_room_for_fork(folder, fork)
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
+        original.enter_context(folder.locked(to_read=fork is not None))
+        if role := configs.read_run(folder.config)[1].spec.reading.role:
+            raise UsageError(f"{run} is the role {role}, which only trains beside the others.")
+        open_session = functools.partial(Session, launch=launch, stack=stack)
+        resumed = Resumption(request, folder, folder.checkpoint_to_resume(), open_session)
+        resumed.restore()
+        yield (session := resumed.session).runner
+        if fork is not None:
+            folder.copy_to(target := stack.enter_context(RunFolder.new(fork, session.plan.title)))
+            original.close()
+        resumed.record_in(target, launch.warns)
+        return (yield from session.run(target))
+
+
+def require_room_for_fork(folder: RunFolder, fork: paths.PathLike | None) -> None:
     if fork is not None:
         RunFolder(fork).require_free()
         if paths.anchored(fork).resolve().is_relative_to(folder.path.resolve()):
-            raise UsageError(f"A run cannot be copied into itself. Choose --out beside {run}.")
-    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
-        original.enter_context(folder.locked(to_read=fork is not None))
+            raise UsageError("A run cannot be copied into itself. Choose --out beside it.")
+
+
+class Resumption:
+    """All that can be refused comes before `record_in`, which is the first to write."""
+
+    def __init__(
+        self,
+        request: Request,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None,
+        open_session: Callable[[Plan], Session],
+    ) -> None:
         file, record = configs.read_run(folder.config)
-        checkpoint = folder.checkpoint_to_resume()
-        step = checkpoint.step if checkpoint else 0
+        self._checkpoint, self._step = checkpoint, checkpoint.step if checkpoint else 0
         plan = plan_to_resume(file, record, request)
         cls, label = type(plan.algo), plan.source.label
         old_algo, old_run = resolver.split_settings(cls, file.settings_for(cls))
@@ -37,42 +65,37 @@ def go_on(
         resolver.refuse_fixed(plan, before)
         if not checkpoint:
             plan = dataclasses.replace(plan, origin=Origin.of_run(record))
-        session = Session(plan, launch, stack)
-        spec, spans = session.spec, _spans(session.plan, before, record.spans, step)
+        self.session = session = open_session(plan)
+        spec, spans = session.spec, _spans(session.plan, before, record.spans, self._step)
         record.spec.require(spec, str(folder.path), label)
         if (record.spec.mask is None) != (spec.mask is None):
             raise UsageError(f"Only one of {folder.path} and {label} has action masks.")
-        rooms = record.rooms or record.spec.rooms
-        monitor = session.prepare(spans, checkpoint, rooms)
-        yield session.runner
-        session.compare_with(record.platform)
+        rooms, imitate = record.rooms or record.spec.rooms, record.imitate if plan.teacher else None
+        session.prepare(spans, checkpoint, rooms)
+        self._file = dataclasses.replace(file, settings=before)
+        self._record = dataclasses.replace(record, rooms=rooms, imitate=imitate, spans=spans)
 
-        config = session.plan.as_config()
-        made = _changes(dataclasses.replace(file, settings=before), config, step)
-        record = dataclasses.replace(
-            record,
-            spec=session.spec,
-            rooms=rooms,
-            imitate=record.imitate if plan.teacher else None,
-            spans=spans,
-            platform=session.platform(),
-            changes=record.changes + made,
-        )
-        if fork is not None:
-            folder.copy_to(target := stack.enter_context(RunFolder.new(fork, plan.title)))
-            original.close()
+    def restore(self) -> None:
+        if self._checkpoint:
+            self.session.monitor.restore(self._checkpoint)
+
+    def record_in(self, target: RunFolder, speaks: bool) -> None:
+        session, record, run = self.session, self._record, self.session.plan.run
+        session.compare_with(record.platform)
+        made = _changes(self._file, config := session.plan.as_config(), self._step)
+        now: Any = {"spec": session.spec, "platform": session.platform()}
         target.require_in_place()
+        record = dataclasses.replace(record, changes=record.changes + made, **now)
         configs.write_run(target.config, config, record)
-        if checkpoint:
-            target.checkpoints.go_on_from(checkpoint)
+        if self._checkpoint:
+            target.checkpoints.go_on_from(self._checkpoint)
         for change in made:
             if change["setting"] in ("algo", "network"):
                 terminal.say(f"The run goes on with {change['to']}, in place of {change['from']}.")
-        if monitor.has_reached_target:
-            terminal.say(f"The run has reached {plan.run.stop_at}. --set stop_at=none goes on.")
-        elif step >= plan.run.steps and launch.warns:
-            terminal.say(f"The run has taken all its {plan.run.steps:,} steps. --steps extends it.")
-        return (yield from session.run(target))
+        if session.monitor.has_reached_target:
+            terminal.say(f"The run has reached {run.stop_at}. --set stop_at=none goes on.")
+        elif self._step >= run.steps and speaks:
+            terminal.say(f"The run has taken all its {run.steps:,} steps. --steps extends it.")
 
 
 def _spans(

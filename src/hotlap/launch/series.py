@@ -17,10 +17,11 @@ from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted
+from hotlap.envs.base import HasRoles
 from hotlap.envs.copies import CannotBuild
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import Source
-from hotlap.launch import environments, jobs, resuming, session
+from hotlap.launch import environments, jobs, league, resuming, session
 from hotlap.launch.jobs import Work
 from hotlap.launch.session import LaunchOptions, Run
 from hotlap.media import notebook
@@ -28,14 +29,18 @@ from hotlap.policy.scores import Estimate
 from hotlap.runs import config as configs
 from hotlap.runs import logs
 from hotlap.runs.folder import RunFolder
-from hotlap.runs.series import Series
+from hotlap.runs.series import Series, first_run
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def of_seeds(plan: Plan, launch: LaunchOptions, out: PathLike | None, count: Any, most: Any) -> Run:
     numbers = range(plan.run.seed, plan.run.seed + counted("seeds", count))
-    scheduler = jobs.Scheduler(plan, len(numbers), launch, most)
+    try:
+        scheduler = jobs.Scheduler(plan, len(numbers), launch, most)
+    except HasRoles as found:
+        plan = league.for_role(plan, found.rules, found.rules.roles[0])
+        scheduler = jobs.Scheduler(plan, len(numbers), launch, most)
     with RunFolder.new(out, plan.title) as folder:
         series = Series.of_seeds(folder.path, numbers)
         with series.written():
@@ -65,7 +70,7 @@ def go_on(series: Series, request: Request, launch: LaunchOptions, most: Any) ->
             stages = [trust.environment(None, stage, request.trust) for stage in left]
             return _in_turn(series, folder, Work(resuming.go_on, request, launch), stages, request)
         # The seeds that have not begun take the settings of the first that has.
-        file, record = configs.read_run(RunFolder(series.begun[0]).config)
+        file, record = configs.read_run(RunFolder(first_run(series.begun[0])).config)
         plan = plan_to_resume(file, record, request)
         if series.begun != series.folders:
             plan = dataclasses.replace(plan, origin=Origin.of_run(record))
@@ -79,9 +84,9 @@ def _side_by_side(
 ) -> Run:
     """`request` is for the runs that have begun."""
     works = {
-        out: Work(session.begin, scheduler.plan.knowing((SetBy.FLAGS, overrides)), scheduler.each)
+        out: Work(league.begin, scheduler.plan.knowing((SetBy.FLAGS, overrides)), scheduler.each)
         for out, overrides in zip(series.folders, series.runs.values(), strict=True)
-    } | dict.fromkeys(series.begun, Work(resuming.go_on, request, scheduler.each))
+    } | dict.fromkeys(series.begun, Work(league.go_on, request, scheduler.each))
     ended: dict[Path, Any] = {}
     look = _progress(series, scheduler, quiet or not scheduler.each.quiet)
 
@@ -103,10 +108,13 @@ def _side_by_side(
         raise error
     folder.require_in_place()
     session.leave_curve(series.path)
-    runs: list[Run] = list(outcomes.values())
+    return _over_seeds(series.path, list(outcomes.values()))
+
+
+def _over_seeds(out: Path, runs: Sequence[Run]) -> Run:
     scores = [run.eval_mean for run in runs if run.eval_mean is not None]
     return Run(
-        out=series.path,
+        out=out,
         steps=sum(run.steps for run in runs),
         updates=sum(run.updates for run in runs),
         seconds=max(run.seconds for run in runs),
@@ -115,6 +123,7 @@ def _side_by_side(
         cut_short=any(run.cut_short for run in runs),
         runs=tuple(runs),
         score=Estimate.of(scores) if scores else None,
+        roles={x: _over_seeds(out, [run.roles[x] for run in runs]) for x in runs[0].roles},
     )
 
 
@@ -129,7 +138,7 @@ def _progress(series: Series, scheduler: jobs.Scheduler, quiet: bool) -> Callabl
         nonlocal shown_at
         curve.refresh(is_last)
         if not quiet and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
-            shown_at, rows = time.monotonic(), map(logs.read, series.folders)
+            shown_at, rows = time.monotonic(), map(logs.read, map(first_run, series.folders))
             steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
             terminal.say(f"Steps of each, of {scheduler.plan.run.steps:,}: {steps}")
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import platform
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,13 +63,21 @@ class Run:
     """One for each of several seeds. Then the counts are sums, and the rate and score means."""
     score: Estimate | None = None
     """`eval_mean` with its interval: over episodes, or over several seeds."""
+    roles: Mapping[str, "Run"] = dataclasses.field(default_factory=dict, hash=False)
+    """One for each role of a game that has several. Then only these have scores."""
+
+    def with_paths(self, change: Callable[[Path], Path]) -> "Run":
+        runs = tuple(run.with_paths(change) for run in self.runs)
+        roles = {role: run.with_paths(change) for role, run in self.roles.items()}
+        return dataclasses.replace(self, out=change(self.out), runs=runs, roles=roles)
 
     def __fspath__(self) -> str:
         return str(self.out)
 
     def _repr_png_(self) -> bytes:
         """A notebook shows its curve."""
-        return notebook.picture_of(self.out if self.runs else RunFolder.existing(self.out).path)
+        is_series = self.runs or self.roles
+        return notebook.picture_of(self.out if is_series else RunFolder.existing(self.out).path)
 
 
 class LaunchOptions(NamedTuple):
@@ -101,18 +109,10 @@ def finish(turns: Turns) -> Run:
 def begin(plan: Plan, launch: LaunchOptions, out: paths.PathLike | None) -> Turns:
     with contextlib.ExitStack() as stack:
         session = Session(plan, launch, stack)
-        spans = dict.fromkeys(session.plan.algo.rates(), (0, plan.run.steps))
-        session.prepare(spans, None)
+        record = session.prepare_new()
         yield session.runner
-        record = configs.Record(
-            spec=session.spec,
-            spans=spans,
-            platform=session.platform(),
-            init_from=plan.origin.recorded_as if plan.origin else None,
-            imitate=plan.teacher.name if plan.teacher else None,
-        )
         folder = stack.enter_context(RunFolder.new(out, plan.title))
-        configs.write_run(folder.config, session.plan.as_config(), record)
+        configs.write_run(folder.config, session.plan.as_config(), record())
         return (yield from session.run(folder))
 
 
@@ -140,9 +140,21 @@ class Session:
         for text, remedy in self._envs.notices if launch.warns else ():
             terminal.say(f"Warning: {text} {remedy}")
 
+    def prepare_new(self) -> Callable[[], configs.Record]:
+        """Gives what makes the run's record, once its program has been compiled."""
+        plan = self.plan
+        self.prepare(spans := dict.fromkeys(plan.algo.rates(), (0, plan.run.steps)), None)
+        return lambda: configs.Record(
+            spec=self.spec,
+            spans=spans,
+            platform=self.platform(),
+            init_from=plan.origin.recorded_as if plan.origin else None,
+            imitate=plan.teacher.name if plan.teacher else None,
+        )
+
     def prepare(
         self, spans: Mapping[str, Span], checkpoint: Checkpoint | None, rooms: Sequence[int] = ()
-    ) -> Monitor:
+    ) -> None:
         """With no checkpoint, the run starts from the plan's origin and teacher."""
         plan, spec, (address, quiet, _, warns, is_trial) = self.plan, self.spec, self._launch
         algo, step, weights = plan.algo, checkpoint.step if checkpoint else 0, checkpoint
@@ -195,7 +207,7 @@ class Session:
             filmed = environments.for_filming(plan, spec, self._stack)
             plays_on = plan.asked["eval_episodes"] == "auto"
             evaluator = Evaluator(plan.run, envs, filmed, plan.has_evaluation_budget, plays_on)
-            evaluator = evaluator._replace(closing="select") if is_trial else evaluator
+            evaluator = dataclasses.replace(evaluator, closing="select") if is_trial else evaluator
         has_head_start = bool(step or clone or plan.origin)
         remedy = for_equal_returns(self._envs, plan.settings, code.fitting(spec))
         diagnosis = Diagnosis(algo, spec, plan.run.steps, has_head_start, plan.preset, remedy)
@@ -210,12 +222,13 @@ class Session:
             placement=devices.placement_on(place.device),
         )
         self.plan, terms = plan, plan.evaluation_terms
-        self._monitor = Monitor(
-            runner, evaluator, plan.run, job.schedules, terms, quiet, diagnosis, policy_of
-        )
-        if checkpoint:
-            self._monitor.restore(checkpoint)
-        return self._monitor
+        rest = plan.run, job.schedules, terms, quiet, diagnosis, policy_of
+        self.monitor = self._monitor_of(job, evaluator, *rest)
+        # With the monitor's callback there would be a cycle, which keeps a replay in RAM.
+        self._stack.callback(delattr, self, "monitor")
+
+    def _monitor_of(self, job: Job, evaluator: Evaluator | None, *rest: Any) -> Monitor:
+        return Monitor(self.runner, evaluator, *rest)
 
     @property
     def _compiler(self) -> str:
@@ -242,15 +255,8 @@ class Session:
             )
 
     def run(self, folder: RunFolder) -> Turns:
-        monitor, callbacks = self._monitor, [self._record_room, *self._launch.callbacks]
-        del self._monitor  # With its callback that would be a cycle, which keeps a replay in RAM.
-        if not self._launch.quiet:
-            terminal.say(self._introduction(folder))
-        if self._routes:
-            routes.write(folder.path, self._routes)
-        log = self._stack.enter_context(contextlib.closing(Log(folder.path, monitor.history.step)))
-        curve = notebook.LiveCurve(folder.path, self._launch.quiet)
-        with monitor.watching(folder, log, callbacks, self._first_row):
+        monitor, curve = self.monitor, notebook.LiveCurve(folder.path, self._launch.quiet)
+        with self.watching(folder):
             while not monitor.finished:
                 yield self.runner
                 monitor.advance()
@@ -260,7 +266,21 @@ class Session:
             leave_curve(folder.path)
         if monitor.signal is not None:
             raise Interrupted(monitor.signal, folder.path)
-        scores = monitor.conclude()
+        return self.conclude(folder)
+
+    @contextlib.contextmanager
+    def watching(self, folder: RunFolder) -> Iterator[None]:
+        monitor, callbacks = self.monitor, [self._record_room, *self._launch.callbacks]
+        if not self._launch.quiet:
+            terminal.say(self._introduction(folder))
+        if self._routes:
+            routes.write(folder.path, self._routes)
+        log = self._stack.enter_context(contextlib.closing(Log(folder.path, monitor.history.step)))
+        with monitor.watching(folder, log, callbacks, self._first_row):
+            yield
+
+    def conclude(self, folder: RunFolder) -> Run:
+        scores = (monitor := self.monitor).conclude()
         return Run(
             out=folder.path,
             steps=monitor.history.step,

@@ -29,7 +29,7 @@ class LiveCurve:
     def refresh(self, is_last: bool = False) -> None:
         if not self._is_shown or not (is_last or time.monotonic() > self._next_at):
             return
-        if any(self._folder.glob("config.toml")) or any(self._folder.glob("*/config.toml")):
+        if any(self._folder.rglob("config.toml")):
             frame = {"image/png": picture_of(self._folder)}
             if self._handle is None:
                 display = sys.modules["IPython.display"].display

@@ -1,6 +1,7 @@
 """The picture that every run leaves. Matplotlib would take longer to import than some runs last."""
 
 import io
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -11,12 +12,12 @@ from hotlap.core.terminal import printable
 from hotlap.runs.curves import Band
 
 _SIZE, _LEFT, _RIGHT, _TOP, _BOTTOM = (1056, 693), 110, 1016, 90, 613
-_COLOURS = (31, 119, 180), (255, 127, 14)
+_COLOURS = (31, 119, 180), (255, 127, 14), (44, 160, 44), (214, 39, 40), (148, 103, 189), (99,) * 3
 _MOST_MARKERS = 20
 
 
 def draw(title: str, bands: Mapping[str, Band]) -> bytes:
-    """Return against steps, for one curve or two, as a PNG file."""
+    """Return against steps, as a PNG file."""
     xs = _ticks(np.concatenate([[0], *(band.x for band in bands.values())]))
     ys = _ticks(np.concatenate([[], *(y for band in bands.values() for y in band[1:])]))
 
@@ -36,13 +37,17 @@ def draw(title: str, bands: Mapping[str, Band]) -> bytes:
     pen.text((_SIZE[0] / 2, 30), " ".join(printable(title).split())[:90], "black", font, "mm")
     pen.text((_LEFT - 10, _TOP - 28), "return", "black", font, "rm")
     pen.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 45), "steps", "black", font, "mt")
-    for place, ((label, band), colour) in enumerate(zip(bands.items(), _COLOURS, strict=False)):
+    right, row = float(_RIGHT), _TOP - 28
+    for (label, band), colour in zip(bands.items(), itertools.cycle(_COLOURS)):
         if len(outline := points(band.x, band.low) + points(band.x, band.high)[::-1]) > 2:
             pen.polygon(outline, (*colour, 50))
         pen.line(line := points(band.x, band.middle), colour, 3, "curve")
         for point in line if len(line) <= _MOST_MARKERS else ():
             pen.circle(point, 5, colour)
-        pen.text((_RIGHT - 120 * place, _TOP - 28), label, colour, font, "rm")
+        if right - (width := pen.textlength(label, font) + 30) < _LEFT:
+            right, row = _RIGHT, row + 28
+        pen.text((right, row), label, colour, font, "rm")
+        right -= width
     picture.save(file := io.BytesIO(), "png", compress_level=3)
     return file.getvalue()
 

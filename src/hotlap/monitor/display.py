@@ -30,19 +30,20 @@ _FIGURES = {
 
 
 class Display:
-    """`live` is a context in which the bar is drawn."""
+    """`live` is a context in which the bar is drawn. One of several has lines with its `name`."""
 
-    def __init__(self, total: int, quiet: bool) -> None:
+    def __init__(self, total: int, quiet: bool, name: str = "") -> None:
+        self._prefix = name and f"{name}: "
         self._total, self._quiet, console = total, quiet, Console(stderr=True)
         self.live: Live | contextlib.nullcontext[None] = contextlib.nullcontext()
-        if console.is_terminal and not console.is_dumb_terminal and not quiet:
+        if console.is_terminal and not console.is_dumb_terminal and not (quiet or name):
             # A refreshing thread would take the interpreter's lock away from the loop.
             self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
         self._next_at, self._curve, self._figures = -math.inf, list[float](), ""
 
     def note(self, *lines: str) -> None:
         if lines and not self._quiet:
-            terminal.say("\n".join(lines))
+            terminal.say("\n".join(self._prefix + line for line in lines))
 
     def add_row(self, row: Mapping[str, float], real_value: float | None) -> None:
         self._curve += [row["episode/return"]] if "episode/return" in row else []
@@ -59,7 +60,7 @@ class Display:
         pace = f"{step:,}/{self._total:,} steps  {rate:,.0f} steps/s  {left} left"
         if not isinstance(self.live, Live):
             self._next_at = now + _SECONDS_BETWEEN_LINES
-            terminal.say(f"{pace}  {_describe(history)}  {self._figures}".rstrip())
+            self.note(f"{pace}  {_describe(history)}  {self._figures}".rstrip())
             return
         self._next_at, line = now + _SECONDS_BETWEEN_FRAMES, Table.grid(padding=(0, 2))
         line.add_row(ProgressBar(self._total, step, width=_WIDTH), Text(pace))

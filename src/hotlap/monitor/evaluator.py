@@ -1,8 +1,9 @@
 """Scoring a run's model, on environments that training does not use."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from hotlap.core.seeds import Purpose, env_seeds
 from hotlap.envs.base import Envs
@@ -10,14 +11,15 @@ from hotlap.media.video import open_video
 from hotlap.monitor import budget
 from hotlap.monitor.budget import Allowance
 from hotlap.monitor.history import History
-from hotlap.policy.episodes import Cuts, PolicyPlayer, play
-from hotlap.policy.openings import RandomOpening
+from hotlap.policy.episodes import Cuts, Player, PolicyPlayer, play
+from hotlap.policy.openings import RandomOpening, opening_moves
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs.settings import RunSettings
 
 
-class Evaluator(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
     """`envs` gives those to play on. `rendering` is one that renders, if the run is filmed.
 
     With `has_budget`, evaluations are fitted to the run's steps. With `plays_on`, the closing score
@@ -31,6 +33,17 @@ class Evaluator(NamedTuple):
     plays_on: bool
     closing: Purpose = "test"
 
+    plays_a_match = 1
+    """How many times as many episodes as an evaluation."""
+
+    def at(self, step: int) -> Self:
+        """For the weights of that earlier step."""
+        return self
+
+    def others(self, seed: int) -> Mapping[str, Player]:
+        """The players of a game's other roles."""
+        return {}
+
     @property
     def has_matches(self) -> bool:
         """Among rivals, the return against random play soon stops telling checkpoints apart."""
@@ -43,7 +56,7 @@ class Evaluator(NamedTuple):
     def allowance(self, history: History, is_last: bool) -> Allowance | None:
         """For the evaluation that is due, if it is to be made."""
         if self.has_budget:
-            times = 1 + self.has_matches
+            times = 1 + self.has_matches * self.plays_a_match
             return budget.during_the_run(self.run, history, self.longest, times, is_last)
         return Allowance(int(self.run.eval_episodes), self.longest)
 
@@ -52,15 +65,18 @@ class Evaluator(NamedTuple):
         seeds = env_seeds(self.run.seed, "select", episodes)
         return self._play(policy, self.run.seed, self.envs(), seeds, steps_each)
 
-    def match(self, policy: Policy, best: Policy, opening: int, allowance: Allowance) -> Scores:
-        """Against the best so far, with random moves among the first `opening`."""
+    def match(
+        self, policy: Policy, scores: Scores, best: Policy, step: int, allowance: Allowance
+    ) -> Scores:
+        """Against the `best` so far, of that `step`, with random openings. `scores` are its own."""
+        opening = opening_moves(scores)
         run, seeds = self.run, env_seeds(self.run.seed, "select", allowance.episodes)
         own, other = (
             RandomOpening(PolicyPlayer(x, run.seed, run.eval_sample, side), opening, run.seed, side)
             for side, x in enumerate((policy, best))
         )
         cuts = Cuts(allowance.steps_each, run.eval_max_repeats)
-        return play(own, self.envs(), seeds, (), cuts, opponent=other)
+        return play(own, self.envs(), seeds, (), cuts, opponent=other, others=self.others(run.seed))
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
         """Unless it is a trial's, on the first episodes of `eval`."""
@@ -85,8 +101,9 @@ class Evaluator(NamedTuple):
         envs: Envs,
         seeds: list[int],
         steps_each: int | None = None,
-        *watch: Any,
+        watch: Any = None,
     ) -> Scores:
         player, run = PolicyPlayer(policy, seed, self.run.eval_sample), self.run
         cuts = Cuts(steps_each or run.eval_max_steps, run.eval_max_repeats)
-        return play(player, envs, seeds, () if watch else run.episode_metrics, cuts, *watch)
+        metrics = () if watch else run.episode_metrics
+        return play(player, envs, seeds, metrics, cuts, watch, others=self.others(seed))

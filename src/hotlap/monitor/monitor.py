@@ -26,7 +26,6 @@ from hotlap.monitor.history import History
 from hotlap.monitor.runner import Progress, Runner, Tally
 from hotlap.monitor.selection import Selection
 from hotlap.monitor.signals import StopRequest
-from hotlap.policy.openings import opening_moves
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs import stored, tensors
@@ -221,7 +220,7 @@ class Monitor:
             if self.history.episodes and metric.name not in self.history.reported_metrics:
                 terminal.say(f"No training episode had {metric.key!r} in its info. Is it misspelt?")
         self._display.note(*self._diagnosis.at_the_end())
-        scores = self._evaluator and self._keep_closing_score()
+        scores = self._keep_closing_score() if self._evaluator else None
         self._row |= {f"score/{name}": x for name, x in (scores.means() if scores else {}).items()}
         self._notify("end", scores)
         return scores
@@ -246,7 +245,7 @@ class Monitor:
     def _closing_score(self) -> Scores:
         assert self._evaluator is not None
         with self._evaluating():
-            return self._evaluator.closing_score(self._policy(), self.history.step)
+            return self._evaluator.closing_score(self.policy(), self.history.step)
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -259,7 +258,7 @@ class Monitor:
     def _evaluate(self) -> dict[str, float]:
         """The means, if it has an allowance. At the end, the closing score can stand in."""
         assert self._evaluator is not None
-        history, policy = self.history, self._policy()
+        history, policy = self.history, self.policy()
         if allowance := self._evaluator.allowance(history, self._is_last):
             with self._evaluating():
                 scores = self._evaluator.score(policy, *allowance)
@@ -293,16 +292,19 @@ class Monitor:
         if not (evaluator and evaluator.has_matches) or step is None:
             return []
         with self._evaluating():
-            match = evaluator.match(policy, self._policy_at(step), opening_moves(scores), allowance)
+            match = evaluator.match(policy, scores, self.policy(step), step, allowance)
         self.history.eval_steps += sum(match.lengths)
         shares = {name: share.mean for name, share in match.shares().items()}
         self._display.note(f"Against the best, of step {step:,}: {terminal.numbers(shares)}")
         return match.outcomes
 
-    def _policy_at(self, step: int) -> Policy:
+    def policy(self, step: int | None = None, folder: RunFolder | None = None) -> Policy:
+        """As it is now, or else as it was saved at that step."""
         model = self._runner.model
-        weights = fill(model, self._folder.checkpoints.open(step).model())
-        return self._policy_of(jax.device_put(weights, jax.tree.leaves(model)[0].device))
+        if step is not None:
+            weights = fill(model, (folder or self._folder).checkpoints.open(step).model())
+            model = jax.device_put(weights, jax.tree.leaves(model)[0].device)
+        return self._policy_of(model)
 
     def _reevaluate_best(self) -> None:
         """Evaluate the best checkpoint again if the evaluation settings changed on resume."""
@@ -318,7 +320,10 @@ class Monitor:
             assert self._evaluator is not None
             episodes = self.history.eval_episodes if self._evaluator.has_budget else 0
             episodes = episodes or int(self._settings.eval_episodes)
-            scores, selection.best = self._evaluator.score(self._policy_at(step), episodes), None
+            scores, selection.best = (
+                self._evaluator.at(step).score(self.policy(step), episodes),
+                None,
+            )
             selection.consider(step, scores.means())
 
     def _save(self) -> None:
@@ -335,18 +340,19 @@ class Monitor:
             state = {"history": dataclasses.asdict(self.history), "runner": self._runner.save()}
             checkpoints.write(step, model, state, selection.best, selection.first)
         self._saved_at, self._last_save = step, time.perf_counter()
-        checkpoints.prune(self._settings.keep_checkpoints, selection.step, selection.first)
+        self._prune()
         self._notify("checkpoint")
 
-    def _policy(self) -> Policy:
-        return self._policy_of(self._runner.model)
+    def _prune(self, *others: int | None) -> None:
+        chosen = self._selection.step, self._selection.first, *others
+        self._folder.checkpoints.prune(self._settings.keep_checkpoints, *chosen)
 
     def _notify(self, kind: Kind, scores: Scores | None = None) -> None:
         step, stop = self.history.step, functools.partial(setattr, self, "cut_short", True)
         stop = (lambda: None) if kind == "end" else stop  # type: ignore[assignment]
         for callback in self._callbacks:
             metrics = dict(self._row)
-            callback(Event(kind, step, metrics, self._folder.path, stop, self._policy, scores))
+            callback(Event(kind, step, metrics, self._folder.path, stop, self.policy, scores))
             if added := events.added_to(self._row | {"step": step}, metrics, self._callback_keys):
                 self._log.write(step, added)
                 self._row = self._row | added

@@ -31,7 +31,7 @@ class StopRequest:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread() and not self._asked:
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._note)
+                self._previous.setdefault(number, signal.signal(number, self._note))
         return self
 
     def __exit__(self, *_: object) -> None:

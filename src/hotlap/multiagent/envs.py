@@ -6,6 +6,7 @@ seats that are no rows are played by opponents, whose moves are part of the step
 
 import contextlib
 import copy
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
-from hotlap.core.errors import FAILURES, RunError, UsageError
+from hotlap.core.errors import FAILURES, RunError
 from hotlap.core.processes import ProcessPool, shares
 from hotlap.envs import copies
 from hotlap.envs.base import Envs, Options, Step
@@ -24,8 +25,10 @@ from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 from hotlap.envs.tracker import TrackedEnvs
 from hotlap.multiagent.games import AgentStep, GamePool, Turn
+from hotlap.multiagent.roles import STATE
 from hotlap.multiagent.rules import rules_of
-from hotlap.multiagent.seating import STATE, Seating
+from hotlap.multiagent.seating import Seating
+from hotlap.multiagent.seats import RoleSeats
 from hotlap.spaces.fields import BadData, NotFinite
 from hotlap.spaces.observations import Observation, Observations
 
@@ -34,7 +37,7 @@ _OVER = Turn({}, [], [], {})
 
 
 class MultiAgentEnvs(TrackedEnvs):
-    """The opponents are numbered after the rows, and play at random until some are seated."""
+    """The rows are of one role. All other seats play at random until a player is seated there."""
 
     _has_idled = True  # Agents may join in any step.
     _resets_any_row = True
@@ -47,15 +50,26 @@ class MultiAgentEnvs(TrackedEnvs):
         sample = copies.build(self, source.build, 1, first)
         try:
             reading = replace(options.reading, game=rules_of(sample[0], source, options))
-            self.options = replace(options, reading=reading)
-            self._seating = seating = Seating(sample[0], self.name, size, self.options)
+            seating = Seating(sample[0], self.name, size, replace(options, reading=reading))
+            self._seating, self.options = seating, replace(options, reading=seating.reading)
         finally:
             copies.close(self, sample)
         self._episodes += [RunningEpisode(row, ()) for row in range(size, seating.total)]
         self.time_limit, self.workers = source.max_episode_steps, min(workers, seating.games)
         self.facts, self.opponent_seats = {"players": str(seating)}, seating.total - size
-        if seating.self_play:
-            self.defaults, self.pool_size = {"eval_episodes": _GAMES_TO_JUDGE}, options.pool_size
+        self._roles = {
+            x.name: RoleSeats(self.name, x, rows) for x, rows in seating.other_roles.items()
+        }
+        self._seats_at = {row: seats for seats in self._roles.values() for row in seats.rows}
+        self.role, team = seating.role.name, seating.rules.team_of(seating.role.name)
+        self.other_roles = {role: role not in team for role in self._roles}
+        self.has_rivals_within, self.pool_size = (
+            seating.self_play,
+            options.pool_size * seating.self_play,
+        )
+        self._competes = seating.self_play or any(self.other_roles.values())
+        if self._competes:
+            self.defaults = {"eval_episodes": _GAMES_TO_JUDGE}
         self._games, self._shares = range(seating.games), shares(seating.games, self.workers or 1)
         source = source.portable() if workers else source
         pools = [partial(GamePool, source, seating, own) for own in self._shares]
@@ -64,16 +78,20 @@ class MultiAgentEnvs(TrackedEnvs):
         self.seat_opponents(None)
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
-        if not self._seating.self_play:
-            super().refuse_unused({**chosen, "self_play": False})
+        if not (self._competes or self._seating.rules.rivals_within):
+            super().refuse_unused({k: x for k, x in chosen.items() if k == "pool_size"})
 
     def seat_partners(self, player: Any) -> None:
         self.seat_opponents(None if self._seating.self_play else copy.copy(player))
 
     def seat_opponents(self, opponents: Any, are_rivals: bool = False) -> None:
-        self._opponents, self.has_rivals = opponents, are_rivals or self._seating.self_play
+        self._opponents, self.has_rivals = opponents, are_rivals or self._competes
         if opponents and hasattr(self, "spec"):
             opponents.begin(self._other_side)
+
+    def seat_roles(self, players: Mapping[str, Any]) -> None:
+        for role, seats in self._roles.items():
+            seats.seat(players.get(role))
 
     def has_repeated_itself(self) -> bool:
         self._note_games()
@@ -141,7 +159,9 @@ class MultiAgentEnvs(TrackedEnvs):
             super()._read_mask(row, batch, legal)
 
     def _so_far(self, row: int) -> Episode:
-        outcome = self._turn_of(row).outcome(row) if self.has_rivals else None
+        outcome = (
+            self._turn_of(row).outcome(row, self._seating.team_at) if self.has_rivals else None
+        )
         return super()._so_far(row)._replace(outcome=outcome)
 
     def _note_games(self) -> None:
@@ -153,13 +173,11 @@ class MultiAgentEnvs(TrackedEnvs):
 
     def _find_spec(self, seed: int) -> None:
         seating, reading = self._seating, self.options.reading
-        if not (agents := self._ask("reset", {0: (seed,)})[0].others):
-            raise UsageError(f"{self.name} has no agents after a reset.")
-        first = next((step for _, step in agents if not step.has_left), agents[0][1])
+        first = self._ask("first_sight", {0: (seed,)})[0]
         self._episodes[0].begin(first.observation, first.info)
         keys = tuple(key for key in reading.critic_only if not (seating.has_state and key == STATE))
         self.options = replace(self.options, reading=replace(reading, critic_only=keys))
-        self._read_spaces(seating.spaces)
+        self._read_spaces(seating.role.spaces)
         if seating.has_state:
             self._own, self._write = self.spec.observations, self._write_with_state
             (state,) = Observations.of(spaces.Dict({STATE: seating.state_space})).fields
@@ -169,6 +187,8 @@ class MultiAgentEnvs(TrackedEnvs):
         self._seen, self._masks = spec.observations.zeros(total), spec.all_legal(total)
         self._actions = spec.actions.decode(spec.actions.zeros(total))
         self._other_side = _OtherSide(self)
+        every = self._actions, *(seats.actions for seats in self._roles.values())
+        self._action_of = [own[place : place + 1] for own in every for place in range(len(own))]
 
     def _write_with_state(self, batch: Observation, row: int, seen: Any) -> bool:
         self._own.write(batch[:-1], row, seen)
@@ -177,8 +197,9 @@ class MultiAgentEnvs(TrackedEnvs):
 
     def _deal(self, seeds: Mapping[int, int]) -> None:
         """New games, up to the first turn of a row."""
-        for row in (row for game in seeds for row in self._seating.rows_of(game)):
-            self._forget(row)
+        for game in seeds:
+            for row in *self._seating.rows_of(game), *self._seating.rows_of_others(game).values():
+                self._forget(row)
         to_the_end = self.has_rivals and not self.options.autoreset
         self._take("reset", {game: (seed, to_the_end) for game, seed in seeds.items()})
         self._advance(seeds)
@@ -204,16 +225,19 @@ class MultiAgentEnvs(TrackedEnvs):
         """Whoever is waiting moves, again and again, until it is the turn of a row."""
         turns, first = self._turns, 0 if with_rows else self.size
         while games := [game for game in games if min(turns[game].to_move, default=-1) >= first]:
-            if (asked := self._waiting(games)[self.size :]).any():
+            waiting, spare = self._waiting(games), slice(self.size, self._seating.total)
+            if (asked := waiting[spare]).any():
                 side, others = self._other_side, self._opponents
                 theirs = others.act(side, asked) if others else side.random_actions(self._rng)
-                self._actions[self.size :][asked] = theirs[asked]
-            moves = {game: (self._actions[turns[game].to_move],) for game in games}
+                self._actions[spare][asked] = theirs[asked]
+            for seats in self._roles.values():
+                seats.choose(waiting, self._rng)
+            moves = {i: ([self._action_of[x].copy() for x in turns[i].to_move],) for i in games}
             self._take("step", moves, NotFinite if with_rows else ())
             first = self.size
 
     def _waiting(self, games: Iterable[int]) -> np.ndarray:
-        waiting = np.zeros(self._seating.total, bool)
+        waiting = np.zeros(len(self._action_of), bool)
         waiting[[row for game in games for row in self._turns[game].to_move]] = True
         return waiting
 
@@ -228,7 +252,8 @@ class MultiAgentEnvs(TrackedEnvs):
             answers = self._pool.call(method, arguments)
         for game, answer in answers.items():
             if isinstance(answer, BaseException) and not isinstance(answer, tolerated):
-                self._blame(answer, game, (method != "reset") * (self._turns[game].number + 1))
+                has_begun = method not in ("reset", "first_sight")
+                self._blame(answer, game, has_begun * (self._turns[game].number + 1))
         return answers
 
     def _take(
@@ -256,7 +281,9 @@ class MultiAgentEnvs(TrackedEnvs):
 
     def _meet(self, row: int, step: AgentStep) -> None:
         """An opponent, or a row that has yet to move."""
-        if row < self.size and not step.has_left:
+        if row in self._seats_at:
+            self._seats_at[row].meet(row, step)
+        elif row < self.size and not step.has_left:
             self._joined[row] = step  # The tracker may have yet to end the row's last episode.
         elif row < self.size:
             self._ended.append(self._so_far(row)._replace(score=step.reward, length=0, metrics={}))
@@ -268,24 +295,26 @@ class MultiAgentEnvs(TrackedEnvs):
             super()._read_mask(row, self._seen, self._masks)
 
     def _forget(self, row: int) -> None:
-        if row >= self.size and self._opponents:
+        if row in self._seats_at:
+            self._seats_at[row].forget(row)
+        elif row >= self.size and self._opponents:
             self._opponents.forget(row - self.size)
 
     def _seen_in(self, game: int) -> list[np.ndarray]:
-        for row in (rows := self._turns[game].to_move):
+        for row in (rows := [x for x in self._turns[game].to_move if x not in self._seats_at]):
             self._write(self._seen, row, self._episodes[row].observation)
         return [array[rows] for array in self._seen]
 
     def _replay(self, game: int, saved: dict[str, Any]) -> bool:
         """Whether the same moves led to the same place."""
-        space = self.spec.actions
-        actions = saved["actions"].view(space.dtype).reshape(-1, *space.shape)
+        log = io.BytesIO(saved["actions"].tobytes())
         with contextlib.suppress(*FAILURES):
             self._take("reset", {game: (saved["seed"],)})
             for _ in range(saved["rounds"]):
                 self._start_episodes()
-                moves, actions = np.split(actions, [len(self._turns[game].to_move)])
-                self._take("step", {game: (moves.copy(),)})
+                like = map(self._action_of.__getitem__, self._turns[game].to_move)
+                moves = [np.frombuffer(log.read(x.nbytes), x.dtype).reshape(x.shape) for x in like]
+                self._take("step", {game: ([move.copy() for move in moves],)})
                 for row in self._turns[game].answers:
                     seen, reward, _, _, info = self._answers[row]
                     self._episodes[row].add(seen, reward, info)

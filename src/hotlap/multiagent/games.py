@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import math
+import statistics
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from hotlap.envs.source import Source
 from hotlap.multiagent.rounds import MOST_ROUNDS, AtOnce, InTurn, News, Round
 from hotlap.multiagent.seating import Seating, as_played
 from hotlap.spaces.fields import BadData
+
+_GAMES_TO_MEET = 100
 
 
 class AgentStep(NamedTuple):
@@ -49,9 +52,13 @@ class Turn(NamedTuple):
     digest: int = 0
     state: Any = None
 
-    def outcome(self, row: int) -> int:
-        own = self.scores.get(row, 0.0)
-        best = max((score for other, score in self.scores.items() if other != row), default=0.0)
+    def outcome(self, row: int, team_at: Callable[[int], Hashable]) -> int:
+        """A team's score is the mean of its members'."""
+        teams = defaultdict(list)
+        for other, score in self.scores.items():
+            teams[team_at(other)].append(score)
+        own = statistics.fmean(teams.pop(team_at(row), [0.0]))
+        best = max(map(statistics.fmean, teams.values()), default=0.0)
         return 0 if math.isclose(own, best, abs_tol=1e-12) else 1 if own > best else -1
 
 
@@ -63,6 +70,7 @@ class Game:
         self.rounds = InTurn(env) if seating.takes_turns else AtOnce(env, seating)
         self._env = self.rounds.env
         self._rows, self._clips = seating.rows_of(index), list[Clip]()
+        self._others = seating.rows_of_others(index)
         self._is_team = sum(row < seating.size for row in self._rows) > 1
         self._stops_with_its_row = not (self._is_team or seating.awaits_returns)
 
@@ -71,7 +79,7 @@ class Game:
         rows, players = self._rows, self._seating.players
         first = -seed % players if self._seating.size else 0
         self._seats = rows[first:players] + rows[:first] + rows[players:]
-        self._row_of = dict(zip(self._seating.agents, self._seats, strict=False))
+        self._row_of = dict(zip(self._seating.agents, self._seats, strict=False)) | self._others
         self._scores, self._pending = defaultdict[int, float](float), defaultdict[int, float](float)
         self._before_seated = defaultdict[Any, float](float)
         self._moved, self._in_play, self._gone, self._out = (set[Any]() for _ in range(4))
@@ -80,11 +88,12 @@ class Game:
         self._rounds = self._turns = self._rounds_waited = 0
         return self._turn(self.rounds.reset(seed))
 
-    def step(self, actions: np.ndarray) -> Turn:
-        """A decoded action for each row that is to move."""
-        self._log += (raw := actions.tobytes())
-        self._digest, first = zlib.crc32(raw, self._digest), self._seating.actions.first
-        moves = {agent: first(actions[i:]) for i, agent in enumerate(self._to_move.values())}
+    def step(self, actions: Sequence[np.ndarray]) -> Turn:
+        """For each row that is to move, its decoded action as a batch of one."""
+        self._log += (raw := b"".join([action.tobytes() for action in actions]))
+        self._digest, role_at = zlib.crc32(raw, self._digest), self._seating.role_at
+        pairs = zip(self._to_move.items(), actions, strict=True)
+        moves = {agent: role_at(row).actions.first(action) for (row, agent), action in pairs}
         own = {row: agent for row, agent in self._to_move.items() if row < self._seating.size}
         self._moved.update(own)
         self._rounds, self._turns = self._rounds + 1, self._turns + bool(own)
@@ -95,6 +104,31 @@ class Game:
             for agent in {*own.values()} - {news.agent for news in found.news}:
                 found.tell(agent, None, False, True, {})
         return self._turn(found)
+
+    def step_at_random(self, turn: Turn, rng: np.random.Generator) -> Turn:
+        """After a `turn` in which no row that learns has moved."""
+        steps, moves = dict(turn.others), []
+        for row in turn.to_move:
+            role, step = self._seating.role_at(row), steps[row]
+            moves.append(role.random_move(rng, role.legal(step.observation, step.info)))
+        return self.step(moves)
+
+    def first_sight(self, seed: int) -> AgentStep:
+        """What the role that learns first sees. Other roles may have to move before."""
+        rng, seating = np.random.default_rng(0), self._seating
+        for game in range(_GAMES_TO_MEET):
+            if not (turn := self.reset(seed + game)).others:
+                raise UsageError(f"{self._source.label} has no agents after a reset.")
+            while (
+                not (own := [x for row, x in turn.others if row < seating.total]) and turn.to_move
+            ):
+                turn = self.step_at_random(turn, rng)
+            if own:
+                self._clips.clear()
+                return next((step for step in own if not step.has_left), own[0])
+        raise UsageError(
+            f"The role {seating.role.name} had no move in {_GAMES_TO_MEET} random games."
+        )
 
     def render(self) -> Clip:
         """Every move since the last time, whoever made it."""
@@ -171,7 +205,7 @@ class Game:
                     f"{name} has more than {len(taken):,} agents at once, far more than in random "
                     "play. List them all in its possible_agents."
                 )
-            self._seating.require_same_spaces(self._env, [agent])
+            self._seating.admit(self._env, agent)
             self._row_of[agent] = next(row for row in self._seats if row not in taken)
             self._pay(agent, self._before_seated.pop(agent, 0.0))
         return self._row_of[agent]
@@ -190,7 +224,9 @@ class Game:
             raise BadData(f"an agent has not been asked to move for {MOST_ROUNDS:,} turns")
         seating, limit = self._seating, self._source.max_episode_steps
         is_done = bool(self._out) or (self._turns == limit and self._has_played)
-        patience = min((limit or MOST_ROUNDS) * seating.players, MOST_ROUNDS)
+        patience = min(
+            (limit or MOST_ROUNDS) * (len(seating.everyone) or seating.players), MOST_ROUNDS
+        )
         is_done = (is_done and not self._held) or self._rounds_waited >= patience
         return is_done and all(self._row_of[agent] >= seating.size for agent in self._in_play)
 

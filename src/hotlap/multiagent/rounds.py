@@ -146,8 +146,8 @@ class AtOnce:
         return self.env.step(actions)
 
     def _any_action(self, agent: Any) -> Any:
-        actions = self._seating.actions
-        legal = self._seating.legal(self._seen.get(agent), self._infos.get(agent, {}))
+        role = self._seating.role_of(agent)
+        legal, actions = role.legal(self._seen.get(agent), self._infos.get(agent, {})), role.actions
         is_free = legal is None or not legal.any()
         action = actions.zeros(1) if is_free else actions.random(self._rng, 1, legal)
         return actions.first(actions.decode(action))
@@ -188,5 +188,6 @@ class AtOnce:
         if seen is None or info.get("active_agent", agent) != agent:
             return True
         # One that plays alone has nobody to wait for, so its empty mask is a fault.
-        legal = None if len(self._seating.agents) == 1 else self._seating.legal(seen, info)
+        seating = self._seating
+        legal = None if len(seating.everyone) == 1 else seating.role_of(agent).legal(seen, info)
         return legal is not None and not legal.any()

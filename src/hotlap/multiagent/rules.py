@@ -12,14 +12,14 @@ import numpy as np
 from hotlap.core.errors import FAILURES, UsageError
 from hotlap.envs.base import Options
 from hotlap.envs.source import Source, layers
+from hotlap.multiagent import rivalry
 from hotlap.multiagent.games import Game, Turn
 from hotlap.multiagent.seating import Seating
 from hotlap.spaces.reading import GameRules
 
 _MOST_GAMES, _GAMES_IF_PLAIN = 200, 20
-_MOVES, _MOVES_WITH_NO_REWARD = 2000, 10_000
+_MOVES, _MOVES_WITH_NO_REWARD, _MOVES_WITH_ROLES = 2000, 10_000, 20_000
 _MOST_AT_ONCE = 1024
-_NEARLY_ZERO_SUM = 0.1
 
 
 def rules_of(env: Any, source: Source, options: Options) -> GameRules:
@@ -30,15 +30,22 @@ def rules_of(env: Any, source: Source, options: Options) -> GameRules:
     if known and (is_listed or known.players):
         return known
     roomy = GameRules(players=_MOST_AT_ONCE)
-    reading = dataclasses.replace(options.reading, game=roomy, self_play=False, critic_only=())
+    reading = dataclasses.replace(
+        options.reading, game=roomy, self_play=False, critic_only=(), role=None
+    )
     seating = Seating(env, source.label, 0, Options(options.mask, autoreset=False, reading=reading))
     survey = _Survey(Game(env, dataclasses.replace(source, renders=False), seating, 0), seating)
     with contextlib.suppress(*FAILURES):  # A fault is reported when the real games meet it.
         survey.play()
     events = getattr(survey.game.rounds, "events", Counter())
     players = len(seating.agents) or survey.most_at_once
-    return GameRules(
-        rivals=players > 1 and survey.shows_rivals(events["waited"] > 0),
+    in_turn = seating.takes_turns or events["waited"] > 0
+    if seating.other_roles:
+        rules = survey.of_roles(in_turn, options.reading.self_play)
+    else:
+        rules = GameRules(rivals=players > 1 and survey.shows_rivals(in_turn))
+    return dataclasses.replace(
+        rules,
         waits=events["waited"] > 0,
         returns=survey.has_returned,
         respawns=events["respawned"] > events["stayed"],
@@ -59,53 +66,62 @@ def _require_shorter_limit(env: Any, source: Source) -> None:
 
 
 class _Survey:
-    """Random games, in which no row learns. `scores` has those of each game, by seat."""
+    """Random games, in which no row learns. Each is kept as its scores after every round."""
 
     def __init__(self, game: Game, seating: Seating) -> None:
         self.game, self._seating, self._rng = game, seating, np.random.default_rng(0)
-        self._scores, self._moves, self.most_at_once = list[dict[int, float]](), 0, 1
+        self._games, self._moves, self.most_at_once = list[list[dict[int, float]]](), 0, 1
         self.has_returned = self._has_paid = self._has_shared = False
 
     def play(self) -> None:
+        has_roles = bool(self._seating.other_roles)
         for seed in range(_MOST_GAMES):
-            self._scores.append({})
+            self._games.append([{}])
             for turn in self._turns(seed):
-                self._scores[-1], scores = turn.scores, turn.scores.values()
+                self._games[-1].append(turn.scores)
+                scores = turn.scores.values()
                 self._has_paid |= any(scores)
                 self._has_shared |= sum(x > 0 for x in scores) > 1 or max(scores, default=0) < 0
                 is_long = not (self._has_paid or self._seating.takes_turns)
-                if self._moves > (_MOVES_WITH_NO_REWARD if is_long else _MOVES):
+                most = _MOVES_WITH_NO_REWARD if is_long else _MOVES
+                if self._moves > (_MOVES_WITH_ROLES if has_roles else most):
                     return
-            if seed + 1 == _GAMES_IF_PLAIN and self._cancel(centred=False):
+            if (
+                seed + 1 == _GAMES_IF_PLAIN
+                and not has_roles
+                and rivalry.cancel(self._ends(), False)
+            ):
                 return
 
-    def shows_rivals(self, waits: bool) -> bool:
+    def shows_rivals(self, in_turn: bool) -> bool:
         """Whether one's gain is another's loss.
 
         Players who take turns and never gain or lose together are taken to be rivals too, since
         random play may seldom get as far as a win.
         """
-        if (self._seating.takes_turns or waits) and not self._has_shared:
-            return True
-        return self._cancel(centred=False) or self._cancel(centred=True)
+        return (in_turn and not self._has_shared) or _cancel(self._ends())
 
-    def _cancel(self, centred: bool) -> bool:
-        """Whether the scores do so within a game: as they are, or less each seat's mean.
+    def of_roles(self, in_turn: bool, self_play: Any) -> GameRules:
+        """A role's own agents are teammates, unless their scores cancel."""
+        seating = self._seating
+        rows = {seating.role: range(seating.total), **seating.other_roles}
+        seats = {role.name: list(own) for role, own in rows.items()}
+        every = range(len(seating.everyone))
+        games = [np.array([[x.get(i, 0.0) for i in every] for x in game]) for game in self._games]
+        ends = np.array([game[-1] for game in games])
+        within = tuple(role for role, own in seats.items() if own[1:] and _cancel(ends[:, own]))
+        teams: tuple[tuple[str, ...], ...] = tuple((role,) for role in seats)
+        teams = rivalry.teams(games, seats, in_turn) if self_play == "auto" else teams
+        if not self_play:
+            teams, within = (tuple(seats),), ()
+        return GameRules(False, roles=tuple(seats), teams=teams, rivals_within=within)
 
-        The square of their sum is 0 in a constant-sum game, and on average the sum of their
-        squares if they are independent. The margin allows for the number of games.
-        """
-        seats = sorted({seat for scores in self._scores for seat in scores})
-        table = np.array([[scores.get(seat, 0.0) for seat in seats] for scores in self._scores])
-        margin = math.exp(-5 / math.sqrt(len(table) - 2)) if len(table) > 2 else 0
-        if centred:
-            table = (table - table.mean(0)).round(9)
-        else:
-            margin = min(max(margin, 1e-10), _NEARLY_ZERO_SUM)
-        return bool(np.square(table.sum(1)).sum() < margin * np.square(table).sum())
+    def _ends(self) -> np.ndarray:
+        seats = sorted({seat for game in self._games for seat in game[-1]})
+        return np.array([[game[-1].get(seat, 0.0) for seat in seats] for game in self._games])
 
     def _turns(self, seed: int) -> Iterator[Turn]:
-        actions, turn, left = self._seating.actions, self.game.reset(seed), set[int]()
+        turn, left = self.game.reset(seed), set[int]()
         while True:
             for row, step in turn.others:
                 self.has_returned |= row in left and not step.has_left
@@ -114,8 +130,9 @@ class _Survey:
             yield turn
             if not turn.to_move:
                 return
-            steps = map(dict(turn.others).__getitem__, turn.to_move)
-            masks = (self._seating.legal(step.observation, step.info) for step in steps)
-            moves = np.concatenate([actions.random(self._rng, 1, legal) for legal in masks])
-            self._moves += len(moves)
-            turn = self.game.step(actions.decode(moves))
+            self._moves += len(turn.to_move)
+            turn = self.game.step_at_random(turn, self._rng)
+
+
+def _cancel(ends: np.ndarray) -> bool:
+    return rivalry.cancel(ends, centred=False) or rivalry.cancel(ends, centred=True)

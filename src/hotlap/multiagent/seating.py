@@ -1,24 +1,21 @@
 """Which agents of a game learn, and which rows of a batch they are."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
-from hotlap.core.errors import UsageError
-from hotlap.envs.base import Options
-from hotlap.spaces import masks
-from hotlap.spaces.actions import Actions
-from hotlap.spaces.fields import BadData
-from hotlap.spaces.reading import GameRules
-
-STATE = "state"
+from hotlap.core.errors import UsageError, choose
+from hotlap.envs.base import HasRoles, Options
+from hotlap.multiagent.roles import STATE, Role, grouped
+from hotlap.spaces.reading import FIRST_ROLE, GameRules
 
 _LEAST_SEATS, _SEATS_A_PLAYER = 64, 4
 """For a game with no `possible_agents`, which may come to have more than random play has met."""
+
+_TO_PART = "Give each kind a policy: train with --set roles=auto, or score one with --role."
+_TO_LIST = "For a policy for each kind, the game has to list them in its possible_agents."
 
 
 def is_aec(env: Any) -> bool:
@@ -30,71 +27,124 @@ def as_played(env: Any) -> Any:
 
 
 class Seating:
-    """The first `size` rows learn, and the rest are opponents. A team has several such rows.
+    """The first `size` rows learn. Then come the other seats of their `role`, up to `total`.
 
-    `agents` is empty if the game does not list them. It then has more `seats` than `players`.
+    After those, each of the `other_roles` has its rows, game by game. A team has several rows
+    that learn in each game. `agents`, `players` and `seats` are those of the one role. `agents`
+    is empty if the game does not list them, and it then has more `seats` than `players`.
     """
-
-    _source: masks.MaskSource | None = None
 
     def __init__(self, env: Any, name: str, size: int, options: Options) -> None:
         env, reading = as_played(env), options.reading
-        self.agents, self.size = list(getattr(env, "possible_agents", None) or ()), size
+        self.everyone, self.size = list(getattr(env, "possible_agents", None) or ()), size
         self.rules = rules = reading.game or GameRules()
-        self._name, self._mask = name, "none" if reading.picks else options.mask
+        self._name, self.roles = name, _roles(env, name, options)
+        self.role = self._own_role(reading.role)
+        others = [role for role in self.roles if role is not self.role]
+        self.reading = reading = self.role.own_part(reading, others)
+        self.agents = self.role.agents if self.everyone else []
         self.players = self.seats = len(self.agents) or rules.players or 1
         if not self.agents:
             self.seats = max(_SEATS_A_PLAYER * self.players, _LEAST_SEATS)
-            env.reset(seed=0)
-        if not (known := self.agents or list(env.agents)):
-            raise UsageError(f"{name} has no agents after a reset.")
-        self._first = known[0]
-        self.spaces = [env.observation_space(known[0]), env.action_space(known[0])]
-        self.require_same_spaces(env, known)
-        self.actions = Actions.of(self.spaces[1])
         metadata = getattr(env, "metadata", {})
         self.takes_turns = is_aec(env) and not metadata.get("is_parallelizable")
         rivals = self.takes_turns and self.players == 2 if rules.rivals is None else rules.rivals
         self.self_play = rivals if reading.self_play == "auto" else bool(reading.self_play)
+        if others:
+            self.self_play = self.role.name in rules.rivals_within and self.players > 1
         if self.self_play and self.players < 2:
             raise UsageError(f"self_play needs two players or more, and {name} has one.")
         is_team = options.autoreset and not (self.self_play or self.takes_turns or rules.waits)
         self.rows_a_game = self.players if is_team else 1
         self.awaits_returns = options.autoreset and rules.returns
         self.games = -(-size // self.rows_a_game)
-        self.total = self.games * self.seats
+        self.total = start = (self.games or 1) * self.seats
+        self.other_roles = dict[Role, range]()
+        for role in others:
+            rows = self.other_roles[role] = range(
+                start, start + (self.games or 1) * len(role.agents)
+            )
+            start = rows.stop
+        self._by_row = [self.role] * self.total
+        self._by_row += [role for role, rows in self.other_roles.items() for _ in rows]
+        self._by_agent = {agent: role for role in others for agent in role.agents}
         # A key of the observation by that name comes before the game's `state()`.
-        keys = getattr(self.spaces[0], "spaces", ())
+        keys = getattr(self.role.spaces[0], "spaces", ())
         self.has_state = STATE in reading.critic_only and STATE not in keys
         self.state_space: Any = getattr(env, "state_space", None)
         if self.has_state and not isinstance(self.state_space, spaces.Box):
             raise UsageError("critic_only=state needs a Box as the game's state_space.")
 
+    def _own_role(self, asked: str | None) -> Role:
+        named = {role.name: role for role in self.roles}
+        if len(named) > 1 and self.size and list(named) != list(self.rules.roles):
+            raise UsageError(
+                f"{self._name} has the roles {', '.join(named)}, and the run has "
+                f"{', '.join(self.rules.roles) or 'one'}. Use the same environment and arguments."
+            )
+        if asked is None and len(named) > 1 and self.size:
+            raise HasRoles(self._name, self.rules)
+        if asked in (None, FIRST_ROLE):
+            return self.roles[0]
+        return named[choose(str(asked), named, f"role in {self._name} called")]
+
     def rows_of(self, game: int) -> list[int]:
+        """Those of the role that learns."""
         own = range(game * self.rows_a_game, min((game + 1) * self.rows_a_game, self.size))
         start = self.size + game * (self.seats - self.rows_a_game)
         return [*own, *range(start, start + self.seats - len(own))]
 
-    def require_same_spaces(self, env: Any, agents: Sequence[Any]) -> None:
-        for kind, first in zip(("observation", "action"), self.spaces, strict=True):
-            own = {agent: getattr(env, f"{kind}_space")(agent) for agent in agents}
-            if others := [f"{agent} has {own[agent]}" for agent in own if own[agent] != first]:
-                raise UsageError(
-                    f"The agents of {self._name} share one policy, but their {kind} spaces differ: "
-                    f"{self._first} has {first}, and {'; '.join(others)}. Pad them to one."
-                )
+    def rows_of_others(self, game: int) -> dict[Any, int]:
+        """For each agent of another role."""
+        return {
+            agent: rows[game * len(role.agents) + place]
+            for role, rows in self.other_roles.items()
+            for place, agent in enumerate(role.agents)
+        }
 
-    def legal(self, seen: Any, info: Mapping[str, Any]) -> np.ndarray | None:
-        """An agent's mask as a batch of one, if it has any. Its faults are reported elsewhere."""
-        with contextlib.suppress(BadData, UsageError):
-            if self._source is None:
-                self._source = masks.find_mask(
-                    self._mask, self.actions, seen, info, lambda _: False
-                )
-            if self._source and seen is not None:
-                return masks.flatten(self._source.fetch(seen, info, str), self.actions)[None] != 0
-        return None
+    def role_at(self, row: int) -> Role:
+        return self._by_row[row]
+
+    def role_of(self, agent: Any) -> Role:
+        return self._by_agent.get(agent, self.role)
+
+    def team_at(self, row: int) -> Hashable:
+        """Those who win together have the same. With one role, each seat plays for itself."""
+        name = self.role_at(row).name
+        is_alone = not self.other_roles or name in self.rules.rivals_within
+        return row if is_alone else self.rules.team_of(name)
+
+    def admit(self, env: Any, agent: Any) -> None:
+        """A newcomer to a game that does not list its agents."""
+        self.role.require_spaces(env, [agent], self._name, _TO_LIST)
 
     def __str__(self) -> str:
         how = "who take turns" if self.takes_turns else "who move at once"
-        return f"{self.players} {how}, {'in self-play' if self.self_play else 'with one policy'}"
+        if not self.other_roles:
+            return (
+                f"{self.players} {how}, {'in self-play' if self.self_play else 'with one policy'}"
+            )
+        each = {role.name: f"{role.name} ({len(role.agents)})" for role in self.roles}
+        each |= {name: f"{each[name][:-1]} rivals)" for name in self.rules.rivals_within}
+        teams = (" with ".join(map(each.__getitem__, team)) for team in self.rules.teams)
+        return f"{len(self.everyone)} {how}: {' against '.join(teams)}"
+
+
+def _roles(env: Any, name: str, options: Options) -> list[Role]:
+    reading, listed = options.reading, list(getattr(env, "possible_agents", None) or ())
+    if not listed:
+        if reading.roles not in (("auto",), ("shared",)):
+            raise UsageError(f"{name} cannot have roles. {_TO_LIST}")
+        env.reset(seed=0)
+    if not (known := listed or list(env.agents)):
+        raise UsageError(f"{name} has no agents after a reset.")
+    groups = grouped(env, known, reading.roles if listed else ["shared"])
+    if reading.picks and len(groups) > 1:
+        raise UsageError(f"picks does not work with several roles. {name} has {', '.join(groups)}.")
+    mask = "none" if reading.picks else options.mask
+    # An evaluation says none if the role that it scores has no mask. Another role may have one.
+    mask = "auto" if mask == "none" and len(groups) > 1 and not options.autoreset else mask
+    roles = [Role(role, agents, env, mask) for role, agents in groups.items()]
+    for role in roles:
+        role.require_spaces(env, role.agents, name, _TO_PART if listed else _TO_LIST)
+    return roles

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from hotlap.envs.base import Envs, Step
 from hotlap.envs.episodes import Episode, Metric
 from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.nets.heads import for_actions
-from hotlap.policy.inputs import read
+from hotlap.policy.inputs import read_seats
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.roles.actor import Actor
@@ -69,19 +69,21 @@ def play(
     cuts: Cuts,
     watch: Callable[[Envs], None] | None = None,
     opponent: Player | None = None,
+    others: Mapping[str, Player] = {},
 ) -> Scores:
     """Play one episode for each seed. `watch` is called after each reset and each step.
 
     Each round gives every environment one episode, so short episodes are not over-counted. In a
     game, the other seats go to the `opponent`: by default to random play if they are rivals,
-    and else to the player itself.
+    and else to the player itself. Those of each other role go to its player among the `others`.
     """
-    if not opponent:
-        envs.seat_partners(player)
 
     def round_from(first: int) -> list[tuple[Episode, bool]]:
         if opponent:
             envs.seat_opponents(opponent, are_rivals=True)
+        else:
+            envs.seat_partners(player)
+        envs.seat_roles(others)
         own = envs, seeds[first : first + envs.size], cuts
         ends = _play_round(player, *own, watch) if watch else player.play_unwatched(*own)
         return sorted(ends, key=lambda end: end[0].env)
@@ -170,10 +172,7 @@ class OpponentPlayer(PolicyPlayer):
         self._actor = self._policy._another(Actor, self._policy._model, self._rng, envs.size)
 
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
-        natives, spare = envs.native_observations(), playing.argmax()
-        rows = np.where(playing, np.arange(envs.size), spare)
-        given = None if envs.mask is None else list(envs.mask[rows])
-        spec, seen, mask = read(self._policy.spec, [natives[row] for row in rows], given)
+        spec, seen, mask = read_seats(self._policy.spec, envs, playing)
         return spec.actions.decode(self._actor.act(seen, mask, self._rates, playing))
 
 

@@ -42,6 +42,14 @@ def read(
     return spec, batch, None if masks is None else _legal(spec, batch, masks)
 
 
+def read_seats(spec: Spec, seats: Any, playing: np.ndarray) -> tuple[Any, ...]:
+    """The same from a game's own observations. Seats that are not `playing` repeat one that is."""
+    natives = seats.native_observations()
+    rows = np.where(playing, np.arange(seats.size), playing.argmax())
+    given = None if seats.mask is None else list(seats.mask[rows])
+    return read(spec, [natives[row] for row in rows], given)
+
+
 def _with_room(spec: Spec, observations: Any) -> Spec:
     """With `max_entities=auto`, a longer list gets the next power of two."""
     rooms = {}

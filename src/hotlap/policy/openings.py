@@ -1,5 +1,7 @@
 """Random first moves, so that two players who always choose the same play many games."""
 
+import copy
+
 import numpy as np
 
 from hotlap.core.seeds import generator
@@ -20,6 +22,12 @@ class RandomOpening(Player):
 
     def __init__(self, player: Player, moves: int, seed: int, side: int) -> None:
         self._player, self._moves, self._rng = player, moves, generator(seed, "baseline", 2, side)
+
+    def __copy__(self) -> "RandomOpening":
+        """For its teammates' seats, which have a recurrent state of their own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _player=copy.copy(self._player))
+        return other
 
     def begin(self, envs: Envs) -> None:
         self._player.begin(envs)

@@ -58,12 +58,12 @@ class Checkpoints:
             return last
         return self._at(step)
 
-    def to_resume(self) -> Checkpoint:
-        """The newest of which every file is whole, or else of which all but the replay is."""
+    def to_resume(self, latest: int | None = None) -> Checkpoint:
+        """The newest up to `latest` of which every file is whole, or else all but the replay."""
         try:
-            return self._newest(Checkpoint.check_all)
+            return self._newest(Checkpoint.check_all, latest)
         except Damaged as error:
-            found = self._newest(Checkpoint.check_without_replay)
+            found = self._newest(Checkpoint.check_without_replay, latest)
             terminal.say(
                 f"{error} Step {found.step:,} goes on with an empty replay, and learns again "
                 "after a new warm-up of learning_starts steps."
@@ -133,9 +133,11 @@ class Checkpoints:
             if step > restored.step:
                 _set_aside(self._path(step), "damaged")
 
-    def _newest(self, check: Callable[[Checkpoint], object]) -> Checkpoint:
+    def _newest(
+        self, check: Callable[[Checkpoint], object], latest: int | None = None
+    ) -> Checkpoint:
         faults: list[str] = []
-        for step in reversed(self.steps()):
+        for step in reversed([x for x in self.steps() if latest is None or x <= latest]):
             try:
                 check(found := self._read(step))
             except Damaged as error:

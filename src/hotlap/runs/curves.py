@@ -1,6 +1,7 @@
 """Learning curves: read from runs, grouped by configuration, and summed up over seeds."""
 
 import collections
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
@@ -11,10 +12,11 @@ import numpy as np
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import tagged
 from hotlap.runs import config as configs
-from hotlap.runs import files, logs, upgrade
+from hotlap.runs import files, logs, series, upgrade
 from hotlap.runs.settings import DISTRIBUTED, RunSettings
 
 _RESAMPLES, _POINTS = 2000, 200
+_RETURNS = {"episode/return": "training", "eval/return": "evaluation"}
 
 
 class LoggedRun(NamedTuple):
@@ -24,6 +26,7 @@ class LoggedRun(NamedTuple):
     seed: Any
     configuration: dict[str, Any]
     rows: list[dict[str, Any]]
+    role: str | None
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -40,8 +43,9 @@ class LoggedRun(NamedTuple):
             for change in record.changes
             if change["setting"] not in idle
         ]
-        seed = config.settings.get("seed")
-        return cls(path, config.env or "", config.algo or "", seed, own, logs.read(path))
+        seed, role = config.settings.get("seed"), record.spec.reading.role
+        env = f"{config.env} ({role})" if role else config.env or ""
+        return cls(path, env, config.algo or "", seed, own, logs.read(path), role)
 
     def curve(self, x: str, metric: str) -> np.ndarray:
         """As (2, points)."""
@@ -91,10 +95,12 @@ def grouped(records: Sequence[LoggedRun]) -> list[tuple[str, str, list[LoggedRun
 def of_returns(folder: Path) -> tuple[str, dict[str, Band]]:
     """A title, and the returns in training and in evaluation of a run or a folder of seeds."""
     records, bands = find([folder]), {}
-    for metric, label in ("episode/return", "training"), ("eval/return", "evaluation"):
-        if own := [c for record in records if (c := record.curve("step", metric)).size]:
-            bands[label] = band(own)
-    return "{1} on {0}".format(*grouped(records[:1])[0]), bands
+    roles = dict.fromkeys(record.role for record in records)
+    for role, (metric, label) in itertools.product(roles, _RETURNS.items()):
+        if own := [c for x in records if x.role == role and (c := x.curve("step", metric)).size]:
+            bands[f"{role}, {label}" if len(roles) > 1 else label] = band(own)
+    title = "{1} on {0}".format(*grouped(records[:1])[0])
+    return title.removesuffix(f" ({records[0].role})" * (len(roles) > 1)), bands
 
 
 def band(curves: Sequence[np.ndarray]) -> Band:
@@ -128,7 +134,7 @@ def _runs_in(path: Path, depth: int) -> Iterator[Path]:
         yield path
     elif depth and path.is_dir():
         for child in sorted(path.iterdir()):
-            yield from _runs_in(child, depth - 1)
+            yield from _runs_in(child, depth - (not (path / series.FILE).is_file()))
 
 
 def _shortest(name: str, names: Set[str]) -> str:

@@ -12,7 +12,7 @@ import filelock
 import msgspec
 
 from hotlap.core import paths, terminal
-from hotlap.core.errors import RunError, UsageError
+from hotlap.core.errors import RunError, UsageError, choose
 from hotlap.core.paths import PathLike
 from hotlap.runs import files, series
 from hotlap.runs.checkpoint import Checkpoint
@@ -32,10 +32,17 @@ class RunFolder:
         self._opened: os.stat_result | None = None
 
     @classmethod
-    def existing(cls, path: PathLike) -> "RunFolder":
-        """A curriculum stands for its latest run."""
+    def existing(cls, path: PathLike, role: str | None = None) -> "RunFolder":
+        """A curriculum stands for its latest run, and a game's roles for the `role`."""
         folder = cls(path)
         if (several := Series.at(folder.path)) and several.begun:
+            if several.roles and role is None:
+                raise UsageError(
+                    f"{path} has the roles {', '.join(several.roles)}. "
+                    "Choose one with --role (role= in Python)."
+                )
+            if several.roles:
+                return cls.existing(folder.path / choose(str(role).strip(), several.roles, "role"))
             if not several.in_turn:
                 raise UsageError(
                     f"{path} holds several seeds. Name one, such as {several.begun[0]}."
@@ -66,13 +73,16 @@ class RunFolder:
         """Unlike a user's project, which may also hold a config.toml."""
         return bool(self.checkpoints.steps()) or any(self.path.glob("metrics.*"))
 
-    def checkpoint_to_resume(self) -> Checkpoint | None:
+    def checkpoint_to_resume(self, latest: int | None = None) -> Checkpoint | None:
         """None for a run that was killed before its first, and so has learned nothing."""
         has_rows = (log := self.path / files.METRICS).is_file() and log.stat().st_size
-        return self.checkpoints.to_resume() if has_rows or self.checkpoints.steps() else None
+        return self.checkpoints.to_resume(latest) if has_rows or self.checkpoints.steps() else None
+
+    def has_begun(self) -> bool:
+        return self.config.exists() or bool((several := Series.at(self.path)) and several.begun)
 
     def require_free(self) -> None:
-        if self.config.exists() or ((several := Series.at(self.path)) and several.begun):
+        if self.has_begun():
             raise UsageError(
                 f"{self.path} already holds a run. Choose another --out, or go on with it: "
                 + terminal.command("hotlap", "resume", self.path)

@@ -21,7 +21,7 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """`runs` has each run's folder, and what that run overrides: its `env`, or settings.
+    """`runs` has each run's folder, and what that run overrides: its `env`, `role` or settings.
 
     If they are `in_turn`, each starts from the settings and the weights of the one before.
     """
@@ -38,6 +38,19 @@ class Series:
     def of_stages(cls, path: Path, envs: Iterable[str]) -> Self:
         labels = enumerate(((files.slug(env.rpartition(":")[2]), env) for env in envs), 1)
         return cls(path, {f"{n:02d}-{label}": {"env": env} for n, (label, env) in labels}, True)
+
+    @classmethod
+    def of_roles(cls, path: Path, roles: Iterable[str]) -> Self:
+        return cls(path, {role: {"role": role} for role in roles})
+
+    @classmethod
+    def with_roles(cls, path: Path) -> Self | None:
+        """The roles of a game, from their folder or from that of one of them."""
+        own = cls.at(path)
+        if own or not (path / files.CONFIG).is_file():
+            return own if own and own.roles else None
+        around = cls.at((path := path.resolve()).parent)
+        return around if around and path.name in around.roles else None
 
     @classmethod
     def at(cls, path: Path) -> Self | None:
@@ -60,13 +73,19 @@ class Series:
         return series
 
     @property
+    def roles(self) -> list[str]:
+        return [name for name, overrides in self.runs.items() if "role" in overrides]
+
+    @property
     def folders(self) -> list[Path]:
         """Those of all its runs, begun or not."""
         return [self.path / name for name in self.runs]
 
     @property
     def begun(self) -> list[Path]:
-        return [folder for folder in self.folders if os.path.isfile(folder / files.CONFIG)]  # noqa: PTH113
+        """A seed of a game with several roles is itself a series."""
+        marks = files.CONFIG, FILE
+        return [x for x in self.folders if any(os.path.isfile(x / name) for name in marks)]  # noqa: PTH113
 
     @contextlib.contextmanager
     def written(self) -> Iterator[None]:
@@ -90,3 +109,9 @@ class Series:
         except Interrupted as stop:
             has_saved = bool(self.begun)
             raise Interrupted(stop.signal, self.path) if has_saved else KeyboardInterrupt from None
+
+
+def first_run(path: Path) -> Path:
+    """The folder itself, or if it holds several roles, that of the first."""
+    series = Series.at(path)
+    return series.folders[0] if series and series.roles else path

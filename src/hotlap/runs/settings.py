@@ -121,6 +121,10 @@ class RunSettings(Settings):
     self_play: Literal["auto"] | bool = _fixed(
         "auto", "Train one seat against earlier versions: yes for rivals."
     )
+    roles: tuple[str, ...] = _inputs(
+        ("auto",),
+        "Which agents of a game share a policy: auto, shared, or prefixes of their names.",
+    )
     pool_size: int = _fixed(16, "In self-play: the most earlier versions.", minimum=0, maximum=1024)
     mask: str = _fixed("auto", "Where action masks are: auto, none or a key.")
     ignore: tuple[str, ...] = _inputs((), "Observation keys to leave out.")
@@ -183,6 +187,8 @@ class RunSettings(Settings):
         super().__post_init__()
         if self.mask.lower() in ("auto", "none"):
             object.__setattr__(self, "mask", self.mask.lower())
+        if (roles := ",".join(self.roles).lower() or "shared") in ("auto", "shared"):
+            object.__setattr__(self, "roles", (roles,))
         used = {"best_by": self.best_by, "keep_first": self.keep_first}
         for key, signed in (used | {"stop_at": self.target and self.target[0]}).items():
             names = ["return", "length", *(metric.name for metric in self.episode_metrics)]
@@ -225,6 +231,7 @@ class RunSettings(Settings):
             picks=self.picks,
             max_entities=most,
             self_play=self.self_play,
+            roles=self.roles,
             frame_stack=self.frame_stack,
         )
 

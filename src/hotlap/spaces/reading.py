@@ -30,6 +30,9 @@ MOST_FRAMES = 64
 FRAME = "stacked_frame"
 """The attribute under which a leaf that `frame_stack` made has the space of one frame."""
 
+FIRST_ROLE = ""
+"""Stands for whichever role of a game comes first."""
+
 _WHOLE = "observation"
 """The key of an observation that has no keys."""
 
@@ -48,7 +51,8 @@ class GameRules:
 
     Without `rivals`, any two who take turns are. An agent that `waits` has no move in some steps.
     One that `returns` takes a seat that was left, and if it `respawns`, does so in the same step.
-    `players` is the most at once, in a game that does not list them.
+    `players` is the most at once, in a game that does not list them. If it has several `roles`,
+    they are in `teams`, and the agents of those in `rivals_within` also play against one another.
     """
 
     rivals: bool | None = None
@@ -56,13 +60,19 @@ class GameRules:
     returns: bool = False
     respawns: bool = False
     players: Count | None = None
+    roles: tuple[str, ...] = ()
+    teams: tuple[tuple[str, ...], ...] = ()
+    rivals_within: tuple[str, ...] = ()
+
+    def team_of(self, role: str) -> tuple[str, ...]:
+        return next((team for team in self.teams if role in team), (role,))
 
 
 @dataclasses.dataclass(frozen=True)
 class SpaceOptions:
     """How a run reads its spaces. The fields with a setting's name mean what it does.
 
-    `room` is what `max_entities=auto` came to.
+    `room` is what `max_entities=auto` came to. `role` is the one that learns, in a game of several.
     """
 
     revision: int = REVISION
@@ -75,6 +85,8 @@ class SpaceOptions:
     room: Count | None = None
     self_play: Literal["auto"] | bool = "auto"
     game: GameRules | None = None
+    roles: tuple[str, ...] = ("shared",)
+    role: str | None = None
     frame_stack: Annotated[int, Meta(ge=1, le=MOST_FRAMES)] = 1
 
     @property

@@ -1,0 +1,70 @@
+"""Who takes the seats of a game's other roles, when one role is evaluated or played."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hotlap.core import paths
+from hotlap.core.errors import UsageError, choose
+from hotlap.envs.base import Envs
+from hotlap.policy.policy import Policy
+from hotlap.runs.folder import RunFolder
+from hotlap.runs.series import Series
+
+
+def role_of(who: Any) -> str | None:
+    return who.spec.reading.role if isinstance(who, Policy) else None
+
+
+def roles_in(who: Any) -> list[str]:
+    """Of a run that has several, or of a folder of seeds of those."""
+    series = Series.at(paths.anchored(who)) if isinstance(who, str | os.PathLike) else None
+    return series.roles or roles_in(series.begun[0]) if series and series.begun else []
+
+
+def partners_of(
+    policy: Policy, path: Path, checkpoint: Any, load: Callable[[Path, int], Policy]
+) -> dict[str, Policy]:
+    """Those beside the role's folder, as they were at the same step."""
+    role, rules = role_of(policy), policy.spec.reading.game
+    if not (role and rules and Series.with_roles(path)):
+        return {}
+    step = RunFolder(path).checkpoints.open(checkpoint).step
+    return {x: load(path.resolve().parent / x, step) for x in rules.team_of(role) if x != role}
+
+
+def cast(
+    envs: Envs, who: Any, opponent: Any, partners: Mapping[str, Policy]
+) -> tuple[Any, dict[str, Any]]:
+    """The opponent in the other seats of the role itself, if any, and a player for each other role.
+
+    The `opponent`, which may be one for each role, takes the rivals' seats. It takes the partners'
+    if there are no rivals, or if they have no policy.
+    """
+    named = opponent if isinstance(opponent, Mapping) else None
+    if not (others := envs.other_roles):
+        if named is not None:
+            raise UsageError(f"The opponent has roles, and {envs.name} is played with one policy.")
+        return opponent, {}
+    own = str(envs.role)
+    rivals = [role for role in others if others[role]] + [own] * envs.has_rivals_within
+    offered = dict.fromkeys([own, *others], opponent)
+    if named is not None:
+        offered = {choose(str(role), offered, "role"): player for role, player in named.items()}
+        if not offered.keys() & (rivals or others):
+            free = ", ".join(rivals or others)
+            raise UsageError(
+                f"The opponent plays {', '.join(offered)}, but the free seats are {free}'s."
+            )
+    players = {}
+    for role in others:
+        choices = [offered.get(role), partners.get(role)][:: -1 if rivals else 1]
+        choices = [offered.get(role), "random"] if others[role] else choices
+        players[role] = next(filter(None, choices), "random" if who == "random" else None)
+        if players[role] is None:
+            raise UsageError(
+                f"{own} has a partner, {role}, and there is no policy for it. Name the run that "
+                "holds both, with --role; or give --opponent."
+            )
+    return offered.get(own) if envs.has_rivals_within else None, players

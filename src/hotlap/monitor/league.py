@@ -1,0 +1,110 @@
+"""The monitor of one role of a game, which is scored among the others and saved with them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from hotlap.monitor.budget import Allowance
+from hotlap.monitor.display import Display
+from hotlap.monitor.evaluator import Evaluator
+from hotlap.monitor.monitor import Monitor
+from hotlap.monitor.selection import Selection
+from hotlap.policy.episodes import OpponentPlayer, Player
+from hotlap.policy.policy import Policy
+from hotlap.policy.scores import Scores
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoleEvaluator(Evaluator):
+    """Partners play as they were at `step`, or else are now. Rivals play at random.
+
+    `policy_of` gives a role's policy at a step, or with None as it is now.
+    """
+
+    policy_of: Callable[[str, int | None], Policy]
+    step: int | None = None
+    has_trained_rivals: bool = False
+
+    plays_a_match = 2
+
+    def at(self, step: int) -> Self:
+        return dataclasses.replace(self, step=step)
+
+    def match(
+        self, policy: Policy, scores: Scores, best: Policy, step: int, allowance: Allowance
+    ) -> Scores:
+        """Both play the same games against the same opponents: random play, and the rivals now.
+
+        An outcome says which of the two had the higher return in a game.
+        """
+        if True not in self.envs().other_roles.values():
+            return super().match(policy, scores, best, step, allowance)
+
+        def played(one: Policy, among: Self) -> Scores:
+            trained = dataclasses.replace(among, has_trained_rivals=True)
+            half = -(-allowance.episodes // 2), allowance.steps_each
+            return among.score(one, *half).joined(trained.score(one, *half))
+
+        own, theirs = played(policy, self), played(best, self.at(step))
+        outcomes = np.sign(np.subtract(own.returns, theirs.returns)).astype(int).tolist()
+        return dataclasses.replace(own.joined(theirs), outcomes=outcomes)
+
+    def others(self, seed: int) -> Mapping[str, Player]:
+        def player(role: str, is_rival: bool, place: int) -> Player:
+            policy = self.policy_of(role, None if is_rival else self.step)
+            return OpponentPlayer(policy, seed, self.run.eval_sample, 1, place)
+
+        return {
+            role: player(role, is_rival, place)
+            for place, (role, is_rival) in enumerate(self.envs().other_roles.items())
+            if self.has_trained_rivals or not is_rival
+        }
+
+
+class _Following(Selection):
+    """Partners only work as they were trained together, so they have their leader's best step."""
+
+    def __init__(self, leader: Selection) -> None:
+        self._leader, self._settings, self._terms = leader, leader._settings, leader._terms
+        self.first = None
+
+    @property
+    def best(self) -> Any:
+        return self._leader.best
+
+    @best.setter
+    def best(self, _: Any) -> None:
+        pass
+
+    def consider(self, step: int, means: Mapping[str, float], match: Sequence[int] = ()) -> bool:
+        return step == self.step
+
+
+class RoleMonitor(Monitor):
+    """Old checkpoints go once every role has a newer one, so they always have one in common."""
+
+    _follows = False
+
+    def join(self, role: str, first: "RoleMonitor", leader: "RoleMonitor", quiet: bool) -> None:
+        """`first` is that of the game's first role, and `leader` that of its team's."""
+        self._display, self._stop = Display(self._settings.steps, quiet, role), first._stop
+        if leader is not self:
+            self._selection, self._follows = _Following(leader._selection), True
+
+    @staticmethod
+    def keep_level(monitors: Sequence["RoleMonitor"]) -> None:
+        """If one has been saved at this step, all are."""
+        if any(each._saved_at == each.history.step for each in monitors):
+            for each in monitors:
+                each._save()
+            firsts = [each._selection.first for each in monitors]
+            for each in monitors:
+                Monitor._prune(each, *firsts)
+
+    def _prune(self, *others: int | None) -> None:
+        pass
+
+    def _match(self, policy: Policy, scores: Scores, allowance: Allowance) -> list[int]:
+        return [] if self._follows else super()._match(policy, scores, allowance)

@@ -1,0 +1,56 @@
+"""The seats that are no rows of a batch, as the player who takes them reads them."""
+
+from typing import Any
+
+import numpy as np
+
+from hotlap.multiagent.games import AgentStep
+from hotlap.multiagent.roles import Role
+from hotlap.spaces.observations import Observations
+from hotlap.spaces.spec import Spec
+
+
+class RoleSeats:
+    """Another role's, in every game. Its `player` reads the game's own observations.
+
+    With no player, they play at random.
+    """
+
+    player: Any = None
+    mask: np.ndarray | None = None
+
+    def __init__(self, name: str, role: Role, rows: range) -> None:
+        self.name, self.size, self.rows = f"{name}'s role {role.name}", len(rows), rows
+        self.spec, self._role = Spec(Observations(()), role.actions), role
+        self.actions = role.actions.decode(role.actions.zeros(self.size))
+        self._seen: list[Any] = [None] * self.size
+
+    def seat(self, player: Any) -> None:
+        self.player = player
+        if player:
+            player.begin(self)
+
+    def meet(self, row: int, step: AgentStep) -> None:
+        if step.has_left:
+            return self.forget(row)
+        self._seen[row - self.rows.start] = step.observation
+        if (legal := self._role.legal(step.observation, step.info)) is not None:
+            self.mask = np.ones((self.size, legal.size), bool) if self.mask is None else self.mask
+            self.mask[row - self.rows.start] = legal[0]
+        return None
+
+    def forget(self, row: int) -> None:
+        if self.player:
+            self.player.forget(row - self.rows.start)
+
+    def choose(self, waiting: np.ndarray, rng: np.random.Generator) -> None:
+        """The `actions` of those who are `waiting`, among all the rows of the batch."""
+        if (asked := waiting[self.rows.start : self.rows.stop]).any():
+            theirs = self.player.act(self, asked) if self.player else self.random_actions(rng)
+            self.actions[asked] = theirs[asked]
+
+    def native_observations(self) -> list[Any]:
+        return self._seen
+
+    def random_actions(self, rng: np.random.Generator) -> np.ndarray:
+        return self.spec.actions.decode(self.spec.actions.random(rng, self.size, self.mask))

@@ -7,10 +7,9 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hotlap.algos.novelty import NoveltyBonus
+from hotlap.algos.exploration import NoveltyBonus, SparseSearch
 from hotlap.algos.records import Metrics, Rates, State
 from hotlap.algos.samples import Samples
-from hotlap.algos.sparse import SparseSearch
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout

@@ -13,7 +13,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from hotlap.algos.novelty import NoveltyBonus
+from hotlap.algos.exploration import NoveltyBonus
 from hotlap.algos.on_policy import WITHOUT_TRACES, Epochs
 from hotlap.algos.optimiser import Adam
 from hotlap.algos.records import Gradients, Metrics, Rates, Rollouts, State

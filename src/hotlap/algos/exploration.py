@@ -1,5 +1,6 @@
-"""A bonus for what is new in an episode: E3B's (Henaff et al., 2022), on fixed random features.
+"""The learner's part in a search for sparse rewards. The actor's is in `roles/exploration.py`.
 
+The bonus for what is new in an episode is E3B's (Henaff et al., 2022), on fixed random features.
 Only the update adds it. Actors, scores and the statistics of rewards see the task's own reward.
 """
 
@@ -8,17 +9,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.algos.losses import Flags, Series, discounted_sums
-from hotlap.algos.on_policy import Epochs
-from hotlap.algos.records import Across, Metrics, Rates, State, Updated
+from hotlap.algos.on_policy import ActorCritic, Epochs
+from hotlap.algos.records import Across, Gradients, Metrics, Rates, State, Updated
 from hotlap.algos.samples import Samples
 from hotlap.compute.arrays import join_axes
-from hotlap.core.settings import setting
+from hotlap.core.settings import COUNT, setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
 from hotlap.nets import statistics
@@ -141,3 +143,32 @@ class NoveltyBonus(Epochs):
             reward = rollout.reward + state.model.reward_scale * rollout.bonus
             rollout = rollout._replace(reward=reward)
         return super().prepare(state, rollout)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseSearch(ActorCritic):
+    """Its policy stays as it is until the first reward."""
+
+    sparse_noise_repeat: Rate | None = setting(
+        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards give no signal.", **COUNT
+    )
+
+    def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
+        samples, metrics = super().prepare(state, rollout)
+        if self._waits_for_a_reward:
+            # Before any reward, advantages are only the critic's errors, and would end the search.
+            has_reward = (state.model.returns.samples > 0) | rollout.reward.any()
+            samples = samples._replace(advantage=jnp.where(has_reward, samples.advantage, 0))
+        return samples, metrics
+
+    def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
+        found = super().gradients(state, batch, rates)
+        if not self._waits_for_a_reward or (grad := found.grads.actor.head.log_std) is None:
+            return found
+        # With no advantages against it, an entropy bonus would widen the noise without limit.
+        grad = jnp.where(state.model.returns.samples > 0, grad, 0)
+        return eqx.tree_at(lambda x: x.grads.actor.head.log_std, found, grad)
+
+    @property
+    def _waits_for_a_reward(self) -> bool:
+        return self.sparse_noise_repeat is not None and self.norm_reward

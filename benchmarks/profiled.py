@@ -16,7 +16,7 @@ from pathlib import Path
 from networks import left_to_xla
 
 import hotlap
-from hotlap.config.code import ALGORITHMS
+from hotlap.config.code import FROM_SCRATCH
 
 ROLLOUTS = {"steps": 2048, "envs": 4, "n_steps": 128}
 REPLAY = {"steps": 200, "learning_starts": 100, "batch_size": 512}
@@ -38,7 +38,7 @@ def weights_after(algo, runner, network):
 def main():
     signals, differing = [], 0
     signal.signal(signal.SIGPROF, lambda *_: signals.append(1))
-    for algo, cls in ALGORITHMS.items():
+    for algo, cls in FROM_SCRATCH.items():
         for runner in cls.runners:
             for network in ["large"] if runner == "ray" else NETWORKS:
                 train = functools.partial(weights_after, algo, runner, network)

@@ -69,3 +69,62 @@ def pendulum_in_other_units():
 
 
 gym.register("CartPoleNoVelocity-v1", cartpole_without_velocities, max_episode_steps=500)
+
+
+class Inventory(gym.Env):
+    """Order up to 9 units a day, which come two days later, for a demand that follows the week.
+
+    An order that the store could not hold is masked. A time limit ends the episode.
+    """
+
+    observation_space = gym.spaces.Box(0, 30, (4,))
+    action_space = gym.spaces.Discrete(10)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.stock, self.coming, self.day = 10, [0, 0], 0
+        return self._look()
+
+    def step(self, action):
+        self.stock += self.coming.pop(0)
+        self.coming.append(order := int(action))
+        demand = self.np_random.poisson(6 if self.day % 7 > 4 else 3)
+        sold, self.day = min(demand, self.stock), self.day + 1
+        self.stock -= sold
+        reward = 8 * sold - 3 * order - 6 * (order > 0) - 0.7 * self.stock - 4 * (demand - sold)
+        seen, info = self._look()
+        return seen, reward, False, self.day == 60, info
+
+    def _look(self):
+        mask = np.arange(10) + self.stock + sum(self.coming) <= 30
+        return np.float32([self.stock, *self.coming, self.day % 7]), {"action_mask": mask}
+
+
+class Maze(gym.Env):
+    """From S to G is 24 steps, and only G pays. A reset's `cell` starts anywhere else."""
+
+    ROWS = (
+        "###########",
+        "#S..#.....#",
+        "#.#.#.###.#",
+        "#.#...#...#",
+        "#.#####.#.#",
+        "#...#...#.#",
+        "###.#.#####",
+        "#...#..G..#",
+        "###########",
+    )
+    MOVES = (0, 1), (1, 0), (0, -1), (-1, 0)
+    observation_space = gym.spaces.Box(0, 10, (2,))
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell, self.steps = (options or {}).get("cell", (1, 1)), 0
+        return np.float32(self.cell), {}
+
+    def step(self, action):
+        row, column = np.add(self.cell, self.MOVES[action])
+        self.cell = self.cell if self.ROWS[row][column] == "#" else (row, column)
+        self.steps, arrived = self.steps + 1, self.ROWS[row][column] == "G"
+        return np.float32(self.cell), float(arrived), arrived, self.steps == 60, {}

@@ -36,6 +36,7 @@ SHORTENED = {
     r"--seeds": "--seeds 2 --jobs 1",
     r"--workers": "--workers 2",
     r"--imitate": "--set imitate_updates=10",
+    r"^train --dataset": "--set eval_episodes=0 --set eval_max_steps=none",
     r"--imitate rules": "--set imitate_steps=200",
     r"^train mario/|--imitate search": "--set search_steps=100 --set search_corrections=0",
     r"^train mario/": "--set imitate_updates=1",
@@ -82,7 +83,7 @@ def test_a_pages_commands_run(page, readers_files):
 
 @pytest.mark.parametrize("cls", [RunSettings, *ALGORITHMS.values()])
 def test_every_setting_is_documented_with_its_default(cls):
-    page = PAGES[f"{getattr(cls, 'name', 'settings')}.md"]
+    page = PAGES[f"{getattr(cls, 'name', 'settings')}.md".replace("iql", "imitation")]
     for name, about in declared(cls).items():
         row = re.search(rf"^\| `{name}`( †)? \| `(.*?)` \|", page, re.M)
         assert row, name

@@ -21,6 +21,7 @@ from hotlap.core.values import Rate as Rate
 if TYPE_CHECKING:
     from hotlap.algos.a3c import A3C as A3C
     from hotlap.algos.dqn import DQN as DQN
+    from hotlap.algos.iql import IQL as IQL
     from hotlap.algos.off_policy import OffPolicy as OffPolicy
     from hotlap.algos.on_policy import OnPolicy as OnPolicy
     from hotlap.algos.ppo import PPO as PPO
@@ -54,6 +55,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "PPO", "PQN", "SAC", "TD3")},
+    "IQL": "algos.iql",
     **{name: f"api.{name}" for name in ("check", "evaluate", "export", "load", "play", "plot")},
     **{"resume": "api.resume", "train": "api.train", "Agent": "api.agent", "Run": "launch.session"},
     **{"OffPolicy": "algos.off_policy", "OnPolicy": "algos.on_policy", "Event": "monitor.events"},

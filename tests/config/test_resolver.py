@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from hotlap import A3C, DQN, PPO, UsageError, presets
 from hotlap.config import resolver
-from hotlap.config.code import ALGORITHMS
+from hotlap.config.code import FROM_SCRATCH
 from hotlap.config.plan import Request, plan_to_resume, plan_to_train
 from hotlap.config.resolver import Facts, SetBy
 from hotlap.runs import config as configs
@@ -193,7 +193,7 @@ def planned_for_a_cpu(algo=None, **settings):
     return plan_to_train(Request("gymnax/Pendulum-v1", algo, set=settings))
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", FROM_SCRATCH)
 def test_a_run_of_any_length_keeps_enough_updates_on_a_gpu(algo):
     for steps in (2000, 50_000, 10**6, 10**7, 10**9):
         plan, usual = on_a_gpu(algo=algo, steps=steps), planned_for_a_cpu(algo, steps=steps)

@@ -132,4 +132,4 @@ def test_text_cannot_drive_the_terminal():
 def test_each_algorithm_tags_the_settings_that_planning_passes_on(cls):
     assert tagged("inputs", cls) == {"norm_obs", "norm_obs_keys"}
     assert tagged("encoder", cls) == {"cnn", "subtract_background"} & declared(cls).keys()
-    assert tagged("imitation", cls) == {"imitation"}
+    assert tagged("imitation", cls) == (set() if cls.name == "iql" else {"imitation"})

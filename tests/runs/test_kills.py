@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from hotlap.config.code import ALGORITHMS
+from hotlap.config.code import FROM_SCRATCH
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kills.py"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="fork and SIGKILL")
-@pytest.mark.parametrize("algo", [*ALGORITHMS, "ppo-jax"])
+@pytest.mark.parametrize("algo", [*FROM_SCRATCH, "ppo-jax"])
 def test_a_run_killed_at_random_moments_ends_as_one_left_alone(algo):
     line = [sys.executable, SCRIPT, algo, "--kills=2"]
     done = subprocess.run(line, capture_output=True, text=True)

@@ -14,7 +14,7 @@ from PIL import Image
 
 import hotlap
 from hotlap import UsageError, cli
-from hotlap.config.code import ALGORITHMS
+from hotlap.config.code import FROM_SCRATCH
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.core.seeds import env_seeds
 from hotlap.launch.jobs import Scheduler, Work
@@ -265,10 +265,10 @@ def test_the_command_says_what_it_found_and_what_to_type(out, capfd):
     assert f"Next: hotlap train --config {out / 'best.toml'}" in printed.err
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FROM_SCRATCH)
 def test_each_algorithms_own_ranges_are_valid(name):
     env = "Pendulum-v1" if name in ("td3", "sac") else "CartPole-v1"
-    assert ranges_of(env, name).keys() == ALGORITHMS[name].ranges.keys() > {"learning_rate"}
+    assert ranges_of(env, name).keys() == FROM_SCRATCH[name].ranges.keys() > {"learning_rate"}
 
 
 def test_own_ranges_leave_out_what_is_fixed_or_has_no_effect_and_hold_the_default():

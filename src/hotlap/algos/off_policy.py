@@ -137,7 +137,7 @@ class OffPolicy(Architecture, Algorithm):
 
     def data(self) -> Replay:
         priorities = None if self.replay == "uniform" else self.priorities
-        same = {name: getattr(self, name) for name in (*Replay._fields[:-5], "her")}
+        same = {name: getattr(self, name) for name in (*Replay._fields[:-6], "her")}
         weighted, shown = self.replay == "per", getattr(self, "imitation", None) is not None
         return Replay(**same, priorities=priorities, weighted=weighted, demonstrations=shown)
 
@@ -154,14 +154,16 @@ class OffPolicy(Architecture, Algorithm):
         count, state = len(batch.arrays[0]), self.prepare(state, rates)
         if isinstance(state.model, Model):
             seen = batch.layout.unpack([array[0] for array in batch.arrays])
-            model = state.model.having_seen(seen.observation, seen.reward, seen.discount)
-            state = state._replace(model=model)
+            state = state._replace(model=self.having_seen(state.model, seen))
         state, (rows, errors) = jax.lax.scan(step, state, (batch, noise), unroll=count == 1)
         metrics = {name: row.mean() for name, row in rows.items()}
         return Updated(state, count, metrics, () if self.replay == "uniform" else errors)
 
     def prepare(self, state: State, rates: Rates) -> State:
         return state
+
+    def having_seen(self, model: Model, steps: Transitions) -> Model:
+        return model.having_seen(steps.observation, steps.reward, steps.discount)
 
     def for_spaces(self, spec: Spec, given: Set[str]) -> Self:
         better = self.goal_defaults if self.her and spec.goals else {}

@@ -89,6 +89,8 @@ class Rollouts(NamedTuple):
     def warm_up(self) -> int:
         return 0
 
+    learning_starts = warm_up
+
     @property
     def gamma(self) -> None:
         return None
@@ -123,6 +125,7 @@ class Replay(NamedTuple):
     demonstrations: bool = False
     masks: bool = False
     her: Literal["auto"] | bool = False
+    starts_at_random: bool = True
 
     def steps_taken(self, steps: int, envs: int) -> int:
         return steps
@@ -137,7 +140,8 @@ class Replay(NamedTuple):
 
     @property
     def warm_up(self) -> int:
-        return self.learning_starts
+        """The steps that are taken at random."""
+        return self.learning_starts * self.starts_at_random
 
     def steps_together(self, envs: int) -> int:
         """The gradient steps of one update: those that a step of every environment earns."""

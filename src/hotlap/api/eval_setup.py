@@ -160,6 +160,8 @@ class EvalSetup:
     def _open(self, who: Any, size: int, renders: bool) -> Envs:
         run = self.settings
         spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
+        if spec and not isinstance(who, Policy):  # It is not held to a dataset's range of actions.
+            spec = dataclasses.replace(spec, reading=dataclasses.replace(spec.reading, logged=None))
         if run.max_entities != "auto":
             if spec is None:
                 raise UsageError("max_entities is for a trained policy. Leave it out.")

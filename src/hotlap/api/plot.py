@@ -50,7 +50,8 @@ def plot(
     """Draw the runs' learning curves, with those of one configuration as one, and compare them.
 
     Each is a run, or a folder of runs. `metric` is any key of metrics.jsonl: by default the
-    evaluations' return if every run has it, else that in training. `x` is steps or time.
+    evaluations' return if every run has it, else that in training, else the TD error on a
+    dataset's held-out episodes. `x` is steps or time.
     """
     charts.require_kind(picture := paths.anchored(out))
     x = choose(x, _AXES, "x axis")
@@ -91,5 +92,10 @@ def _metric(asked: str | None, records: Sequence[LoggedRun]) -> str:
     if asked is None:
         is_evaluated = all("eval/return" in keys for keys in logged if keys)
         asked = "eval/return" if is_evaluated else "episode/return"
-    meant = [g + asked for g in ("", "eval/", "episode/", "train/") if g + asked in known]
+        asked = (
+            "held_out/td_error" if asked not in known and "held_out/td_error" in known else asked
+        )
+    meant = [
+        g + asked for g in ("", "eval/", "episode/", "held_out/", "train/") if g + asked in known
+    ]
     return meant[0] if meant else choose(asked, known, "logged metric")

@@ -33,6 +33,7 @@ def resume(
     algo: code.AlgoLike | None = None,
     network: code.NetworkLike | None = None,
     imitate: TeacherLike | None = None,
+    dataset: PathLike | None = None,
     jobs: int | str | None = None,
     trust: bool = False,
     quiet: bool = False,
@@ -44,6 +45,7 @@ def resume(
     Settings change from here on, and are recorded with their step. With `out`, a copy goes on
     and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again,
     and so do `wrapper`, and `imitate` for a run or a seed that was stopped before it had cloned.
+    `dataset` says where the run's own is now, if it has moved.
     `trust` lets a run that you did not train import the environment that it names.
     """
     request, several = Request.of(locals()), Series.at(anchored(run))

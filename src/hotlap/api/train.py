@@ -43,6 +43,7 @@ def train(
     network: NetworkLike | None = None,
     init_from: PathLike | None = None,
     imitate: TeacherLike | None = None,
+    dataset: PathLike | None = None,
     device: str | None = None,
     out: PathLike | None = None,
     trust: bool = False,
@@ -63,6 +64,9 @@ def train(
 
     `imitate` is a function of the observation, "FILE.py:function", "minari:ID", an .npz file, or
     "search": the run first clones that, and with `steps=0` does no more.
+
+    `dataset` is an .npz file or "minari:ID". IQL learns from that alone, and `steps` counts its
+    gradient steps. `env` is then only for evaluation, and may be left out.
 
     A list of environments is a curriculum: a run for each, from the weights of the one before.
     `seeds` makes that many runs, `jobs` at a time. `callback` is called with each `Event`.

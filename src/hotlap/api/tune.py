@@ -59,6 +59,7 @@ def tune(
     network: NetworkLike | None = None,
     init_from: PathLike | None = None,
     imitate: TeacherLike | None = None,
+    dataset: PathLike | None = None,
     device: str | None = None,
     trust: bool = False,
     quiet: bool = False,
@@ -77,6 +78,10 @@ def tune(
     most = _USUAL_TRIALS if seconds == math.inf else limits.COUNT
     most = most if trials is None else counted("trials", trials, limits.COUNT)
     seeds = Declared("seeds", int, None, minimum=2, maximum=MOST_SEEDS).read(seeds)
+    if plan.source.maker is None:
+        raise UsageError(
+            "A dataset alone cannot show which settings are best. Name an environment."
+        )
     if not (plan.run.eval_episodes and plan.run.steps):
         raise UsageError("A trial has to train and be scored: steps and eval_episodes cannot be 0.")
     if not isinstance(search, Mapping | None):

@@ -42,7 +42,8 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
         say(f"{each.out.name}: {_run_as_text(each)}")
     say(_run_as_text(run))
     following = "resume" if run.cut_short else "plot" if run.runs else "eval"
-    words = [following, run.out, *(again if following != "plot" else ())]
+    following = "export" if following == "eval" and run.held_out and not run.score else following
+    words = [following, run.out, *(again if following in ("resume", "eval") else ())]
     say(f"The run is in {run.out}. Next: {terminal.command('hotlap', *words)}")
     return _run_as_json(run)
 
@@ -56,6 +57,11 @@ def _own_code(given: Json, *names: str) -> list[str]:
 def _run_as_text(run: "hotlap.Run") -> str:
     told = run.score and run.score.describe("seed" if run.runs else "episode")
     score = f". The last weights' mean return on fresh episodes is {told}" if told else ""
+    if run.held_out and not told:
+        score = (
+            f". On held-out episodes: {terminal.numbers(run.held_out)}.\nThat is not a measured "
+            "return: the policy may do worse than the log. `hotlap eval RUN --env ENV` measures it"
+        )
     each = [(role, own.score) for role, own in run.roles.items() if own.score]
     roles = [f"\n  {role}: {x.describe('seed' if run.runs else 'episode')}" for role, x in each]
     score += ". With their partners, and against random rivals, the last weights score" * bool(each)
@@ -68,6 +74,7 @@ def _run_as_json(run: "hotlap.Run") -> Json:
     names = ("steps", "updates", "seconds", "steps_per_second", "eval_mean")
     data = {"out": str(run.out)} | {name: getattr(run, name) for name in names}
     data |= {"roles": {k: _run_as_json(x) for k, x in run.roles.items()}} if run.roles else {}
+    data |= {"held_out": run.held_out} if run.held_out else {}
     return data | ({"runs": list(map(_run_as_json, run.runs))} if run.runs else {})
 
 

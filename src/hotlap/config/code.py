@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from hotlap.algos.a3c import A3C
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.dqn import DQN
+from hotlap.algos.iql import IQL
 from hotlap.algos.ppo import PPO
 from hotlap.algos.pqn import PQN
 from hotlap.algos.sac import SAC
@@ -22,7 +23,9 @@ from hotlap.spaces.spec import Spec
 AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
 
-ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, PQN, TD3, SAC)}
+FROM_SCRATCH: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, PQN, TD3, SAC)}
+"""Those that need nothing but an environment."""
+ALGORITHMS = FROM_SCRATCH | {IQL.name: IQL}
 BUILT_IN.update(ALGORITHMS.values())
 
 
@@ -60,7 +63,7 @@ def recorded_class(given: AlgoLike | None, config: Config) -> type[Algorithm]:
     return cls
 
 
-def fitting(spec: Spec, names: Iterable[str] = ALGORITHMS) -> Iterator[str]:
+def fitting(spec: Spec, names: Iterable[str] = FROM_SCRATCH) -> Iterator[str]:
     """Those of these algorithms that can train on such spaces."""
     for name in names:
         try:

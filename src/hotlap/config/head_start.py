@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from hotlap.core import paths, terminal, usercode
 from hotlap.core.errors import UsageError, choose
 from hotlap.core.settings import declared
+from hotlap.datasets.logged import MINARI
 from hotlap.runs import config as configs
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.folder import RunFolder
@@ -19,7 +20,21 @@ if TYPE_CHECKING:
 
 TeacherLike = Callable[..., Any] | paths.PathLike
 
-MINARI, SEARCH = "minari:", "search"
+SEARCH = "search"
+
+
+def log_named(given: Any) -> str | None:
+    """The name that a run records, if this is minari:ID or an .npz file."""
+    text = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else ""
+    if text.lower().startswith(MINARI):
+        return MINARI + text[len(MINARI) :].strip()
+    return str(paths.anchored(text).resolve()) if text.lower().endswith(".npz") else None
+
+
+def is_outside_minari(name: str) -> bool:
+    """Minari runs any code that a dataset names, and this one may be in a run's archive."""
+    dataset = PureWindowsPath(name.removeprefix(MINARI))  # It knows either slash.
+    return name.startswith(MINARI) and bool(dataset.anchor or ".." in dataset.parts)
 
 
 class Origin(NamedTuple):
@@ -104,10 +119,8 @@ class Teacher(NamedTuple):
         text = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else ""
         if text.lower() == SEARCH:
             return cls(SEARCH)
-        if text.lower().startswith(MINARI):
-            return cls(MINARI + text[len(MINARI) :].strip(), is_named=True)
-        if text.lower().endswith(".npz"):
-            return cls(str(paths.anchored(text).resolve()))
+        if log := log_named(text):
+            return cls(log, is_named=True)
         if ":" not in text or not callable(usercode.load(text)):
             raise UsageError(
                 f"Cannot imitate {given!r}. Give FILE.py:function, minari:ID, FILE.npz or search."
@@ -121,10 +134,8 @@ class Teacher(NamedTuple):
         return None if isinstance(given, str) and given.strip().lower() == "none" else cls.of(given)
 
     def require_named(self) -> None:
-        """A run cannot choose code, and Minari runs any that a dataset in its archive names."""
-        dataset = PureWindowsPath(self.name.removeprefix(MINARI))  # It knows either slash.
-        is_elsewhere = self.name.startswith(MINARI) and (dataset.anchor or ".." in dataset.parts)
-        if (self.kind == "function" or is_elsewhere) and not self.is_named:
+        """A run cannot choose code."""
+        if (self.kind == "function" or is_outside_minari(self.name)) and not self.is_named:
             raise UsageError(
                 f"This run imitates {self.name}, and a file alone cannot have code run. Name it "
                 "again with --imitate (imitate= in Python), or do without: --imitate none."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.imitation import WITH_DEMONSTRATIONS
-from hotlap.config import arguments, code, resolver, trust
+from hotlap.config import arguments, code, offline, resolver, trust
 from hotlap.config.head_start import Origin, Teacher, TeacherLike
 from hotlap.config.resolver import Layer, Resolved, SetBy
 from hotlap.core import machine, paths, usercode
@@ -45,6 +45,7 @@ class Request(NamedTuple):
     config: paths.PathLike | None = None
     init_from: paths.PathLike | None = None
     imitate: TeacherLike | None = None
+    dataset: paths.PathLike | None = None
     trust: bool = False
     resumes: bool = False
 
@@ -71,6 +72,7 @@ class Plan(Resolved):
     preset: str
     reading: SpaceOptions
     teacher: Teacher | None
+    dataset: str | None
     origin: Origin | None = None
 
     def knowing(self, *more: Layer, **facts: Any) -> Self:
@@ -100,9 +102,12 @@ class Plan(Resolved):
 
     @property
     def has_evaluation_budget(self) -> bool:
-        """Not if the user has said how much to evaluate, or waits for what an evaluation shows."""
+        """Not if the user has said how much to evaluate, or waits for what an evaluation shows.
+
+        Nor with a dataset, where the run's steps are no measure of what an environment's cost.
+        """
         is_open = self.asked["eval_every"] == self.asked["eval_episodes"] == "auto"
-        return is_open and not (self.run.stop_at or self.run.keep_first)
+        return is_open and not (self.run.stop_at or self.run.keep_first or self.dataset)
 
     @property
     def evaluation_terms(self) -> str:
@@ -126,7 +131,8 @@ class Plan(Resolved):
         kept = {"threads", *(name for name in about if about[name].fixed)}
         automatic = {name: self.asked[name] for name in worked_out if name not in kept}
         return Config(
-            env=self.source.name,
+            env=None if self.source.maker is None else self.source.name,
+            dataset=self.dataset,
             algo=code.algorithm_name(type(self.algo)),
             network=usercode.name_of(self.network) if self.network else None,
             preset=self.preset,
@@ -145,7 +151,8 @@ def plan_to_train(request: Request) -> Plan:
     if request.config:
         file = configs.read(path := paths.anchored(request.config))
         is_own = not (file.is_of_a_run or RunFolder(path.resolve().parent).has_trained())
-    source = trust.environment(request.env, file, request.trust or is_own)
+    request = request._replace(dataset=offline.chosen(request.dataset, file.dataset))
+    source = _environment(request, file, request.trust or is_own)
     origin = Origin.of(request.init_from) if request.init_from else None
     # Weights from --init-from take the place of a teacher that the file names.
     teacher = Teacher.chosen(request.imitate, None if origin else file.imitate)
@@ -155,10 +162,13 @@ def plan_to_train(request: Request) -> Plan:
         recorded = Wrappers(theirs.names, {**theirs.args, **recorded.args})
     source = _wrapped(source, recorded, request._replace(trust=request.trust or is_own))
     request, before = request._replace(env=source), origin and origin.config
+    if request.dataset and not (request.algo or file.algo):
+        request = request._replace(algo="iql")
     if names := _to_choose_from(file, request, before):
         spec = _spaces(file, request._replace(algo=names[0]), teacher)
         request = request._replace(algo=next(code.fitting(spec, names), names[-1]))
     plan = make_plan(file, request, before, teacher)
+    offline.require_fit(plan, has_weights=bool(origin))
     trust.remember(plan.as_config())
     reading = origin.record.spec.reading if origin else plan.reading
     reading = dataclasses.replace(reading, room=None, game=None, role=None)
@@ -169,11 +179,15 @@ def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
     """A run's file has all that its preset gave it."""
     if request.imitate is not None and record.imitate is None:
         raise UsageError("Only a new run can imitate. Use train, with --init-from this one.")
-    source = trust.environment(request.env, file, request.trust)
+    request = request._replace(dataset=offline.chosen(request.dataset, file.dataset))
+    if bool(request.dataset) != bool(file.dataset):
+        raise UsageError("Only a new run can add or drop a dataset. Use train, with --init-from.")
+    source = _environment(request, file, request.trust)
     cls = code.recorded_class(request.algo, file)
     teacher = Teacher.chosen(request.imitate, record.imitate)
     request = request._replace(env=source, algo=cls, preset="none", resumes=True)
     plan = make_plan(file, request, None, teacher)
+    offline.require_fit(plan, has_weights=True)
     trust.remember(plan.as_config())
     if kind := record.platform.get("device"):
         plan = plan.knowing(device="cpu" if kind == "cpu" else "gpu")
@@ -191,7 +205,12 @@ def make_plan(
         name = name or origin.preset  # No environment names it, and the weights have its shapes.
     cls, preset = _algorithm_and_preset(request.algo, name, named, source)
     # A run's file says whether it imitated, and weights for this very task need no teacher.
-    is_settled = request.imitate or file.is_of_a_run or (origin and origin.env == source.name)
+    is_settled = (
+        request.imitate
+        or request.dataset
+        or file.is_of_a_run
+        or (origin and origin.env == source.name)
+    )
     if preset and not (teacher or is_settled):
         teacher = Teacher.chosen(None, preset.teacher(cls.name))
     network = code.network_of(request.network, file.network)
@@ -212,11 +231,13 @@ def make_plan(
         source.backend,
         source.is_slow,
         teacher and teacher.kind,
+        is_offline=bool(request.dataset),
+        defaults={"eval_episodes": 0} if source.maker is None else {},
         for_gpu=None if isinstance(request.algo, Algorithm) else for_gpu,
     )
     found = resolver.resolve(cls, layers, facts)
     is_wrapped = found.run.frame_stack > 1 or (source.wrappers and source.wrappers.names)
-    if is_wrapped and teacher and teacher.kind == "logged":
+    if is_wrapped and (request.dataset or (teacher and teacher.kind == "logged")):
         raise UsageError(
             "Wrappers and frame_stack cannot be applied to logged episodes. If those were logged "
             "through the wrappers, build the environment with them in a function of your own."
@@ -237,7 +258,14 @@ def make_plan(
         preset=preset.name if preset else "none",
         reading=SpaceOptions(own_network=bool(network)),
         teacher=teacher,
+        dataset=str(request.dataset) if request.dataset else None,
     )
+
+
+def _environment(request: Request, file: Config, is_trusted: bool) -> Source:
+    if request.dataset and request.env is None and file.env is None:
+        return offline.in_place_of_an_environment(str(request.dataset))
+    return trust.environment(request.env, file, is_trusted)
 
 
 def _wrapped(source: Source, recorded: Wrappers, asked: Request) -> Source:

@@ -13,7 +13,7 @@ from hotlap.core.errors import UsageError, suggest
 from hotlap.core.settings import declared, tagged
 from hotlap.nets.architecture import has_images
 from hotlap.runners.kinds import Kind, kind_of
-from hotlap.runs.settings import RunSettings
+from hotlap.runs.settings import HELD_OUT, RunSettings
 from hotlap.spaces.spec import Spec
 
 _ENVS_OF_THE_ACTORS = 16
@@ -48,6 +48,7 @@ class Facts(NamedTuple):
     is_slow: bool = False
     teacher: str | None = None
     """A "function", "logged" episodes, or the "search"."""
+    is_offline: bool = False
     for_gpu: Mapping[str, Any] | None = {}
     """The preset's table. None for an algorithm that is given as an object, and used as it is."""
     device: str | None = None
@@ -125,12 +126,14 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
     if facts.spec:
         run = dataclasses.replace(run, **facts.opened, precision=_precision(run, facts.spec))
         run = run.settled()
+        if facts.is_offline and run.held_out == "auto":
+            run = dataclasses.replace(run, held_out=0 if run.eval_episodes else HELD_OUT)
         algo = for_imitation(algo, kept) if facts.teacher else algo
         algo = algo.for_actors(kept) if kind.has_actors else algo
         algo = algo.for_spaces(facts.spec, tuned)
         # `fit` may refuse a changed value, and replace a usual one that nobody chose.
         algo = algo.fit(facts.spec, run.envs, given | (kept - algo.changed()))
-        _require_enough_steps(algo, run.steps, given)
+        _require_enough_steps(algo, run.steps, given, facts.is_offline)
     return dataclasses.replace(found, algo=algo, run=run)
 
 
@@ -222,15 +225,15 @@ def _with_workers(
     return dataclasses.replace(run, envs=needed, workers=workers)
 
 
-def _require_enough_steps(algo: Algorithm, steps: int, given: Set[str]) -> None:
+def _require_enough_steps(algo: Algorithm, steps: int, given: Set[str], is_offline: bool) -> None:
     for name, rate in algo.rates().items():
         if name in given and schedules.parse(rate).after >= steps > 0:
             raise UsageError(
                 f"{name} is {rate}, which would not move within the run's {steps:,} steps. "
                 "Lower its after, or raise --steps."
             )
-    if (warm_up := algo.data().warm_up) >= steps > 0:
+    if (warm_up := algo.data().learning_starts) >= steps > 0 and not is_offline:
         raise UsageError(
-            f"The run's {steps:,} steps are all random warm-up, so nothing would be "
+            f"The run's {steps:,} steps are all warm-up, so nothing would be "
             f"learned. Raise --steps, or lower learning_starts from {warm_up:,}."
         )

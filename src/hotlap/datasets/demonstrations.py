@@ -1,15 +1,19 @@
-"""Episodes to imitate, as a run stores observations and actions."""
+"""Episodes to learn from, as a run stores observations and actions."""
 
-from collections.abc import Sequence
+import collections
+import hashlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotlap.envs.base import Step, join
-from hotlap.spaces.actions import Actions
+from hotlap.core import seeds
+from hotlap.envs.base import Step
 from hotlap.spaces.fields import BadData
 from hotlap.spaces.observations import Observation
 from hotlap.spaces.spec import Spec
+
+_MOST_HELD_OUT = 200
 
 
 class Demonstration(NamedTuple):
@@ -42,27 +46,26 @@ class Demonstration(NamedTuple):
         return self._replace(action=action)
 
 
-def encoded(actions: Actions, action: Any) -> tuple[np.ndarray, bool]:
-    """A teacher's action as an algorithm's batch of one, and whether it had to be clipped."""
-    try:
-        return actions.encode(action), False
-    except BadData:
-        return actions.encode(actions.clipped(action)), True
-
-
 class Demonstrations:
     """Several episodes end to end. `starts` has the number of each one's first step."""
 
-    def __init__(self, episodes: Sequence[Demonstration]) -> None:
-        self._observation, self._mask, self.action, self._reward = (
-            join(parts) for parts in list(zip(*episodes, strict=True))[:4]
+    def __init__(self, episodes: Iterable[Demonstration]) -> None:
+        # A bytearray grows in place, so the episodes are never in RAM twice.
+        columns, ends = collections.defaultdict[int, bytearray](bytearray), []
+        for episode in episodes:
+            arrays: list[Any] = [*episode.observation, episode.mask, episode.action, episode.reward]
+            for place, array in enumerate(arrays):
+                columns[place] += b"" if array is None else np.ascontiguousarray(array).data
+            ends.append((len(episode.reward), episode.terminated))
+        *seen, self._mask, self.action, self._reward = (
+            x if x is None else np.frombuffer(columns[i], x.dtype).reshape(-1, *x.shape[1:])
+            for i, x in enumerate(arrays)
         )
-        self.lengths = lengths = np.array([len(episode.reward) for episode in episodes])
-        self.starts = np.cumsum(lengths) - lengths
-        self._places = np.arange(len(self)) + np.repeat(np.arange(len(lengths)), lengths)
+        self._observation, (self.lengths, terminated) = tuple(seen), np.array(ends, int).T
+        self.starts = np.cumsum(self.lengths) - self.lengths
         self._terminated, self._truncated = np.zeros((2, len(self)), bool)
-        terminated, ends = np.array([e.terminated for e in episodes]), self.starts + lengths - 1
-        self._terminated[ends], self._truncated[ends] = terminated, ~terminated
+        last = self.starts + self.lengths - 1
+        self._terminated[last], self._truncated[last] = terminated, 1 - terminated
 
     def __len__(self) -> int:
         return len(self._reward)
@@ -71,19 +74,62 @@ class Demonstrations:
     def mean_return(self) -> float:
         return float(self._reward.sum(dtype=float) / len(self.starts))
 
+    @property
+    def truncated(self) -> int:
+        return int(self._truncated.sum())
+
+    def digest(self) -> str:
+        found, ends = hashlib.sha256(), (self._terminated, self._truncated)
+        for array in *self._observation, self._mask, self.action, self._reward, *ends:
+            found.update(b"" if array is None else array.data)
+        return found.hexdigest()
+
+    def split(self, seed: int, share: float) -> tuple[np.ndarray, int]:
+        """The episodes in a random order, and how many of the first to hold out: never all."""
+        order = seeds.generator(seed, "clone", 0).permutation(len(self.starts))
+        held = max(round(share * len(order)), share > 0)
+        return order, min(held, _MOST_HELD_OUT, len(order) - 1)
+
+    def numbers(self, episodes: np.ndarray) -> np.ndarray:
+        """Those of all the steps of these episodes."""
+        return np.flatnonzero(
+            np.repeat(np.isin(np.arange(len(self.starts)), episodes), self.lengths)
+        )
+
+    def episodes(self, chosen: np.ndarray) -> Iterator[Demonstration]:
+        return map(self._between, self.starts[chosen], (self.starts + self.lengths)[chosen])
+
     def alone(self, number: int) -> Demonstration:
         """One step, as an episode of its own."""
-        one, both = slice(number, number + 1), self._places[number] + np.arange(2)
-        seen = tuple(x[both] for x in self._observation)
-        mask, ends = None if self._mask is None else self._mask[both], self._terminated[number]
-        return Demonstration(seen, mask, self.action[one], self._reward[one], bool(ends))
+        return self._between(number, number + 1)
 
-    def steps(self, numbers: np.ndarray) -> Step:
-        """In the shape of `numbers`."""
-        now = self._places[numbers]
-        before, after = (tuple(x[at] for x in self._observation) for at in (now, now + 1))
-        mask, next_mask = (None if self._mask is None else self._mask[at] for at in (now, now + 1))
+    def window(self, numbers: np.ndarray, length: int, gamma: float) -> tuple[Any, Any]:
+        """Of up to `length` steps from each, within its episode: the last, and their return."""
+        last, reward = numbers, self._reward[numbers]
+        for age in range(1, length):
+            last = last + (goes_on := ~(self._terminated[last] | self._truncated[last]))
+            reward = reward + np.float32(gamma**age) * self._reward[last] * goes_on
+        return last, reward
+
+    def steps(self, numbers: np.ndarray, last: np.ndarray | None = None) -> Step:
+        """In the shape of `numbers`. With `last`, each ends as that later step does."""
+        now, last = self._place(numbers), numbers if last is None else last
+        places = now, now + (last - numbers) + 1
+        before, after = (tuple(x.take(at, 0) for x in self._observation) for at in places)
+        mask, next_mask = (None if self._mask is None else self._mask[at] for at in places)
         return Step(
-            before, mask, self._reward[numbers], self._terminated[numbers],
-            self._truncated[numbers], after, next_mask, np.ones(numbers.shape, bool), [],
+            before, mask, self._reward[numbers], self._terminated[last],
+            self._truncated[last], after, next_mask, np.ones(numbers.shape, bool), [],
         )  # fmt: skip
+
+    def _place(self, numbers: Any) -> Any:
+        """Among the observations, of which each episode has one more than it has steps."""
+        return numbers + self.starts.searchsorted(numbers, "right") - 1
+
+    def _between(self, start: int, stop: int) -> Demonstration:
+        rows = slice(first := self._place(start), first + stop - start + 1)
+        seen = tuple(x[rows] for x in self._observation)
+        mask, ends = None if self._mask is None else self._mask[rows], self._terminated[stop - 1]
+        return Demonstration(
+            seen, mask, self.action[start:stop], self._reward[start:stop], bool(ends)
+        )

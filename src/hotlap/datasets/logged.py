@@ -1,19 +1,21 @@
 """A logged episode, and those of a Minari dataset."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotlap.core import extras
 from hotlap.core.errors import UsageError, described
-from hotlap.datasets.demonstrations import Demonstration, encoded
+from hotlap.datasets.demonstrations import Demonstration
 from hotlap.envs.episodes import finite_number
 from hotlap.spaces.actions import children
-from hotlap.spaces.fields import BadData, Path, dotted
+from hotlap.spaces.fields import LARGEST, BadData, Path, dotted
+from hotlap.spaces.observations import Observation
 from hotlap.spaces.spec import Spec
 
-MASKS = "action_masks"
+MASKS, MINARI = "action_masks", "minari:"
 
 
 class Logged(NamedTuple):
@@ -24,9 +26,9 @@ class Logged(NamedTuple):
     terminated: bool
 
     def as_demonstration(self, spec: Spec) -> Demonstration:
-        steps, actions, clipped = len(self.rewards), spec.actions, 0
+        steps, actions = len(self.rewards), spec.actions
         observation = tuple(
-            np.array(
+            np.asarray(
                 x.from_columns(lambda at: self._column("observations", at), steps + 1), x.dtype
             )
             for x in spec.observations.fields
@@ -34,22 +36,34 @@ class Logged(NamedTuple):
         parts = [self._column("actions", path) for path, _ in actions.leaves]
         if any(np.shape(part)[:1] != (steps,) for part in parts):
             raise BadData(f"there are {steps:,} rewards, but not as many actions")
-        action, reward = actions.zeros(steps), np.zeros(steps, np.float32)
-        mask = spec.all_legal(steps + 1)
-        masks = () if mask is None else self._masks(spec, steps)
-        for step in range(steps + 1):
-            try:
-                if step < steps:
-                    taken = actions.nest(part[step] for part in parts)
-                    action[step], is_beyond = encoded(actions, taken)
-                    clipped += is_beyond
-                    reward[step] = finite_number(self.rewards[step], "the reward")
-                if mask is not None and step < min(len(masks), steps + (not self.terminated)):
-                    mask[step] = spec.read_mask(masks[step], observation, step)
-            except BadData as error:
-                raise BadData(f"at step {step:,}, {error}") from None
+        try:
+            action, clipped = actions.encode_clipped(actions.nest(iter(parts)))
+        except BadData:
+            _blame(range(steps), lambda i: actions.check(actions.nest(x[i] for x in parts)))
+            raise
+        reward = np.asarray(self.rewards)
+        if not (
+            reward.dtype.kind in "fiub"
+            and reward.size == steps
+            and (abs(reward * 1.0) < LARGEST).all()
+        ):
+            _blame(range(steps), lambda i: finite_number(reward[i], "the reward"))
+        mask, reward = self._legal(spec, observation), reward.astype(np.float32).ravel()
         whole = Demonstration(observation, mask, action, reward, self.terminated, clipped)
         return whole.checked(spec)
+
+    def _legal(self, spec: Spec, observation: Observation) -> np.ndarray | None:
+        if (mask := spec.all_legal((steps := len(self.rewards)) + 1)) is None:
+            return None
+        given = self._masks(spec, steps)[: steps + (not self.terminated)]
+        rows: Any = range(len(given))
+        is_flat = isinstance(given, np.ndarray) and given.shape[1:] == mask.shape[1:]
+        if is_flat and given.dtype.kind in "fiub" and not spec.actions.picks:
+            mask[: len(given)] = legal = given != 0
+            is_sound = [legal[:, own].any(1) for own in spec.actions.entries]
+            rows = np.flatnonzero(~np.all([*is_sound, (given == legal).all(1)], 0))
+        _blame(rows, lambda i: mask.__setitem__(i, spec.read_mask(given[i], observation, i)))
+        return mask
 
     def _column(self, root: str, path: Path) -> Any:
         if (name := array_name(root, *path)) not in self.arrays:
@@ -70,18 +84,37 @@ class Logged(NamedTuple):
         return masks
 
 
-def from_minari(name: str) -> Iterator[Logged | BadData]:
-    """An episode that cannot be read is given as its fault."""
+def _blame(steps: Iterable[int], read: Callable[[int], Any]) -> None:
+    """Read them one by one, which is slow, and tells the step of a fault."""
+    for step in steps:
+        try:
+            read(step)
+        except BadData as error:
+            raise BadData(f"at step {step:,}, {error}") from None
+
+
+def _load(name: str) -> Any:
     extras.require("minari", "A Minari dataset")
     import minari
 
     try:
-        dataset = minari.load_dataset(name)
+        return minari.load_dataset(name := name.removeprefix(MINARI))
     except Exception as error:
         remedy = "`minari list local` shows those that are here, and `minari download` gets one."
         remedy = "Its format needs that package." if isinstance(error, ImportError) else remedy
         raise UsageError(f"Minari cannot open {name}. {described(error)}\n{remedy}") from None
 
+
+@contextlib.contextmanager
+def outline(name: str) -> Iterator[tuple[Any, Mapping[str, Any]]]:
+    """A Minari dataset's two spaces, and the arrays of its first episode that can be read."""
+    dataset, arrays = _load(name), (x.arrays for x in from_minari(name) if isinstance(x, Logged))
+    yield (dataset.observation_space, dataset.action_space), next(arrays, {})
+
+
+def from_minari(name: str) -> Iterator[Logged | BadData]:
+    """An episode that cannot be read is given as its fault."""
+    dataset = _load(name)
     for number in range(len(dataset)):
         try:
             episode = dataset[number]

@@ -1,18 +1,20 @@
 """Logged episodes from an .npz file: what its arrays are called, and where its episodes end."""
 
-import zipfile
-import zlib
+import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from hotlap.core import machine, terminal
-from hotlap.core.errors import UsageError, described
+from hotlap.core import terminal
+from hotlap.core.errors import UsageError
+from hotlap.datasets import archive
 from hotlap.datasets.logged import MASKS, Logged, array_name
 from hotlap.spaces.spec import Spec
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
 
 _SPELLINGS = {
     "observations": "observation obs states state",
@@ -35,19 +37,25 @@ _MOST_JUMPS = 0.2
 """The share of rows that may fail to follow the one before, though no end is marked there."""
 
 
+UNKNOWN = 0
+"""The time limit, where there is no environment to say whether it has one."""
+
+
+@contextlib.contextmanager
+def outline(path: Path) -> Iterator[tuple[None, Arrays]]:
+    """It declares no spaces. `masks` with one number for each step are not those of actions."""
+    with archive.opened(path) as stored:
+        arrays = _renamed(stored, True, path).items()
+        yield None, {k: x for k, x in arrays if _root(k) != MASKS or math.prod(x.shape[1:]) > 1}
+
+
 def read(path: Path, spec: Spec, time_limit: int | None) -> Iterator[Logged]:
-    arrays = _arrays(path, bool(spec.mask))
-    if not {"observations", "actions", "rewards"} <= set(map(_root, arrays)):
-        raise UsageError(
-            f"{path} needs the arrays observations, actions and rewards, and terminations and "
-            f"truncations to mark the episodes' ends. It has {', '.join(arrays) or 'none'}."
-        )
-    rewards = np.atleast_1d(arrays.pop("rewards", ()))
-    if rewards.size != len(rewards):
-        raise UsageError(
-            f"In {path}, rewards has shape {rewards.shape}. Give every array a row for each step, "
-            "with the episodes end to end."
-        )
+    with archive.opened(path) as stored:
+        yield from _episodes(_renamed(stored, bool(spec.mask), path), path, spec, time_limit)
+
+
+def _episodes(arrays: Arrays, path: Path, spec: Spec, time_limit: int | None) -> Iterator[Logged]:
+    rewards = arrays.pop("rewards")
     roots = "observations", "actions", *[MASKS] * bool(spec.mask)
     columns = {name: arrays.pop(name) for name in list(arrays) if _root(name) in roots}
     after = {name: arrays.pop(f"next_{name}") for name in columns if f"next_{name}" in arrays}
@@ -58,7 +66,7 @@ def read(path: Path, spec: Spec, time_limit: int | None) -> Iterator[Logged]:
     plain = (x for i, x in enumerate(spec.observations.fields) if i not in spec.observations.lists)
     compared = {array_name("observations", *field.path) for field in plain} & after.keys()
     marks = _Marks(arrays, len(rewards), path)
-    marks.find_jumps([(after[name][:-1], columns[name][1:]) for name in compared])
+    marks.find_jumps([(after[name], columns[name]) for name in compared])
     stops, terminated = marks.episodes(time_limit)
     if arrays:
         terminal.say(f"Warning: these arrays of {path} are not read: {', '.join(arrays)}.")
@@ -75,8 +83,9 @@ def read(path: Path, spec: Spec, time_limit: int | None) -> Iterator[Logged]:
         rows = {"observations": steps + 1, "actions": steps, MASKS: stop - start}
         own = {name: columns[name][start + number : stop + number + 1] for name in with_last}
         for name in columns.keys() - with_last:
-            last = after.get(name, columns[name])[stop - 1 : stop]
-            own[name] = np.concatenate([columns[name][start:stop], last])[: rows[_root(name)]]
+            first = columns[name][start:stop]
+            last = after[name][stop - 1 : stop] if name in after else first[-1:]
+            own[name] = np.concatenate([first, last])[: rows[_root(name)]]
         yield Logged(own, rewards[start : start + steps], bool(terminated[number]))
 
 
@@ -86,27 +95,29 @@ class _Marks:
     def __init__(self, arrays: Arrays, steps: int, path: Path) -> None:
         self._arrays, self._steps, self._path = arrays, steps, path
         self._has_terminations, self._has_next = "terminations" in arrays, False
+        self._has_truncations = "truncations" in arrays
         self._terminated, self._truncated = self._flags("terminations"), self._flags("truncations")
         self._ended = self._flags("dones", first_row=1) | np.roll(self._flags("episode_starts"), -1)
         if self._numbers("episode_lengths").sum() == steps > 0:
             self._ended[np.cumsum(arrays.pop("episode_lengths"), dtype=int) - 1] = True
         if len(self._numbers("timesteps")) == steps > 0:
-            times = arrays.pop("timesteps").ravel()
+            times = np.ravel(arrays.pop("timesteps"))
             self._ended[:-1] |= (falls := times[1:] <= times[:-1])
             self._require_order(np.sum(falls & (times[1:] > times.min())), "timesteps")
         if np.size(arrays.get("episode_ids", ())) == steps > 0:
-            ids = arrays.pop("episode_ids").ravel()
+            ids = np.ravel(arrays.pop("episode_ids"))
             self._ended[:-1] |= (changes := ids[1:] != ids[:-1])
             self._require_order(changes.sum() + 1 - len(np.unique(ids)), "episode_ids")
 
-    def find_jumps(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    def find_jumps(self, pairs: list[tuple[Any, Any]]) -> None:
         """An episode was truncated where the next row does not begin at its next observation."""
         jumps = np.zeros(self._steps, bool)
-        for after, following in (pair for pair in pairs if len(pair[0]) == self._steps - 1):
-            is_float = after.dtype.kind == following.dtype.kind == "f"
-            same = np.isclose(after, following, equal_nan=True) if is_float else after == following
-            jumps[:-1] |= ~same.all(tuple(range(1, same.ndim)))
-            self._has_next = True
+        for nexts, own in (pair for pair in pairs if pair[0].shape[:1] == (self._steps,)):
+            is_float, self._has_next = nexts.dtype.kind == own.dtype.kind == "f", True
+            for rows in archive.blocks(nexts, self._steps - 1):
+                after, then = nexts[rows], own[rows.start + 1 : rows.stop + 1]
+                same = np.isclose(after, then, equal_nan=True) if is_float else after == then
+                jumps[rows] |= ~same.all(tuple(range(1, same.ndim)))
         jumps &= ~(self._terminated | self._truncated | self._ended)
         self._require_order(jumps.sum(), "next_observations")
         if jumps.any():
@@ -122,6 +133,12 @@ class _Marks:
         if not (self._has_next or marked[:-1].any()):
             stops = self._cut_at(time_limit, stops)
         last = np.array(stops, int) - 1
+        tells_apart = self._has_truncations or (self._has_terminations and marked[:-1].any())
+        if time_limit == UNKNOWN and not tells_apart:
+            self._say(
+                "no end is marked as a time limit's, after which rewards would have gone on. "
+                "If there was a limit, add the array truncations."
+            )
         if self._has_terminations:
             return stops, self._terminated[last]
         at_limit = np.diff([0, *stops]) == time_limit
@@ -130,9 +147,8 @@ class _Marks:
     def _cut_at(self, limit: int | None, stops: list[int]) -> list[int]:
         """For a file that marks no truncation, and has no next observations to show one."""
         for name, array in self._arrays.items():
-            inside = (
-                np.unique(array.ravel()[~self._terminated]) if array.size == self._steps else ()
-            )
+            is_column = array.size == self._steps and array.dtype.kind in "fiub"
+            inside = np.unique(np.ravel(array)[~self._terminated]) if is_column else ()
             # Flags, whichever way round they are, or dm_env's step types.
             if len(inside) > 1 and np.isin(inside, (0, 1, 2)).all():
                 raise UsageError(
@@ -183,23 +199,24 @@ def _root(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _arrays(path: Path, has_mask: bool) -> Arrays:
+def _renamed(stored: Arrays, has_mask: bool, path: Path) -> Arrays:
     """Under Hotlap's names for them."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            machine.require_memory(sum(member.file_size for member in archive.filelist), str(path))
-        with np.load(path, allow_pickle=False) as file:
-            arrays = {array_name(name): file[name] for name in file.files}
-    except UsageError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"Cannot read {path}. {described(error)}\nSave plain arrays with numpy.savez, one for "
-            "each key of a Dict, as in observations.KEY."
-        ) from None
+    arrays = {array_name(name): array for name, array in stored.items()}
     roots, names = {_root(name).strip().lower(): _root(name) for name in arrays}, {}
     for name, others in _SPELLINGS.items():
         found = [roots[x] for x in (name, *others.split()) if x in roots]
         if found and (has_mask or name != MASKS):
             names[name if name in roots.values() else found[0]] = name
-    return {names.get(_root(k), _root(k)) + k[len(_root(k)) :]: x for k, x in arrays.items()}
+    arrays = {names.get(_root(k), _root(k)) + k[len(_root(k)) :]: x for k, x in arrays.items()}
+    if not {"observations", "actions"} <= set(map(_root, arrays)) or "rewards" not in arrays:
+        raise UsageError(
+            f"{path} needs the arrays observations, actions and rewards, and terminations and "
+            f"truncations to mark the episodes' ends. It has {', '.join(arrays) or 'none'}."
+        )
+    arrays["rewards"] = rewards = np.atleast_1d(arrays["rewards"])
+    if rewards.size != len(rewards) or not rewards.size:
+        raise UsageError(
+            f"In {path}, rewards has shape {rewards.shape}. Give every array a row for each step, "
+            "with the episodes end to end."
+        )
+    return arrays

@@ -38,6 +38,18 @@ def generator_places(env: gym.Env) -> dict[str, tuple[Any, str]]:
     }
 
 
+def spaces_of(env: gym.Env, name: str) -> tuple[gym.Space, gym.Space]:
+    for space in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, space, None), gym.Space):
+            raise UsageError(f"{name} must set self.{space} to a gymnasium.spaces space.")
+    return env.observation_space, env.action_space
+
+
+def stacks_frames(env: gym.Env) -> bool:
+    is_wrapped = any(isinstance(x, gym.wrappers.FrameStackObservation) for x in layers(env))
+    return is_wrapped or getattr(env.unwrapped, "stacks_frames", False)
+
+
 class Curriculum(gym.Wrapper):
     """Its episodes depend on how earlier ones went, by a few numbers that a checkpoint holds."""
 
@@ -185,12 +197,7 @@ class LocalEnvs(TrackedEnvs):
         return masks.of_attribute(self._envs[row].get_wrapper_attr(name))
 
     def _find_spec(self, env: gym.Env) -> None:
-        for space in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, space, None), gym.Space):
-                raise UsageError(f"{self.name} must set self.{space} to a gymnasium.spaces space.")
-        stacked = any(isinstance(x, gym.wrappers.FrameStackObservation) for x in layers(env))
-        stacked |= getattr(env.unwrapped, "stacks_frames", False)
-        self._read_spaces((env.observation_space, env.action_space), [env], stacked)
+        self._read_spaces(spaces_of(env, self.name), [env], stacks_frames(env))
         self.spec = dataclasses.replace(self.spec, goals=goals.find(env, self.spec))
         self._action_bytes = self.spec.actions.size * np.dtype(self.spec.actions.dtype).itemsize
         self._is_scalar = isinstance(env.action_space, gym.spaces.Discrete)

@@ -109,7 +109,7 @@ class _Shared(dict[str, Any]):
 class Source:
     """Builds one environment. `name` is what the run folder records.
 
-    `maker` is an `EnvLike`, Gymnasium's `EnvSpec`, or envpool's `Task`.
+    `maker` is an `EnvLike`, Gymnasium's `EnvSpec`, envpool's `Task`, or None with a dataset alone.
     A built-in game declares its `arguments`, the `metrics` that are always logged, and other
     `defaults` of the run's settings. One that `is_slow` is worth a worker process on each core.
     Around the environment go the user's `wrappers`, which are None until they are chosen, then

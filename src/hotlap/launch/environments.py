@@ -20,6 +20,7 @@ from hotlap.envs.source import Source
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
 from hotlap.launch import placing
+from hotlap.launch.offline import Unplayed
 from hotlap.roles.buffers import fit_to_memory
 from hotlap.spaces.reading import UNMEASURED, USUAL, SpaceOptions
 from hotlap.spaces.spec import Spec
@@ -32,6 +33,10 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
     """
     plan = placing.before_opening(plan.knowing(cores=machine.cores(), backend=plan.source.backend))
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
+    if unplayed := Unplayed.of(plan):
+        unplayed.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
+        plan = plan if plan.facts.device else placing.on_the_faster(plan, unplayed)
+        return _fitted(plan, unplayed), unplayed
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs
         try:
@@ -72,10 +77,18 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
             reset(_placed(envs, plan), run.seed, "train")
         if not run.is_distributed:
             stack.enter_context(opened.pop_all())
-    sizes = {} if run.is_distributed else {"envs": envs.size, "workers": envs.workers}
+    return _fitted(plan, envs), envs
+
+
+def _fitted(plan: Plan, envs: Envs) -> Plan:
+    sizes = {} if plan.run.is_distributed else {"envs": envs.size, "workers": envs.workers}
     plan = plan.knowing(spec=envs.spec, defaults=dict(envs.defaults), opened=sizes)
-    algo = fit_to_memory(plan.algo, envs.spec, plan.run.envs, obeyed)
-    return dataclasses.replace(plan, algo=algo), envs
+    if plan.dataset:  # It has no replay buffer.
+        return plan
+    obeyed = resolver.chosen(plan.layers, resolver.SetBy.RUN)
+    return dataclasses.replace(
+        plan, algo=fit_to_memory(plan.algo, envs.spec, plan.run.envs, obeyed)
+    )
 
 
 def in_place_of(training: Envs, source: Source, plan: Plan, stack: contextlib.ExitStack) -> Envs:

@@ -51,6 +51,8 @@ def of_stages(
     stages: Sequence[Source], request: Request, launch: LaunchOptions, out: PathLike | None
 ) -> Run:
     plan = plan_to_train(request._replace(env=stages[0]))
+    if plan.dataset:
+        raise UsageError("A dataset goes with one environment, not with a curriculum.")
     if not plan.run.steps:
         raise UsageError("A curriculum needs steps above 0. To clone alone, give one stage.")
     _require_alike(plan, stages)

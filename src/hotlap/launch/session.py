@@ -20,6 +20,7 @@ from hotlap.core.schedules import Span
 from hotlap.envs import goals
 from hotlap.launch import environments, placing, searching
 from hotlap.launch.imitation import Clone
+from hotlap.launch.offline import Offline
 from hotlap.media import notebook
 from hotlap.monitor.diagnosis import Diagnosis, for_equal_returns
 from hotlap.monitor.evaluator import Evaluator
@@ -63,6 +64,8 @@ class Run:
     """One for each of several seeds. Then the counts are sums, and the rate and score means."""
     score: Estimate | None = None
     """`eval_mean` with its interval: over episodes, or over several seeds."""
+    held_out: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    """Estimates from the episodes of a dataset that were not trained on. None is a return."""
     roles: Mapping[str, "Run"] = dataclasses.field(default_factory=dict, hash=False)
     """One for each role of a game that has several. Then only these have scores."""
 
@@ -171,6 +174,8 @@ class Session:
         if plan.teacher and not checkpoint:
             clone = Clone.of(plan, self._envs, model, place, quiet)
             model, spec = clone.model, clone.spec
+        offline = Offline.of(plan, self._envs) if plan.dataset else None
+        spec = offline.spec if offline else spec
         self._routes = clone.routes if clone else searching.stored_routes(plan, checkpoint)
         if self._routes:
             source = searching.starting_along(plan, self._routes)
@@ -187,11 +192,12 @@ class Session:
         )
 
         def make(job: Job, model: Any) -> Runner:
-            return plan.kind.make(job, model, place, self._envs)
+            return (offline or plan.kind).make(job, model, place, self._envs)
 
         try:
             with compilers.collecting() as choices:
-                growing = spec.rooms and GrowingRunner(make, job, model, self._envs, rooms)
+                grows = spec.rooms and not offline
+                growing = grows and GrowingRunner(make, job, model, self._envs, rooms)
                 self.runner = runner = growing or make(job, model)
         except machine.TooLarge as error:
             name = "batch_size" if "batch_size" in plan.settings else "envs"
@@ -201,6 +207,7 @@ class Session:
         if clone:
             runner.demonstrate(clone.demonstrations)
         self._first_row, self._remarks = (clone.row, [str(clone)]) if clone else ({}, [])
+        self._remarks += offline.remarks if offline else []
         evaluator = None
         if plan.run.eval_episodes:
             plan, envs = environments.for_evaluation(plan, self._envs, runner.close, self._stack)
@@ -290,6 +297,7 @@ class Session:
             eval_mean=scores.mean if scores else None,
             cut_short=monitor.cut_short,
             score=scores.estimate if scores else None,
+            held_out=monitor.history.held_out(),
         )
 
     def _record_room(self, event: Event) -> None:
@@ -304,8 +312,9 @@ class Session:
     def _introduction(self, folder: RunFolder) -> str:
         plan, run, spec = self.plan, self.plan.run, self.spec
         workers = f" in {run.workers} {run.runner} workers" if run.workers else ""
+        fed_by = f"the dataset {plan.dataset}" if plan.dataset else f"{run.envs} envs{workers}"
         title = (
-            f"{type(plan.algo).__name__} on {plan.source.label}: {run.envs} envs{workers}, "
+            f"{type(plan.algo).__name__} on {plan.source.label}: {fed_by}, "
             f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
         facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}

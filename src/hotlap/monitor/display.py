@@ -32,8 +32,9 @@ _FIGURES = {
 class Display:
     """`live` is a context in which the bar is drawn. One of several has lines with its `name`."""
 
-    def __init__(self, total: int, quiet: bool, name: str = "") -> None:
+    def __init__(self, total: int, quiet: bool, name: str = "", plays: bool = True) -> None:
         self._prefix = name and f"{name}: "
+        self._describe = _describe if plays else _describe_held_out
         self._total, self._quiet, console = total, quiet, Console(stderr=True)
         self.live: Live | contextlib.nullcontext[None] = contextlib.nullcontext()
         if console.is_terminal and not console.is_dumb_terminal and not (quiet or name):
@@ -60,12 +61,12 @@ class Display:
         pace = f"{step:,}/{self._total:,} steps  {rate:,.0f} steps/s  {left} left"
         if not isinstance(self.live, Live):
             self._next_at = now + _SECONDS_BETWEEN_LINES
-            self.note(f"{pace}  {_describe(history)}  {self._figures}".rstrip())
+            self.note(f"{pace}  {self._describe(history)}  {self._figures}".rstrip())
             return
         self._next_at, line = now + _SECONDS_BETWEEN_FRAMES, Table.grid(padding=(0, 2))
         line.add_row(ProgressBar(self._total, step, width=_WIDTH), Text(pace))
         can_draw = not self.live.console.options.ascii_only
-        line.add_row(Text(sparkline(self._curve) * can_draw), Text(_describe(history)))
+        line.add_row(Text(sparkline(self._curve) * can_draw), Text(self._describe(history)))
         for text in filter(None, (self._figures, time_shares(seconds))):
             line.add_row("", Text(text))
         self.live.update(line, refresh=True)
@@ -77,6 +78,10 @@ def sparkline(values: list[float]) -> str:
     means = np.array([part.mean() for part in np.array_split(values, min(len(values), _WIDTH))])
     levels = (means - means.min()) / (np.ptp(means) or 1) * (len(_LEVELS) - 1)
     return "".join(_LEVELS[round(level)] for level in levels)
+
+
+def _describe_held_out(history: History) -> str:
+    return f"held out: {terminal.numbers(found)}" if (found := history.held_out()) else ""
 
 
 def _describe(history: History) -> str:

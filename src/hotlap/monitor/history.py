@@ -85,6 +85,10 @@ class History:
         names = ("mean", "median", "std", "min", "max") if len(returns) else ()
         return {name: float(getattr(np, name)(returns)) for name in names}
 
+    def held_out(self) -> dict[str, float]:
+        parts = ((*name.split("/", 1), value) for name, value in self.latest.items() if "/" in name)
+        return {name: value for group, name, value in parts if group == "held_out"}
+
     def _sum_rows(self, prefix: str, rows: Sequence[dict[str, float]], ending: str = "") -> None:
         for name in {name: None for row in rows for name in row if name.endswith(ending)}:
             self._sum(f"{prefix}/{name}", [row[name] for row in rows if name in row])

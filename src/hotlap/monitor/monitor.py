@@ -71,7 +71,10 @@ class Monitor:
         self._diagnosis, self._policy_of = diagnosis, policy_of
         self._runner, self._evaluator, self._settings = runner, evaluator, settings
         self._schedules, self._metrics = schedules, settings.episode_metrics
-        self._display, self._stop = Display(settings.steps, quiet), StopRequest()
+        self._display, self._stop = (
+            Display(settings.steps, quiet, plays=runner.plays),
+            StopRequest(),
+        )
         self.history = History()
         self._selection = Selection(settings, terms)
         self._saved_at: int | None = None

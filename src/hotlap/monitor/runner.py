@@ -77,6 +77,9 @@ class Runner(abc.ABC):
     compiler = ""
     """That of its program, if it is compiled only after the runner is built."""
 
+    plays = True
+    """Whether its steps are those of environments."""
+
     runs_in_background = False
     """Whether training goes on between advances, while the run is evaluated and saved."""
 

@@ -116,16 +116,16 @@ class Networks(NamedTuple):
         return Outputs(policy, value, [state for state in states if state is not None])
 
     def next_carry(self, outputs: Outputs, action: Array) -> Array | None:
-        previous = [self._as_input(action)] if self.actor.torso.previous_size else []
+        previous = [self.as_input(action)] if self.actor.torso.previous_size else []
         return jnp.concatenate([*previous, *outputs.states], axis=-1) if self.carry_size else None
 
     def _previous_actions(self, first: Array, sequence: SequenceInfo | None) -> Array:
         if sequence is None:
             return first
-        later = self._as_input(sequence.action) * sequence.goes_on.reshape(-1, 1)
+        later = self.as_input(sequence.action) * sequence.goes_on.reshape(-1, 1)
         return jnp.concatenate([first, later[: -len(first)]])
 
-    def _as_input(self, action: Array) -> Array:
+    def as_input(self, action: Array) -> Array:
         """Without a pick, which means nothing once the list has changed."""
         actions = self.actor.head.actions
         count, parts = len(actions.choices), []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hotlap.datasets.demonstrations import Demonstration, encoded
+from hotlap.datasets.demonstrations import Demonstration
 from hotlap.envs.base import Envs, Step, join
 from hotlap.policy.episodes import FunctionPlayer
 from hotlap.replay.windows import rows_of
@@ -16,11 +16,11 @@ class Recorder(FunctionPlayer):
 
     def begin(self, envs: Envs) -> None:
         self._steps: list[Step] = []
-        self._actions: list[tuple[np.ndarray, bool]] = []
+        self._actions: list[tuple[np.ndarray, int]] = []
 
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         actions, space = super().act(envs, playing), envs.spec.actions
-        self._actions.append(encoded(space, space.first(actions)))
+        self._actions.append(space.encode_clipped(space.nest(space.split(actions[:1]))))
         return actions
 
     def observe(self, step: Step) -> None:

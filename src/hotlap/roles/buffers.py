@@ -20,7 +20,7 @@ from hotlap.replay.frames import Frames
 from hotlap.replay.layout import Layout
 from hotlap.roles.actor import Collector
 from hotlap.roles.batches import Batches, Buffer
-from hotlap.roles.datasets import DatasetRollouts
+from hotlap.roles.datasets import DatasetRollouts, DatasetTransitions
 from hotlap.roles.device_buffers import DeviceBuffer, DeviceReplay
 from hotlap.roles.mirror import Mirror, MirroredFrames
 from hotlap.roles.mirrored_actor import MirroredRollouts
@@ -139,9 +139,7 @@ def of_dataset(
     algo: Algorithm, model: Any, spec: Spec, dataset: Demonstrations, envs: int
 ) -> Batches:
     if isinstance(data := algo.data(), Replay):
-        buffer = ReplayBuffer(data._replace(buffer_size=len(dataset)), spec, 1)
-        buffer.demonstrate(dataset)
-        return buffer
+        return DatasetTransitions(dataset, data, spec, data.steps_together(1))
     return DatasetRollouts(dataset, data.length, envs, algo.carry_size(model))
 
 

@@ -60,14 +60,11 @@ def greedy_actions(algo: Algorithm, model: Any, shown: Demonstrations) -> np.nda
     return best
 
 
-def nearness(algo: Algorithm, spec: Spec, model: Any, shown: Demonstrations) -> dict[str, float]:
+def nearness(spec: Spec, chosen: np.ndarray, shown: np.ndarray) -> dict[str, float]:
     """`agreement` is the share of steps in which every choice is the same.
 
     `error` is the mean distance of a continuous dimension, in halves of its range.
     """
-    count, gaps = (
-        len(spec.actions.choices),
-        np.abs(greedy_actions(algo, model, shown) - shown.action),
-    )
+    count, gaps = len(spec.actions.choices), np.abs(chosen - shown)
     found = {"agreement": float((gaps[:, :count] == 0).all(1).mean())} if count else {}
     return found | ({"error": float(gaps[:, count:].mean())} if spec.actions.dimensions else {})

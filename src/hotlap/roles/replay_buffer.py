@@ -126,7 +126,7 @@ class ReplayBuffer(Buffer):
         self.steps, self.pending = steps, pending
         every, storage = self._data.train_freq, self.memory.storage
         self.turn = -((steps % every - every) // self.envs)
-        self.warming_up = steps < self._data.learning_starts
+        self.warming_up = steps < self._data.warm_up
         self.is_due = pending >= self.size and storage.added > storage.oldest
 
     def _earn(self, steps: int) -> None:

@@ -19,7 +19,7 @@ from hotlap.runs import files, stored, upgrade
 from hotlap.runs.settings import RunSettings
 from hotlap.spaces.spec import Spec
 
-_NAMES = ("env", "algo", "network", "preset")
+_NAMES = ("env", "algo", "network", "preset", "dataset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Config:
     algo: str | None = None
     network: str | None = None
     preset: str | None = None
+    dataset: str | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     automatic: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     inherited: Set[str] = frozenset()
@@ -59,6 +60,7 @@ class Config:
         """All that describes a run, as one table."""
         values = {"env": self.env, "algo": self.algo, "network": self.network, **self.settings}
         values["wrapper"] = list(self.wrappers.names) or None
+        values |= {"dataset": self.dataset} if self.dataset else {}
         for table, arguments in self.tables().items():
             values |= {f"{table}.{key}": value for key, value in arguments.items()}
         return values
@@ -108,6 +110,7 @@ class _Layout(msgspec.Struct):
     algo: str | None = None
     network: str | None = None
     preset: str | None = None
+    dataset: str | None = None
     env_args: dict[str, Any] = {}
     eval_env_args: dict[str, Any] = {}
     wrapper: str | list[str] = []

@@ -17,6 +17,7 @@ from hotlap.runs.settings import DISTRIBUTED, RunSettings
 
 _RESAMPLES, _POINTS = 2000, 200
 _RETURNS = {"episode/return": "training", "eval/return": "evaluation"}
+_ESTIMATES = {"held_out/logged_return": "logged", "held_out/start_value": "estimate"}
 
 
 class LoggedRun(NamedTuple):
@@ -44,7 +45,7 @@ class LoggedRun(NamedTuple):
             if change["setting"] not in idle
         ]
         seed, role = config.settings.get("seed"), record.spec.reading.role
-        env = f"{config.env} ({role})" if role else config.env or ""
+        env = f"{config.env} ({role})" if role else config.env or config.dataset or ""
         return cls(path, env, config.algo or "", seed, own, logs.read(path), role)
 
     def curve(self, x: str, metric: str) -> np.ndarray:
@@ -96,10 +97,15 @@ def of_returns(folder: Path) -> tuple[str, dict[str, Band]]:
     """A title, and the returns in training and in evaluation of a run or a folder of seeds."""
     records, bands = find([folder]), {}
     roles = dict.fromkeys(record.role for record in records)
-    for role, (metric, label) in itertools.product(roles, _RETURNS.items()):
+    keys = {key for record in records for row in record.rows for key in row}
+    are_estimates = bool(keys & _ESTIMATES.keys()) and not keys & _RETURNS.keys()
+    labels = _ESTIMATES if are_estimates else _RETURNS
+    for role, (metric, label) in itertools.product(roles, labels.items()):
         if own := [c for x in records if x.role == role and (c := x.curve("step", metric)).size]:
             bands[f"{role}, {label}" if len(roles) > 1 else label] = band(own)
-    title = "{1} on {0}".format(*grouped(records[:1])[0])
+    title = (
+        "{1} on {0}".format(*grouped(records[:1])[0]) + ": not a measured return" * are_estimates
+    )
     return title.removesuffix(f" ({records[0].role})" * (len(roles) > 1)), bands
 
 

@@ -17,7 +17,7 @@ Device = Literal["auto", "cpu", "gpu"]
 DISTRIBUTED = ("hogwild", "ray")
 """The runners whose workers act in environments of their own."""
 
-_USUAL_EPISODES = 10
+HELD_OUT, _USUAL_EPISODES = 0.1, 10
 _NO_EPISODES = {"with eval_episodes=0": lambda run, _: not run.eval_episodes}
 _NO_INTERVAL = {"with eval_every=0": lambda run, _: run.eval_every == 0}
 
@@ -151,6 +151,13 @@ class RunSettings(Settings):
         },
     )
     imitate_updates: int = setting(4000, "Cloning's gradient steps.", minimum=1, tags=["imitation"])
+    held_out: Literal["auto"] | float = _fixed(
+        "auto",
+        "The share of a dataset's episodes that is not trained on: 0.1, or 0 if it is evaluated.",
+        minimum=0,
+        maximum=0.5,
+        unused={"without --dataset": lambda _, plan: not plan.facts.is_offline},
+    )
     search_steps: int = _search(200_000, "the most steps from each start.", minimum=1)
     search_starts: int = _search(1, "how many starts are searched from.", **COUNT)
     search_corrections: int = _search(3, "the most rounds of correcting the clone.", minimum=0)

@@ -103,10 +103,29 @@ class Part:
         self._require(np.where(self.bounded, np.abs(flat) <= 1.001, inside), action)
         return flat
 
-    def clip(self, action: Any) -> np.ndarray:
-        """A choice that does not exist is refused."""
-        self.check(action)
-        return np.clip(np.ravel(action), self.low, self.high)
+    def encode_clipped(self, actions: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A batch within the limits, and which were beyond them. A wrong choice is refused."""
+        array = np.asarray(actions)
+        if array.dtype.kind not in "fiub" or array.size != len(array) * len(self.low):
+            self.check(array[0])
+        native = array.reshape(len(array), -1).astype(float)
+        inside = np.clip(native, self.low, self.high)
+        is_sound = (native == inside.round()) if self.discrete else np.isfinite(native)
+        if not is_sound.all():
+            self.check(array[is_sound.all(1).argmin()])
+        if self.discrete:
+            return native - self.low, np.zeros(len(array), bool)
+        scale, centre, *_ = self._affine
+        slack = np.where(self.bounded, scale / 1000, 0)
+        flat = (inside.astype(self.dtype) - centre) / np.where(scale > 0, scale, 1)
+        return flat, (np.abs(native - inside) > slack).any(1)
+
+    def is_within(self, other: "Part") -> bool:
+        """Whether the other's space has all its values, but for rounding."""
+        if (self.discrete, self.shape) != (other.discrete, other.shape):
+            return False
+        limits = np.array([self.low, self.high])
+        return np.allclose(limits, np.clip(limits, other.low, other.high), 1e-6, 0)
 
     def _require(self, inside: np.ndarray, action: Any) -> None:
         if not inside.all():
@@ -248,10 +267,13 @@ class Actions:
                 f"{algorithm} needs continuous actions, but these are {self}. "
                 f"Use --algo {other} or ppo."
             )
+        self.require_limits(algorithm, "use --algo ppo")
+
+    def require_limits(self, algorithm: str, otherwise: str) -> None:
         for part in (part for part in self.parts if not part.bounded.all()):
             raise UsageError(
                 f"{algorithm} needs bounded actions, but dimension {part.bounded.argmin()} of "
-                f"{part} is unbounded. Give the action space finite limits, or use --algo ppo."
+                f"{part} is unbounded. Give the action space finite limits, or {otherwise}."
             )
 
     @property
@@ -282,24 +304,27 @@ class Actions:
         parts = list(self._each(Part.check, action))
         return (self._joined(parts, self.dtype) if self.is_nested else parts[0])[0]
 
-    def clipped(self, action: Any) -> Any:
-        """One action that the user's code took, brought within the limits."""
-        return self.nest(self._each(Part.clip, action))
+    def encode_clipped(self, actions: Any) -> tuple[np.ndarray, int]:
+        """A batch for each part, nested, as an algorithm's; and how many were beyond the limits."""
+        parts, beyond = zip(*self._each(Part.encode_clipped, actions), strict=True)
+        return self._joined(list(parts), self.inner_dtype), int(np.any(beyond, 0).sum())
 
     def batched(self, actions: np.ndarray) -> Any:
         """A decoded batch as a vector environment takes it."""
-        every = self.nest(self._split(actions)) if self.is_nested else actions
+        every = self.nest(self.split(actions)) if self.is_nested else actions
         return _chosen(every, is_batch=True) if self.has_one_of else every
 
     def first(self, actions: np.ndarray) -> Any:
         """The first of a decoded batch, of the type that its space's samples have."""
         if self.is_nested:
-            every = self.nest(map(_first, self.parts, self._split(actions[:1])))
+            every = self.nest(map(_first, self.parts, self.split(actions[:1])))
             return _chosen(every) if self.has_one_of else every
         return _first(self.tree, actions)
 
-    def _split(self, actions: np.ndarray) -> Iterator[np.ndarray]:
-        return (x.shaped(actions[:, at]) for x, at in zip(self.parts, self._columns, strict=True))
+    def split(self, actions: np.ndarray) -> Iterator[np.ndarray]:
+        """A decoded batch, as one for each of the `parts`."""
+        flat = actions.reshape(len(actions), -1)
+        return (x.shaped(flat[:, at]) for x, at in zip(self.parts, self._columns, strict=True))
 
     def _joined(self, parts: list[np.ndarray], dtype: str) -> np.ndarray:
         batch = np.empty((len(parts[0]), self.size), dtype)
@@ -307,7 +332,7 @@ class Actions:
             batch[:, columns] = part.reshape(len(batch), -1)
         return batch
 
-    def _each(self, convert: Callable[[Part, Any], np.ndarray], action: Any) -> Iterator[Any]:
+    def _each(self, convert: Callable[[Part, Any], Any], action: Any) -> Iterator[Any]:
         for path, part in self.leaves:
             own = follow(path, action, "action")
             try:

@@ -73,6 +73,8 @@ class SpaceOptions:
     """How a run reads its spaces. The fields with a setting's name mean what it does.
 
     `room` is what `max_entities=auto` came to. `role` is the one that learns, in a game of several.
+    `logged` are the observations and the actions that were inferred from a dataset. They stand in
+    for those of any environment that they fit.
     """
 
     revision: int = REVISION
@@ -88,6 +90,7 @@ class SpaceOptions:
     roles: tuple[str, ...] = ("shared",)
     role: str | None = None
     frame_stack: Annotated[int, Meta(ge=1, le=MOST_FRAMES)] = 1
+    logged: Any = None
 
     @property
     def shapes(self) -> int:

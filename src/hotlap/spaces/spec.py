@@ -47,7 +47,7 @@ class Spec:
     ) -> "Spec":
         def read(options: SpaceOptions) -> Spec:
             observations = Observations.of(observation_space, stacked, options)
-            spec = cls(observations, Actions.of(action_space), None, reading)
+            spec = cls(observations, Actions.of(action_space), None, reading)._as_logged()
             return spec._with_pick(reading.picks) if reading.picks else spec
 
         spec = read(reading)
@@ -71,6 +71,7 @@ class Spec:
         if not (layout.fields and actions.size and fits) or (mask and not actions.choices):
             raise ValueError("spaces that no environment has")
         options = msgspec.convert({"revision": 1, **data}, SpaceOptions)
+        options = replace(options, logged=(layout, actions) if options.logged else None)
         return cls(layout, actions, mask, options)._within_limits()
 
     def to_dict(self) -> dict[str, Any]:
@@ -79,6 +80,7 @@ class Spec:
         data: Any = {"observations": seen, "actions": schema.dump(actions.tree) | pick}
         data |= {"revision": self.revision, **schema.dump(self.reading)}
         data |= {"game": schema.dump(self.reading.game)} if self.reading.game else {}
+        data |= {"logged": True} if self.reading.logged else {}
         return data | {"mask": schema.dump(self.mask)} if self.mask else data
 
     @property
@@ -158,9 +160,12 @@ class Spec:
             expected, found = getattr(own, part), getattr(other, part)
             if expected != found:
                 show = repr if str(expected) == str(found) else str
+                remedy = "Use the same environment and arguments."
+                if self.reading.logged:
+                    remedy = "Those were inferred from a dataset: train with the environment named."
                 raise UsageError(
                     f"The {part} of {theirs} ({show(found)}) differ from those of {mine} "
-                    f"({show(expected)}). Use the same environment and arguments."
+                    f"({show(expected)}). {remedy}"
                 )
         if self.mask == masks.ARGUMENT and not other.mask:
             raise UsageError(
@@ -179,6 +184,20 @@ class Spec:
                     found[f"{dotted(path)}:{key}" if path else key] = component, place
             component += len(leaf.choices)
         return found
+
+    def _as_logged(self) -> "Spec":
+        """With whichever of the `logged` can read this one's observations, or act in its space."""
+        if not self.reading.logged:
+            return self
+        (seen, chosen), parts = self.reading.logged, dict(self.actions.leaves)
+        ours, theirs = (
+            {x.path: np.squeeze(np.broadcast_to(0, x.shape)).shape for x in each.fields}
+            for each in (self.observations, seen)
+        )
+        acts = parts.keys() == dict(chosen.leaves).keys()
+        acts = acts and all(part.is_within(parts[path]) for path, part in chosen.leaves)
+        observations = seen if ours == theirs else self.observations
+        return replace(self, observations=observations, actions=chosen if acts else self.actions)
 
     def _with_pick(self, picks: str) -> "Spec":
         """The list gets room for as many entities as the action has choices, or `max_entities`."""

@@ -46,7 +46,7 @@ class ActorSharerLearner(Runner):
         sharer, buffer, before = self._sharer, self._buffer, self._report.progress
         if not self._threads:
             self._threads = [self._start(self._act), self._start(self._learn)]
-        self.step, warm = before.steps, before.steps < self._data.learning_starts
+        self.step, warm = before.steps, before.steps < self._data.warm_up
         wait_until(lambda: is_due(buffer.steps) or sharer.stopped or warm != buffer.warming_up)
         with sharer.changed:
             sharer.report, sharer.report_wanted = None, True

@@ -16,7 +16,7 @@ _ADDED = {
     **{"imitate_steps": 20_000, "imitate_updates": 4000, "self_play": "auto", "pool_size": 16},
     **{"compiler": "auto", "policy_lag": 0, "devices": 1, "precision": "auto"},
     **dict.fromkeys(("eval_max_repeats", "train_max_episode_steps", "picks", "imitation"), "none"),
-    **{"critic_hidden": "none", "frame_stack": 1, "roles": ["shared"]},
+    **{"critic_hidden": "none", "frame_stack": 1, "roles": ["shared"], "held_out": "auto"},
     **{"her": False, "clipped_double_q": 1.0},
     **{"search_steps": 200_000, "search_starts": 1, "search_corrections": 3},
     **{"batch_norm": False, "norm_reward": False, "atoms": "none", "policy_delay": 1},

@@ -1,0 +1,62 @@
+"""`--dataset`: which log a run learns from, and what does not go with one."""
+
+from typing import TYPE_CHECKING
+
+from hotlap.algos.iql import IQL
+from hotlap.config.head_start import is_outside_minari, log_named
+from hotlap.core import paths
+from hotlap.core.errors import UsageError
+from hotlap.datasets.logged import MINARI
+from hotlap.envs.source import Source
+
+if TYPE_CHECKING:
+    from hotlap.config.plan import Plan
+
+_OF_AN_ENVIRONMENT = {"workers", "backend", "metrics"}
+
+
+def chosen(given: paths.PathLike | None, recorded: str | None) -> str | None:
+    """Its name as a run records it."""
+    if (asked := recorded if given is None else given) is None or str(asked).lower() == "none":
+        return None
+    if (name := log_named(asked)) is None:
+        raise UsageError(f"Cannot learn from the dataset {asked!r}. Give FILE.npz or minari:ID.")
+    again = "name it again with --dataset (dataset= in Python)."
+    if given is None and is_outside_minari(name):
+        raise UsageError(f"A file alone cannot have code run, and {name} may. To go on, {again}")
+    if not (name.startswith(MINARI) or paths.anchored(name).is_file()):
+        raise UsageError(f"There is no file {name}." + f" If it has moved, {again}" * (not given))
+    return name
+
+
+def in_place_of_an_environment(name: str) -> Source:
+    return Source(name if name.startswith(MINARI) else paths.anchored(name).stem, None)
+
+
+def require_fit(plan: "Plan", has_weights: bool) -> None:
+    """`has_weights` says that the run is resumed, or starts from another's."""
+    algo = plan.algo
+    if not plan.dataset:
+        if isinstance(algo, IQL) and not has_weights:
+            raise UsageError(
+                "IQL needs --dataset. Or give --init-from a run that had one, to go on online."
+            )
+        return
+    if not isinstance(algo, IQL):
+        raise UsageError(
+            f"{type(algo).__name__} has to try its own actions, so it cannot learn from a dataset "
+            "alone. Use --algo iql; or --imitate, to clone the dataset and go on online."
+        )
+    if plan.teacher:
+        raise UsageError("--imitate and --dataset do not go together. Keep one.")
+    if plan.run.runner != "sync":
+        raise UsageError(
+            f"With --dataset, the {plan.run.runner} runner has nothing to collect. Leave it out."
+        )
+    for name in sorted(plan.given & algo.changed() & algo.only_online):
+        raise UsageError(f"{name} has no effect with --dataset. Leave it out.")
+    if plan.source.maker is None:
+        asked = {"eval_episodes": plan.run.eval_episodes, "env_args": plan.source.args}
+        asked |= dict.fromkeys(plan.given & plan.run.changed() & _OF_AN_ENVIRONMENT, True)
+        for name in (name for name in sorted(asked) if asked[name]):
+            raise UsageError(f"{name} needs an environment. Name one, or leave it out.")

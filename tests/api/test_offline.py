@@ -231,7 +231,7 @@ def test_a_config_cannot_name_a_minari_dataset_in_its_own_archive(learned, out):
     config = out / "config.toml"
     config.write_text(config.read_text().replace(config_of(out)["dataset"], f"minari:{out}"))
     for call in lambda: hotlap.resume(out), lambda: hotlap.train(config=config):
-        with pytest.raises(UsageError, match="cannot have code run.*again with --dataset"):
+        with pytest.raises(UsageError, match=r"cannot have code run.*again with --dataset"):
             call()
 
 
@@ -311,7 +311,7 @@ SIX |= {"terminations": np.arange(6) % 3 == 2}
         ({"actions": np.arange(6) % 3 * 1.0, "masks": np.ones(6)}, "numbers (2,)|one of 3|None"),
         (
             {"action_mask": np.ones((6, 5)), "infos": np.array([{}] * 6)},
-            "numbers (2,)|one of 2|action mask",
+            "numbers (2,)|one of 5|action mask",
         ),
         ({"actions": np.arange(12).reshape(6, 2) % 3}, "numbers (2,)|one of 3 x 3|None"),
         (

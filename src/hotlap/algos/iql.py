@@ -83,9 +83,9 @@ class IQL(OffPolicy):
         None, "The critics' hidden layers, if they differ.", **WIDTHS
     )
     expectile: float = setting(
-        0.7, "A state's value is this expectile of its actions' values.", minimum=0.5, maximum=0.99
+        0.8, "A state's value is this expectile of its actions' values.", minimum=0.5, maximum=0.99
     )
-    beta: float = setting(1.0, "How strongly better actions are preferred: 0 clones.", minimum=0)
+    beta: float = setting(3.0, "How strongly better actions are preferred: 0 clones.", minimum=0)
 
     def data(self) -> Replay:
         return super().data()._replace(masks=True, starts_at_random=False)

@@ -89,7 +89,9 @@ class Rollouts(NamedTuple):
     def warm_up(self) -> int:
         return 0
 
-    learning_starts = warm_up
+    @property
+    def learning_starts(self) -> int:
+        return 0
 
     @property
     def gamma(self) -> None:

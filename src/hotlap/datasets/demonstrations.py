@@ -57,10 +57,11 @@ class Demonstrations:
             for place, array in enumerate(arrays):
                 columns[place] += b"" if array is None else np.ascontiguousarray(array).data
             ends.append((len(episode.reward), episode.terminated))
-        *seen, self._mask, self.action, self._reward = (
+        whole: list[Any] = [
             x if x is None else np.frombuffer(columns[i], x.dtype).reshape(-1, *x.shape[1:])
             for i, x in enumerate(arrays)
-        )
+        ]
+        *seen, self._mask, self.action, self._reward = whole
         self._observation, (self.lengths, terminated) = tuple(seen), np.array(ends, int).T
         self.starts = np.cumsum(self.lengths) - self.lengths
         self._terminated, self._truncated = np.zeros((2, len(self)), bool)

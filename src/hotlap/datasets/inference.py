@@ -87,7 +87,8 @@ def _action(name: str, array: Any, masks: Any) -> spaces.Space:
     if is_whole and not is_one and (low >= 0).all() and _is_one_hot(array):
         raise UsageError(f"{name} seems one-hot. Save its argmax(1). {_NAME_IT}")
     if array.dtype.kind == "f" and not (is_whole and (are_few or masks is not None)):
-        return spaces.Box(*(x.astype(np.float32).reshape(shape or 1) for x in (low, high)))
+        low, high = (x.astype(np.float32).reshape(shape or 1) for x in (low, high))
+        return spaces.Box(low, high)
     if counts.max() > _MOST_CHOICES:
         raise UsageError(
             f"{name} has integers from {low.min():,.0f} to {high.max():,.0f}, which are too many "

@@ -37,8 +37,9 @@ def spec_of(name: str, options: Options, spaces: Any = None, stacked: bool = Fal
 
     spec = Spec.of(spaces[0], spaces[1], options.reading, find_mask, stacked)
     if is_inferred:
-        found = options.reading.logged or (spec.observations, spec.actions)
-        spec = Spec(*found, spec.mask, dataclasses.replace(spec.reading, logged=found))
+        read, chosen = options.reading.logged or (spec.observations, spec.actions)
+        reading = dataclasses.replace(spec.reading, logged=(read, chosen))
+        spec = Spec(read, chosen, spec.mask, reading)
     return spec.grown(LEAST_ROOM) if spec.has_unmeasured_lists else spec
 
 

@@ -86,8 +86,8 @@ class History:
         return {name: float(getattr(np, name)(returns)) for name in names}
 
     def held_out(self) -> dict[str, float]:
-        parts = ((*name.split("/", 1), value) for name, value in self.latest.items() if "/" in name)
-        return {name: value for group, name, value in parts if group == "held_out"}
+        own = (name for name in self.latest if name.startswith("held_out/"))
+        return {name.partition("/")[2]: self.latest[name] for name in own}
 
     def _sum_rows(self, prefix: str, rows: Sequence[dict[str, float]], ending: str = "") -> None:
         for name in {name: None for row in rows for name in row if name.endswith(ending)}:

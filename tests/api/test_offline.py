@@ -139,6 +139,9 @@ def test_a_policy_keeps_the_logs_limits_in_an_environment_and_goes_on_online(tmp
     assert online.eval_mean > -1
     assert weights(online)["normaliser.moments.0.samples"] == 100 * 32
 
+    with pytest.raises(UsageError, match="Only IQL goes on from IQL"):
+        hotlap.train(Dial, "sac", init_from=run)
+
     class Narrow(Dial):
         action_space = Box(5, 15, (1,))
 

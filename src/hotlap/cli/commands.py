@@ -42,7 +42,8 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
         say(f"{each.out.name}: {_run_as_text(each)}")
     say(_run_as_text(run))
     following = "resume" if run.cut_short else "plot" if run.runs else "eval"
-    following = "export" if following == "eval" and run.held_out and not run.score else following
+    if following == "eval" and not run.score and (run.held_out or given.get("dataset")):
+        following = "export"
     words = [following, run.out, *(again if following in ("resume", "eval") else ())]
     say(f"The run is in {run.out}. Next: {terminal.command('hotlap', *words)}")
     return _run_as_json(run)

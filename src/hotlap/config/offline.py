@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 from hotlap.algos.iql import IQL
+from hotlap.config.code import ALGORITHMS
 from hotlap.config.head_start import is_outside_minari, log_named
 from hotlap.core import paths
 from hotlap.core.errors import UsageError
 from hotlap.datasets.logged import MINARI
 from hotlap.envs.source import Source
+from hotlap.runs.config import Config
 
 if TYPE_CHECKING:
     from hotlap.config.plan import Plan
@@ -33,11 +35,16 @@ def in_place_of_an_environment(name: str) -> Source:
     return Source(name if name.startswith(MINARI) else paths.anchored(name).stem, None)
 
 
-def require_fit(plan: "Plan", has_weights: bool) -> None:
-    """`has_weights` says that the run is resumed, or starts from another's."""
+def require_fit(plan: "Plan", origin: Config | None) -> None:
+    """`origin` is the run that is resumed, or whose weights this one starts from."""
     algo = plan.algo
+    if origin and origin.algo in ALGORITHMS and (origin.algo == IQL.name) != isinstance(algo, IQL):
+        raise UsageError(
+            f"{type(algo).__name__} cannot start from the weights of {origin.algo.upper()}. "
+            "Only IQL goes on from IQL, with a dataset or online."
+        )
     if not plan.dataset:
-        if isinstance(algo, IQL) and not has_weights:
+        if isinstance(algo, IQL) and not origin:
             raise UsageError(
                 "IQL needs --dataset. Or give --init-from a run that had one, to go on online."
             )

@@ -168,7 +168,7 @@ def plan_to_train(request: Request) -> Plan:
         spec = _spaces(file, request._replace(algo=names[0]), teacher)
         request = request._replace(algo=next(code.fitting(spec, names), names[-1]))
     plan = make_plan(file, request, before, teacher)
-    offline.require_fit(plan, has_weights=bool(origin))
+    offline.require_fit(plan, before)
     trust.remember(plan.as_config())
     reading = origin.record.spec.reading if origin else plan.reading
     reading = dataclasses.replace(reading, room=None, game=None, role=None)
@@ -187,7 +187,7 @@ def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
     teacher = Teacher.chosen(request.imitate, record.imitate)
     request = request._replace(env=source, algo=cls, preset="none", resumes=True)
     plan = make_plan(file, request, None, teacher)
-    offline.require_fit(plan, has_weights=True)
+    offline.require_fit(plan, file)
     trust.remember(plan.as_config())
     if kind := record.platform.get("device"):
         plan = plan.knowing(device="cpu" if kind == "cpu" else "gpu")

@@ -39,6 +39,7 @@ class OfflineRunner(Runner):
         if len(held_out):
             placed, rng = jax.device_put(model, place.device), seeds.generator(run.seed, "clone", 1)
             self._held_out = HeldOut(algo, spec, placed, dataset, held_out, rng)
+            self._held_out.metrics(self._learner.weights)  # It compiles before the clock starts.
         self.step, self._run, self._schedules = job.first_step, run, job.schedules
         self._digest = dataset.digest()
 

@@ -25,6 +25,7 @@ declare -A checks=(
   [brax]="hotlap check brax/inverted_pendulum"
   [playground]="hotlap check playground/CartpoleBalance"
   [pettingzoo]="hotlap check pettingzoo.classic.tictactoe_v3:env"
+  [pgx]="hotlap check pgx/tic_tac_toe"
   [onnx]=$use
 )
 

@@ -1,6 +1,6 @@
 """Games with several players: the presets' last checkpoints, against fixed opponents.
 
-python benchmarks/multiplayer.py    # all: about an hour
+python benchmarks/multiplayer.py    # all: about half an hour
 python benchmarks/multiplayer.py    tictactoe --run runs/t    # score a run, and train nothing
 """
 
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 from pathlib import Path
 
 import harness
@@ -52,7 +53,7 @@ def searching(moves_of, shape, depth):
         return -max((worth(theirs | cell, mine, depth - 1) for cell in replies), default=0)
 
     def play(seen):
-        planes = seen["observation"].reshape(-1, 2).T
+        planes = (seen["observation"] if isinstance(seen, dict) else seen).reshape(-1, 2).T
         mine, theirs = (sum(1 << int(cell) for cell in np.flatnonzero(plane)) for plane in planes)
         moves = {
             m: worth(mine | cell, theirs, depth) for m, cell in moves_of(mine | theirs).items()
@@ -62,17 +63,14 @@ def searching(moves_of, shape, depth):
     return play
 
 
+_THREE = {"random play": "random", "a perfect player": searching(_cells, (3, 3, 3), 9)}
+_FOUR = {"random play": "random", "a search two moves deep": searching(_columns, (6, 7, 4), 2)}
+
 CASES = {
-    "tictactoe": (
-        "pettingzoo.classic.tictactoe_v3:env",
-        {"random play": "random", "a perfect player": searching(_cells, (3, 3, 3), 9)},
-        range(3),
-    ),
-    "connect-four": (
-        "pettingzoo.classic.connect_four_v3:env",
-        {"random play": "random", "a search two moves deep": searching(_columns, (6, 7, 4), 2)},
-        range(1),
-    ),
+    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", _THREE, range(3)),
+    "pgx-tictactoe": ("pgx/tic_tac_toe", _THREE, range(3)),
+    "connect-four": ("pettingzoo.classic.connect_four_v3:env", _FOUR, range(1)),
+    "pgx-connect-four": ("pgx/connect_four", _FOUR, range(3)),
     "simple-spread": ("mpe2.simple_spread_v4:parallel_env", {}, range(3)),
 }
 
@@ -89,6 +87,11 @@ def report(run, opponents):
         print(f"    {scores.mean:.1f}; random play {scores.baseline.mean:.1f}; {scores.difference}")
 
 
+def _seconds_of_commands():
+    """Of the processor, with their start, compiling and evaluations."""
+    return os.times().children_user + os.times().children_system
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     arguments = harness.cases_or_a_run(parser, CASES)
@@ -96,9 +99,10 @@ def main():
         env, opponents, seeds = CASES[name]
         for seed in seeds[:1] if arguments.run else seeds:
             given = contextlib.nullcontext({"out": arguments.run})
-            with given if arguments.run else harness.train_hotlap(env, {"seed": seed}) as run:
-                took = f"seed {seed}, {run['command_seconds']:.0f} s" if "seconds" in run else ""
-                print(name, took)
+            settings, before = {"seed": seed, "threads": 1}, _seconds_of_commands()
+            with given if arguments.run else harness.train_hotlap(env, settings) as run:
+                took = f"seed {seed}, {_seconds_of_commands() - before:.0f} CPU seconds"
+                print(name, "" if arguments.run else took)
                 report(run["out"], opponents)
 
 

@@ -40,8 +40,8 @@ SMALL = {"hidden": [8], "steps": 128, "envs": 3}
 @pytest.fixture(autouse=True)
 def _turns_are_short(monkeypatch):
     monkeypatch.setattr(league, "_TURN", 16)
-    monkeypatch.setattr(opponents, "_FIRST_INTERVAL", 32)
-    monkeypatch.setattr(opponents, "_STEPS_BETWEEN_DRAWS", 16)
+    monkeypatch.setattr(opponents, "FIRST_INTERVAL", 32)
+    monkeypatch.setattr(opponents, "STEPS_BETWEEN_DRAWS", 16)
 
 
 @pytest.fixture(scope="module")

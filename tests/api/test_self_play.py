@@ -33,8 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 @pytest.fixture(autouse=True)
 def _versions_are_kept_often(monkeypatch):
-    monkeypatch.setattr(opponents, "_FIRST_INTERVAL", 32)
-    monkeypatch.setattr(opponents, "_STEPS_BETWEEN_DRAWS", 16)
+    monkeypatch.setattr(opponents, "FIRST_INTERVAL", 32)
+    monkeypatch.setattr(opponents, "STEPS_BETWEEN_DRAWS", 16)
 
 
 @pytest.mark.parametrize(

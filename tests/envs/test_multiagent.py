@@ -111,7 +111,7 @@ def test_every_seat_is_evaluated_with_the_player_as_its_partners():
         ),
         (Relay, {"pool_size": 4}, "no effect without self-play"),
         (Duel, {"critic_only": "state"}, "state_space"),
-        ("CartPole-v1", {"self_play": True}, "for PettingZoo's games"),
+        ("CartPole-v1", {"self_play": True}, "needs two players or more"),
         (Duel(), {}, "not an instance"),
     ],
 )

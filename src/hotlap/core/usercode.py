@@ -18,7 +18,8 @@ from hotlap.core import paths
 from hotlap.core.errors import FAILURES, UsageError, described, suggest
 
 _FILE_PREFIX = "hotlap_user_"
-_LIBRARIES = "hotlap", "gymnasium", "ale_py", "minigrid", "pettingzoo", "mpe2", "gymnax", "brax"
+_LIBRARIES = {"hotlap", "gymnasium", "ale_py", "minigrid", "pettingzoo", "mpe2"}
+_LIBRARIES |= {"gymnax", "brax", "pgx"}
 
 
 def split(reference: str) -> tuple[str, str]:

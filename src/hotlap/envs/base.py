@@ -22,6 +22,9 @@ from hotlap.spaces.spec import Spec
 
 T = TypeVar("T")
 
+GAMES_TO_JUDGE = 100
+"""The episodes of an evaluation among rivals."""
+
 
 class Step(NamedTuple):
     """One step of a batch of environments.
@@ -245,7 +248,7 @@ class Envs(abc.ABC):
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
         """`chosen` are the run's settings that the user changed."""
         if chosen.get("self_play"):
-            raise UsageError(f"self_play is for PettingZoo's games, and {self.name} is not one.")
+            raise UsageError(f"self_play needs two players or more, and {self.name} has one.")
         if chosen.get("roles", ("shared",)) != ("shared",):
             raise UsageError(f"roles is for PettingZoo's games, and {self.name} is not one.")
         if "pool_size" in chosen:

@@ -15,7 +15,7 @@ from hotlap.spaces.spec import Spec
 _BACKENDS = {
     "gymnasium": "hotlap.envs.local:LocalEnvs",
     "vector": "hotlap.envs.vector:VectorEnvs",
-    "jax": "hotlap.jaxenvs.envs:JaxEnvs",
+    "jax": "hotlap.jaxenvs.turns:open_in_jax",
     "pettingzoo": "hotlap.multiagent.envs:MultiAgentEnvs",
 }
 """By name, so that each is imported only by a process that steps it. One of them brings JAX."""

@@ -76,7 +76,11 @@ def kind_of(env: Any) -> str:
         return "pettingzoo"
     if issubclass(cls, gym.Env | VectorEnv):
         return "vector" if issubclass(cls, VectorEnv) else "gymnasium"
-    return "jax" if any(hasattr(env, part) for part in _JAX_INTERFACES) else ""
+    return "jax" if is_pgx(env) or any(hasattr(env, part) for part in _JAX_INTERFACES) else ""
+
+
+def is_pgx(env: Any) -> bool:
+    return "pgx.core" in modules_of(env if isinstance(env, type) else type(env))
 
 
 def jax_has_64_bits() -> bool:

@@ -10,7 +10,7 @@ MARIO_ALL = "all"
 registry.FAMILIES |= {
     "ALE/": "hotlap.games.atari:find",
     **{f"{name}/": f"hotlap.games.{name}:find" for name in ("football", "mame", "mario", "retro")},
-    **dict.fromkeys(("brax/", "gymnax/", "playground/"), "hotlap.jaxenvs.libraries:find"),
+    **dict.fromkeys(("brax/", "gymnax/", "pgx/", "playground/"), "hotlap.jaxenvs.libraries:find"),
 }
 gym.register("hotlap/JobScheduling-v0", "hotlap.games.scheduling:JobScheduling")
 for _stage in (*MARIO_STAGES, MARIO_ALL):

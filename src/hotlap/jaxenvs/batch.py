@@ -58,6 +58,11 @@ class Report(NamedTuple):
     totals: Any
     fault: Any
 
+    @classmethod
+    def blank(cls, batch: "Batch") -> "Report":
+        whole, real = np.zeros(batch.size, np.int32), np.zeros(batch.size, np.float32)
+        return cls(np.zeros(batch.size, bool), whole, real, [real] * len(batch.metrics), whole)
+
 
 class Stepped(NamedTuple):
     reward: Any
@@ -187,10 +192,12 @@ class Batch:
         def start_again() -> tuple[EpisodeState, Array]:
             with self._own_code():
                 begun, faults = jax.vmap(self._begin)(folded(2 * count + 1), models)
-            return _where(ended, begun, after), jnp.where(ended & (faults < 0), faults, fault)
+            return where_rows(ended, begun, after), jnp.where(ended & (faults < 0), faults, fault)
 
         if self.options.autoreset and (sparing or self.functions.is_engine):
-            after, fault = jax.lax.cond(_any(ended), start_again, lambda kept=(after, fault): kept)
+            after, fault = jax.lax.cond(
+                any_of(ended), start_again, lambda kept=(after, fault): kept
+            )
         elif self.options.autoreset:
             after, fault = start_again()
         report = stepped.report._replace(fault=fault)
@@ -223,24 +230,26 @@ class Batch:
     def _advance(
         self, key: Array, before: EpisodeState, action: Any, model: Any
     ) -> tuple[EpisodeState, Stepped]:
-        length, (state, seen) = before.length + 1, self.native(before)
+        state, seen = self.native(before)
+        length = before.length + self.functions.is_own_turn(state)
         outcome = self.functions.traced[1](key, state, self._typed(action), length, *model)
         reward = _one(outcome.reward, "the reward", np.float32)
         terminated = _one(outcome.terminated, "the flag of an episode's end", bool)
         truncated = _one(outcome.truncated, "the flag of a time-out", bool)
         # An evaluation makes an assumed cut itself, so that it can report it.
         if self.options.autoreset or not self.functions.has_assumed_limit:
-            truncated |= length >= (self.functions.time_limit or np.iinfo(np.int32).max)
+            is_late = length >= (self.functions.time_limit or np.iinfo(np.int32).max)
+            truncated |= is_late & self.functions.is_own_turn(outcome.state)
         values = [_one(outcome.info[m.key], f"info[{m.key!r}]", np.float32) for m in self.metrics]
         each = zip(self.metrics, before.totals, values, strict=True)
         totals = [metric.fold(total, value, length, jnp) for metric, total, value in each]
         finite = [jnp.isfinite(number) for number in (reward, *values)]
-        sums = _where(jnp.stack(finite).all(), (before.score + reward, totals), before[-2:])
+        sums = where_rows(jnp.stack(finite).all(), (before.score + reward, totals), before[-2:])
         kept, sound = self._kept(outcome._replace(terminated=terminated))
         after, fault = EpisodeState._make((*kept, length, *sums)), _first_false(finite + sound)
         valid = fault == 0
         terminated, truncated = terminated & valid, truncated | ~valid
-        led_to = _where(valid, self._stored(outcome.observation), self._stored(seen))
+        led_to = where_rows(valid, self._stored(outcome.observation), self._stored(seen))
         mask = None if after.mask is None else after.mask | terminated | ~valid
         report = Report(terminated | truncated, length, after.score, after.totals, fault)
         reward = jnp.where(valid, reward, 0)
@@ -276,12 +285,12 @@ class Batch:
 
 
 @jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
+def any_of(flags: Array) -> Array:
     """Under a `vmap` of seeds it is one answer for all, or else a `cond` would take both ways."""
     return flags.any()
 
 
-_any.def_vmap(lambda _, __, flags: (_any(flags), False))
+any_of.def_vmap(lambda _, __, flags: (any_of(flags), False))
 
 
 def _first_false(checks: list[Any]) -> Array:
@@ -298,7 +307,7 @@ def _one(value: Any, name: str, dtype: Any) -> Array:
     return jnp.asarray(value).reshape(()).astype(dtype)
 
 
-def _where(rows: Array, chosen: Any, others: Any) -> Any:
+def where_rows(rows: Array, chosen: Any, others: Any) -> Any:
     def pick(a: Array, b: Array) -> Array:
         return jnp.where(rows.reshape(rows.shape + (1,) * (a.ndim - rows.ndim)), a, b)
 

@@ -16,9 +16,10 @@ from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.check import notices
 from hotlap.envs.episodes import Episode
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import Source, jax_has_64_bits
+from hotlap.envs.source import Source, is_pgx, jax_has_64_bits
 from hotlap.jaxenvs import libraries
-from hotlap.jaxenvs.batch import Batch, Report, Running
+from hotlap.jaxenvs.batch import Batch, Report, Running, Stepped
+from hotlap.jaxenvs.boards import Pgx
 from hotlap.jaxenvs.interfaces import Brax, Functions, adapt
 from hotlap.spaces.fields import NotFinite
 
@@ -56,6 +57,8 @@ class JaxEnvs(Envs):
     """They are on the CPU until they are placed elsewhere. Their state is in `packs`."""
 
     backend = "jax"
+    plays_through = True
+    """Whether whole episodes can be one compiled call, with no opponent to ask in between."""
 
     def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
         """Having no state, an environment without cameras serves all the batches of a source."""
@@ -96,13 +99,8 @@ class JaxEnvs(Envs):
         self._take(packs)
 
     def step(self, actions: np.ndarray) -> Step:
-        own = jax.tree.map(_narrowed, self.spec.actions.batched(actions))
-        if self._step is None:
-            function = _Step(self.batch, self._placement.device.platform == "cpu")
-            self._step = CompiledCall(function, Settings(), self.packs, [own], self._placement)
         before, playing = (self.observation, self.mask), ~self._idle
-        stepped, (self.observation, self.mask) = self._step(own)
-        self.packs, report = self._step.state[: len(self.packs)], stepped.report
+        report = (stepped := self._advance(actions)).report
         report = report._replace(ended=report.ended & playing, fault=report.fault * playing)
         if not self.batch.options.autoreset:
             self._idle = self._idle | report.ended
@@ -134,10 +132,11 @@ class JaxEnvs(Envs):
     def render(self) -> Clip:
         own = self.batch.functions
         first = jax.tree.map(lambda x: x[0, ...], self._running().episode)
-        remedy = "Its library cannot draw it. If Gymnasium has the same task, name that with --env."
         with jax.enable_x64(own.x64):
             state = jax.tree.map(jnp.asarray, self.batch.native(first)[0])
-            return clip_of(own.env, self.name, lambda: own.draw(state), own.frame_rate, remedy)
+            return clip_of(
+                own.env, self.name, lambda: own.draw(state), own.frame_rate, own.cannot_draw
+            )
 
     def save(self) -> list[dict[str, Any] | None]:
         """The first entry holds all of them."""
@@ -159,6 +158,18 @@ class JaxEnvs(Envs):
 
     def close(self) -> None:
         self._step = None
+
+    def _advance(self, actions: np.ndarray) -> Stepped:
+        return self._call(_Step, actions)
+
+    def _call(self, kind: Any, actions: np.ndarray, *more: Any) -> Any:
+        given = jax.tree.map(_narrowed, self.spec.actions.batched(actions)), *more
+        if self._step is None:
+            function = kind(self.batch, self._placement.device.platform == "cpu")
+            self._step = CompiledCall(function, Settings(), self.packs, given, self._placement)
+        result, (self.observation, self.mask) = self._step(*given)
+        self.packs = self._step.state[: len(self.packs)]
+        return result
 
     def _take(self, packs: list[Any]) -> None:
         self.packs = packs
@@ -185,7 +196,7 @@ def _functions(source: Source, built: Any) -> Functions:
     with jax.enable_x64(True) if source.x64 else contextlib.nullcontext():
         env = built or source.build()
         with devices.usual_options(jax_has_64_bits()):
-            return adapt(env, source)
+            return Pgx(env, source) if is_pgx(env) else adapt(env, source)
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:

@@ -60,6 +60,10 @@ class Functions(abc.ABC):
     """Warp steps a batch as a whole, on one device."""
     worlds: int | None = None
     """That its cameras film at once."""
+    seats = 1
+    cannot_draw = (
+        "Its library cannot draw it. If Gymnasium has the same task, name that with --env."
+    )
 
     def __init__(self, env: Any, source: Source) -> None:
         self.env, self.name, self.time_limit = env, source.label, source.max_episode_steps
@@ -78,6 +82,10 @@ class Functions(abc.ABC):
 
     def observed(self, revision: int) -> gym.Space:
         return self.observation_space
+
+    def is_own_turn(self, state: Any) -> Any:
+        """In a game, a `step` may be the move of another seat than the one that it pays."""
+        return True
 
     @cached_property
     def traced(self) -> tuple[Any, Any]:
@@ -276,8 +284,8 @@ def adapt(env: Any, source: Source) -> Functions:
     is_around = isinstance(env, gym.Env) and hasattr(env.unwrapped, "func_env")
     if not (is_around or kind_of(env) == "jax"):
         raise UsageError(
-            f"{source.label} is not written in JAX: it has none of the interfaces of gymnax, Brax "
-            "and Gymnasium's FuncEnv. Leave out --backend."
+            f"{source.label} is not written in JAX: it has none of the interfaces of gymnax, Brax, "
+            "pgx and Gymnasium's FuncEnv. Leave out --backend."
         )
     own = env[0] if isinstance(env, tuple) else env
     if hasattr(own, "step_env") and not is_around:

@@ -1,4 +1,4 @@
-"""The ids gymnax/ID, brax/ID and playground/ID."""
+"""The ids gymnax/ID, brax/ID, pgx/ID and playground/ID."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,7 @@ _FEW = 128
 def find(text: str) -> Source:
     family = text.casefold().partition("/")[0]
     ids = operator.attrgetter(_LIBRARIES[family][1])(_library(family))
+    ids = ids() if callable(ids) else ids
     name = choose_id(text, [f"{family}/{own}" for own in ids], "environment")
     make = functools.partial(_LIBRARIES[family][2], name.partition("/")[2])
     return Source(name, make, in_jax=True)
@@ -52,6 +53,13 @@ def _make_brax(name: str, /, domain_randomization: Any = False, **args: Any) -> 
     env = _library("brax").get_environment(name, **args)
     env.domain_randomize = randomiser
     return env
+
+
+def _make_pgx(name: str, /, **args: Any) -> Any:
+    """pgx's `make` takes no arguments, so they go to the class. One class has all sizes of Go."""
+    kind = type(_library("pgx").make(name))
+    require_known(name, args, inspect.signature(kind).parameters)
+    return kind(**({"size": int(name.rpartition("x")[2])} if name[:3] == "go_" else {}) | args)
 
 
 def _make_playground(name: str, /, domain_randomization: Any = False, **args: Any) -> Any:
@@ -118,6 +126,7 @@ def for_batch(source: Source, size: int) -> Source:
 _LIBRARIES = {
     "gymnax": ("gymnax", "registered_envs", _make_gymnax),
     "brax": ("brax.envs", "_envs", _make_brax),
+    "pgx": ("pgx", "available_envs", _make_pgx),
     "playground": ("mujoco_playground", "registry.ALL_ENVS", _make_playground),
 }
 """For each extra: its module, where that lists its ids, and what builds one."""

@@ -19,7 +19,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from hotlap.core.errors import FAILURES, RunError
 from hotlap.core.processes import ProcessPool, shares
 from hotlap.envs import copies
-from hotlap.envs.base import Envs, Options, Step
+from hotlap.envs.base import GAMES_TO_JUDGE, Envs, Options, Step
 from hotlap.envs.episodes import Episode, RunningEpisode
 from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
@@ -32,7 +32,7 @@ from hotlap.multiagent.seats import RoleSeats
 from hotlap.spaces.fields import BadData, NotFinite
 from hotlap.spaces.observations import Observation, Observations
 
-_MOST_DEALS, _GAMES_TO_JUDGE = 1000, 100
+_MOST_DEALS = 1000
 _OVER = Turn({}, [], [], {})
 
 
@@ -69,7 +69,7 @@ class MultiAgentEnvs(TrackedEnvs):
         )
         self._competes = seating.self_play or any(self.other_roles.values())
         if self._competes:
-            self.defaults = {"eval_episodes": _GAMES_TO_JUDGE}
+            self.defaults = {"eval_episodes": GAMES_TO_JUDGE}
         self._games, self._shares = range(seating.games), shares(seating.games, self.workers or 1)
         source = source.portable() if workers else source
         pools = [partial(GamePool, source, seating, own) for own in self._shares]

@@ -143,7 +143,7 @@ class PolicyPlayer(Player):
         self._actor = self._policy._another(Actor, self._model_for(envs), self._rng, envs.size)
 
     def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
-        if not isinstance(envs, JaxEnvs):
+        if not (isinstance(envs, JaxEnvs) and envs.plays_through):
             return super().play_unwatched(envs, seeds, cuts)
         actor = self._policy._another(Playthrough, self._model_for(envs), self._rng, envs.size)
         return actor.play(envs, seeds, self._rates, cuts.steps_in(envs), cuts.repeats)

@@ -19,6 +19,7 @@ from hotlap.nets.cells import masked_carry
 from hotlap.nets.noise import KeyedGenerator
 from hotlap.roles import exploration
 from hotlap.roles.device_buffers import DeviceBuffer
+from hotlap.roles.device_opponents import Pool, seated
 
 MOST_UPDATES = 2
 """In a cycle. Its steps earn less than this many, so that no debt of them can grow."""
@@ -27,6 +28,7 @@ MOST_UPDATES = 2
 class Acting(NamedTuple):
     envs: Running
     carry: Any
+    pool: Pool | None
 
 
 class TrainState(NamedTuple):
@@ -60,21 +62,24 @@ def collect(
     warm_up: tuple[Any, Array] | None = None,
 ) -> tuple[Acting, Rollout, Report]:
     """A step for each row of `noise`. `warm_up` is whether to act at random, and draws for it."""
+    pool, advance = seated(algo, model, batch, acting.envs, acting.pool, sparing)
 
     def step(acting: Acting, drawn: Any) -> Any:
-        (running, carry), (noise, draws) = acting, drawn
+        (running, carry, pool), (noise, draws) = acting, drawn
         seen, mask = batch.look(running.episode)
         noise = noise if held is None else (noise, held)
         action, carry, notes = algo.act_and_note(model, seen, mask, carry, noise)
         if warm_up:
             space = batch.spec.actions
             action = jnp.where(warm_up[0], space.from_draws(draws, space.legal(seen, mask)), action)
-        running, stepped = batch.step(running, batch.decode(action), sparing)
+        running, pool, stepped = advance(running, pool, batch.decode(action))
         carry = masked_carry(carry, ~stepped.report.ended)
-        return Acting(running, carry), (seen, mask, action, notes, stepped)
+        return Acting(running, carry, pool), (seen, mask, action, notes, stepped)
 
     drawn = noise, warm_up and warm_up[1]
-    after, (seen, mask, action, notes, stepped) = jax.lax.scan(step, acting, drawn)
+    after, (seen, mask, action, notes, stepped) = jax.lax.scan(
+        step, acting._replace(pool=pool), drawn
+    )
     rollout = Rollout(
         observation=seen,
         mask=mask,
@@ -114,7 +119,7 @@ class Cycle:
         noise, last = exploration.draw(algo, rng, model, rates, state.last_noise, *shape)
         draws = rng.random((*shape, self.batch.spec.actions.width))
         warm_up = (hyper.at_random, draws) if data.warm_up else None
-        acting = self.across.split(state.acting)
+        acting = Acting._make((*self.across.split(state.acting[:2]), state.acting.pool))
         acting, rollout, report = collect(
             algo, model, self.batch, acting, noise, held, self.sparing, warm_up
         )

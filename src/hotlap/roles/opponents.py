@@ -15,8 +15,13 @@ from hotlap.roles.state import Packs
 _GROUPS = 4
 """Each group of seats has one version at a time, so that it acts as one batch."""
 
-_PRESENT = -1
-_FIRST_INTERVAL, _STEPS_BETWEEN_DRAWS = 4096, 256
+PRESENT = -1
+FIRST_INTERVAL, STEPS_BETWEEN_DRAWS = 4096, 256
+
+
+def groups_of(size: int, room: int) -> list[slice]:
+    each = math.ceil(size / (_GROUPS if room else 1))
+    return [slice(start, min(start + each, size)) for start in range(0, size, each)]
 
 
 class Opponents:
@@ -29,16 +34,15 @@ class Opponents:
     def __init__(self, algo: Algorithm, model: Any, rng: np.random.Generator, room: int) -> None:
         self._algo, self._model, self._rng, self._room = algo, model, rng, room
         self._rates, self._versions = algo.final_rates(), list[list[np.ndarray]]()
-        self._interval, self._kept_at, self._drawn_at = _FIRST_INTERVAL, 0, 0
+        self._interval, self._kept_at, self._drawn_at = FIRST_INTERVAL, 0, 0
 
     def begin(self, envs: Any) -> None:
-        self._each = math.ceil(envs.size / (_GROUPS if self._room else 1))
-        starts = range(0, envs.size, self._each)
-        self._rows = [slice(start, min(start + self._each, envs.size)) for start in starts]
+        self._rows = groups_of(envs.size, self._room)
+        self._each = self._rows[0].stop
         self._actors = [
             Actor(self._algo, self._model, self._rng, x.stop - x.start) for x in self._rows
         ]
-        self._playing = [_PRESENT] * len(self._actors)
+        self._playing = [PRESENT] * len(self._actors)
 
     def act(self, envs: Any, playing: np.ndarray) -> np.ndarray:
         actions = envs.spec.actions.zeros(envs.size)
@@ -55,12 +59,12 @@ class Opponents:
     def use(self, weights: Packs, steps: int) -> None:
         """The learner's weights, after it has taken so many steps."""
         self._present, before = weights, self._playing
-        if self._room and steps >= self._drawn_at + _STEPS_BETWEEN_DRAWS:
+        if self._room and steps >= self._drawn_at + STEPS_BETWEEN_DRAWS:
             if steps >= self._kept_at + self._interval:
                 self._keep(weights, steps)
             count = len(self._versions)
             draws = self._rng.integers(-max(count, 1), count, len(self._actors))
-            self._playing, self._drawn_at = np.maximum(draws, _PRESENT).tolist(), steps
+            self._playing, self._drawn_at = np.maximum(draws, PRESENT).tolist(), steps
         self._load(everyone=self._playing is not before)
 
     def save(self) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Opponents:
 
     def _load(self, everyone: bool) -> None:
         for actor, version in zip(self._actors, self._playing, strict=True):
-            if version == _PRESENT:
+            if version == PRESENT:
                 actor.use(self._present)
             elif everyone:
                 actor.use(self._versions[version])

@@ -75,13 +75,13 @@ class Playthrough(Actor):
         envs.place(placement := envs.batch.placed(self.placement))
         envs.reset(seeds)
         batch, call, wanted = envs.batch, None, np.arange(envs.size) < len(seeds)
-        whole, real = np.zeros(envs.size, np.int32), np.zeros(envs.size, np.float32)
-        report = Report(np.zeros(envs.size, bool), whole, real, [real] * len(batch.metrics), whole)
         last = jax.eval_shape(
             lambda x: _as_rows(batch.decode(x)), envs.spec.actions.zeros(envs.size)
         )
         last = [np.zeros(x.shape, x.dtype) for x in last]
-        episodes = _Episodes(wanted, report, self.carry, last, whole)
+        episodes = _Episodes(
+            wanted, Report.blank(batch), self.carry, last, np.zeros(envs.size, np.int32)
+        )
         most = _STEPS_A_CALL if rates is None else _STEPS_A_CALL_WITH_NOISE
         function, state = _Play(batch, self._packing), [*self._weights, *envs.packs]
         while steps and episodes.playing.any():

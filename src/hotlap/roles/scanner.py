@@ -15,26 +15,30 @@ from hotlap.envs.base import Step
 from hotlap.jaxenvs.batch import Batch
 from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.roles import exploration
-from hotlap.roles.actor import ActorStep, Explorer
+from hotlap.roles.actor import ActorStep
 from hotlap.roles.cycle import Acting, collect
+from hotlap.roles.device_opponents import PoolKeeper
 from hotlap.roles.state import Packs
 
 
 class _Collect(NamedTuple):
-    """Its state is the weights' packs, and then the environments'."""
+    """Its state is the weights' packs, the environments', and then the leaves of any pool."""
 
     batch: Batch
     packing: Packing
+    pool: Any
 
     def __call__(self, algo: Algorithm, state: Packs, carry: Any, noise: Any, held: Any) -> Any:
         start, batch = len(self.packing.groups), self.batch
-        acting = Acting(batch.packing.unpack(state[start:]), carry)
+        pool = self.pool.unflatten(state[start + len(batch.packing.groups) :])
+        acting = Acting(batch.packing.unpack(state[start:]), carry, pool)
         model = self.packing.unpack(state[:start])
-        (running, carry), *collected = collect(algo, model, batch, acting, noise, held, True)
-        return dict(enumerate(batch.packing.pack(running, jnp), start)), (carry, *collected)
+        (running, carry, pool), *collected = collect(algo, model, batch, acting, noise, held, True)
+        changed = *batch.packing.pack(running, jnp), *jax.tree.leaves(pool)
+        return dict(enumerate(changed, start)), (carry, *collected)
 
 
-class Scanner(Explorer):
+class Scanner(PoolKeeper):
     """It writes each turn's steps over its `rollout`, with the noise that a `Collector` draws."""
 
     envs: JaxEnvs
@@ -44,7 +48,9 @@ class Scanner(Explorer):
         spare = np.random.default_rng(0)
         noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
         example = self.carry, noise, algo.held_noise(spare, model, envs.size)
-        function, state = _Collect(envs.batch, self._packing), [*self._weights, *envs.packs]
+        pool, structure = jax.tree.flatten(self.pool)
+        function = _Collect(envs.batch, self._packing, structure)
+        state = [*self._weights, *envs.packs, *pool]
         placement = envs.batch.placed(self.placement)
         self._calls["collect",] = self._call = CompiledCall(
             function, algo, state, example, placement
@@ -56,7 +62,9 @@ class Scanner(Explorer):
         held = self._algo.held_noise(self.rng, self._model, self._size)
         noise = self.noise(rates, length, self._size)
         self.carry, rollout, report = self._call(self.carry, noise, held)
-        self.envs.packs = self._call.state[len(self._weights) :][: len(self.envs.packs)]
+        state, structure = self._call.state[len(self._weights) :], jax.tree.structure(self.pool)
+        self.envs.packs = state[: len(self.envs.packs)]
+        self.pool = structure.unflatten(state[len(self.envs.packs) :][: structure.num_leaves])
         for place, array in zip(*map(jax.tree.leaves, (self.rollout, rollout)), strict=True):
             place[...] = array
         self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
@@ -65,5 +73,5 @@ class Scanner(Explorer):
 
     def restore(self, saved: dict[str, Any] | None, step: int) -> np.ndarray:
         restarted = super().restore(saved, step)
-        self._call.load([None] * len(self._weights) + self.envs.packs)
+        self._call.load([None] * len(self._weights) + self.envs.packs + jax.tree.leaves(self.pool))
         return restarted

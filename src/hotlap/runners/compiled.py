@@ -23,8 +23,8 @@ from hotlap.envs.base import Envs
 from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.monitor.runner import IsDue, Progress, Runner
 from hotlap.roles import buffers
-from hotlap.roles.actor import Explorer
 from hotlap.roles.cycle import MOST_UPDATES, Acting, Cycle, Hyper, TrainState
+from hotlap.roles.device_opponents import PoolKeeper
 from hotlap.roles.learner import LearnerState
 from hotlap.runners.job import Job
 from hotlap.runners.loop import Log, Loop
@@ -73,7 +73,7 @@ class CompiledRunner(SyncRunner):
     def __init__(self, job: Job, model: Any, placement: Placement, envs: JaxEnvs) -> None:
         algo, seed = job.algo, job.run.seed
         self.algo, self.placement, self._envs = algo, placement.for_environments(), envs
-        self._actor = Explorer(algo, model, envs, seed)
+        self._actor = PoolKeeper(algo, model, envs, seed)
         self._buffer, self._on_device = buffers.for_a_device(algo, envs.spec, envs.size)
         rng = seeds.generator(seed, "shuffle")
         with compilers.collecting():  # What makes the first state is not the run's compiler.
@@ -124,7 +124,8 @@ class CompiledRunner(SyncRunner):
             learner, acting, stored, _, last = self.population.fetch(self, lambda state: state)
             self._learner.replace(learner)
             self._envs.packs = self._envs.batch.packing.pack(acting.envs)
-            self._actor.carry, self._actor.last_noise = acting.carry, last
+            actor = self._actor
+            actor.carry, actor.pool, actor.last_noise = acting.carry, acting.pool, last
             saved = self._on_device.to_host(self.algo.data(), stored, self._buffer.save())
             self._buffer.restore(saved, np.zeros(self._envs.size, bool))
         return super().save()
@@ -134,7 +135,8 @@ class CompiledRunner(SyncRunner):
         return Cycle(self._envs.batch, self._on_device, *sizes, self.rate_names, sparing, across)
 
     def state(self) -> TrainState:
-        acting = Acting(self._envs.batch.packing.unpack(self._envs.packs), self._actor.carry)
+        running = self._envs.batch.packing.unpack(self._envs.packs)
+        acting = Acting(running, self._actor.carry, self._actor.pool)
         stored = self._on_device.from_host(self.algo.data(), self._buffer.save(), self._end)
         return TrainState(
             self._learner.unpacked(), acting, stored, self._key, self._actor.last_noise

@@ -42,7 +42,11 @@ _WAYS_ROUND = {
     spaces.OneOf: "a Sequence for each of the options",
 }
 
-_MIN_GRID_SIDE, _MOST_CODES, _CODES_OF_BYTES = 3, 32, 16
+MIN_GRID_SIDE, _MOST_CODES, _CODES_OF_BYTES = 3, 32, 16
+
+
+class Board(spaces.Box):
+    """It is known to be a grid, with any channels last."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,7 +242,9 @@ def _planes(space: Any, path: Path, stacked: bool, reading: SpaceOptions) -> Fie
         return kinds.Image(
             path, shape, _stored(space), layout, limits, is_stack, unbounded=unbounded
         )
-    if is_named:
+    if isinstance(space, Board):
+        layout = "HWC"[: len(shape)]
+    elif is_named:
         layout = _axes_of_grid(shape, stacked)
     elif unbounded or reading.shapes < 3 or not (layout := _grid_layout(space, stacked)):
         return None
@@ -270,7 +276,7 @@ def _grid_layout(space: Any, stacked: bool) -> Any:
     is_board = len(shape) == 2 and np.dtype(space.dtype).kind != "f" and not stacked
     layout = _axes_of_grid(shape, stacked) if is_board or len(shape) == 3 else ""
     most = _MOST_CODES if isinstance(space, spaces.MultiDiscrete) else 256
-    fits = all(_MIN_GRID_SIDE <= side < MIN_IMAGE_SIDE for side in sides(shape, layout))
+    fits = all(MIN_GRID_SIDE <= side < MIN_IMAGE_SIDE for side in sides(shape, layout))
     return layout if fits and high - low < most else ""
 
 

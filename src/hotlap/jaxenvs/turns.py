@@ -1,0 +1,212 @@
+"""A game in JAX with several players, as a batch in which each row is one seat of one game.
+
+A step runs from that seat's move to its next turn, and is joined from the batch's single moves.
+Here Python asks for each move of the others. `roles/device_opponents.py` has them in a rollout.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hotlap.envs.base import GAMES_TO_JUDGE, Envs, Options
+from hotlap.envs.episodes import Episode, Metric
+from hotlap.envs.rendering import Clip
+from hotlap.envs.source import Source
+from hotlap.jaxenvs.batch import Batch, Report, Running, Stepped, where_rows
+from hotlap.jaxenvs.boards import OUTCOME
+from hotlap.jaxenvs.envs import JaxEnvs
+
+_OUTCOME = Metric("", OUTCOME, "last")
+"""It is carried as a metric is, under a name that none of the user's can have."""
+
+_PRIME = 1_000_003
+
+
+class Turn(NamedTuple):
+    """A step that is under way: what it has led to so far, and which games have another move.
+
+    `mover` counts among the other seats. `is_new` marks the games that the last move ended.
+    """
+
+    stepped: Stepped
+    moving: Any
+    mover: Any
+    is_new: Any
+
+    @classmethod
+    def first(cls, batch: Batch) -> "Turn":
+        size, spec, no = batch.size, batch.spec, np.zeros(batch.size, bool)
+        seen = spec.observations.zeros(size), spec.all_legal(size)
+        stepped = Stepped(np.zeros(size, np.float32), no, no, *seen, no, Report.blank(batch))
+        return cls(stepped, ~no, np.full(size, -1, np.int32), no)
+
+
+def move(
+    batch: Batch, running: Running, turn: Turn, actions: Any, sparing: bool
+) -> tuple[Running, Turn]:
+    """One, in each game that has one. After a game's end, they open the next, and are no step's."""
+    after, later = batch.step(running, actions, sparing)
+    running, before = where_rows(turn.moving, after, running), turn.stepped
+    counts, fault = turn.moving & ~before.report.ended, later.report.fault
+    later = later._replace(reward=jnp.where(later.valid, before.reward + later.reward, 0))
+    stepped = where_rows(counts, later, before)
+    fault = jnp.where(turn.moving & ~counts & (fault != 0), -abs(fault), stepped.report.fault)
+    stepped = stepped._replace(report=stepped.report._replace(fault=fault))
+    functions: Any = batch.functions
+    with functions.own_options():
+        mover = functions.mover(batch.native(running.episode)[0])
+    # After a fault that stops the run, or with no next game, there is nothing left to play for.
+    goes_on = (fault >= 0) if batch.options.autoreset else ~stepped.report.ended
+    moving = turn.moving & goes_on & (mover >= 0)
+    return running, Turn(stepped, moving, mover, turn.moving & later.report.ended)
+
+
+class _Move(NamedTuple):
+    batch: Batch
+    sparing: bool
+
+    def __call__(self, _: Any, packs: Any, actions: Any, turn: Turn) -> Any:
+        batch = self.batch
+        running, turn = move(batch, batch.packing.unpack(packs), turn, actions, self.sparing)
+        changed = dict(enumerate(batch.packing.pack(running, jnp)))
+        return changed, (turn, batch.look(running.episode))
+
+
+def open_in_jax(source: Source, size: int, options: Options, built: Any = None) -> JaxEnvs:
+    envs = JaxEnvs(source, size, options, built)
+    return GameEnvs(source, size, options, built) if envs.batch.functions.seats > 1 else envs
+
+
+class GameEnvs(JaxEnvs):
+    """The other seats are numbered game by game, and play at random until opponents are seated."""
+
+    plays_through = False
+
+    def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
+        metrics = (*options.metrics, _OUTCOME)
+        super().__init__(source, size, dataclasses.replace(options, metrics=metrics), built)
+        seats, self._are_rivals = self.batch.functions.seats, bool(options.reading.self_play)
+        self._others, self.opponent_seats = seats - 1, size * (seats - 1)
+        how = "in self-play" if self._are_rivals else "with one policy"
+        self.facts = {"players": f"{seats} who take turns, {how}"}
+        if self._are_rivals:
+            self.defaults, self.pool_size = {"eval_episodes": GAMES_TO_JUDGE}, options.pool_size
+        self._first, self._renders, self._clips = (
+            Turn.first(self.batch),
+            source.renders,
+            list[Clip](),
+        )
+        self._played, self._digests = list[int](), np.zeros(0, np.int64)
+        self.seat_opponents(None)
+
+    def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
+        if not self._are_rivals:
+            super().refuse_unused(chosen)
+
+    def seat_partners(self, player: Any) -> None:
+        self.seat_opponents(None if self._are_rivals else copy.copy(player))
+
+    def seat_opponents(self, opponents: Any, are_rivals: bool = False) -> None:
+        self._opponents, self.has_rivals = opponents, are_rivals or self._are_rivals
+        if opponents:
+            opponents.begin(_OtherSide(self))
+
+    def has_repeated_itself(self) -> bool:
+        played = self._played + self._games()
+        return len(set(played)) <= self._others + 1 < len(played) / 2
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Up to each seat's first turn. A reward before that counts in its return alone."""
+        self._played += self._games()
+        super().reset(seeds)
+        self._rng, self._digests = np.random.default_rng(seeds[0]), np.zeros(len(seeds), np.int64)
+        self._film()
+        functions: Any = self.batch.functions
+        mover = functions.mover(self.batch.native(self._running().episode)[0], np)
+        turn = self._first._replace(moving=(mover >= 0) & ~self._idle, mover=mover)
+        faults = self._others_move(turn._replace(is_new=self._first.moving)).report.fault
+        for env in np.flatnonzero(faults).tolist():
+            self._blame(self.batch.faults[abs(faults[env]) - 1], env, 0)
+
+    def render(self) -> Clip:
+        """Every move since the last time, whoever made it."""
+        clips, self._clips = self._clips or [super().render()], []
+        return Clip([frame for clip in clips for frame in clip.frames], clips[0].rate)
+
+    def save(self) -> list[dict[str, Any] | None]:
+        first, *others = super().save()
+        return [{**(first or {}), "steps": self.moves}, *others]
+
+    def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
+        self.moves = (saved[0] or {}).get("steps", self.moves)
+        opponents, self._opponents = self._opponents, None  # Their state is already restored.
+        exact, self._opponents = super().restore(saved, seeds), opponents
+        return exact
+
+    def _advance(self, actions: np.ndarray) -> Stepped:
+        self.moves += self.size
+        return self._others_move(self._move(actions, self._first._replace(moving=~self._idle)))
+
+    def _others_move(self, turn: Turn) -> Stepped:
+        while True:
+            if self._opponents:
+                for seat in np.flatnonzero(turn.is_new.repeat(self._others)).tolist():
+                    self._opponents.forget(seat)
+            if not turn.moving.any():
+                return turn.stepped
+            if self._opponents:
+                seats = np.arange(self.size) * self._others + turn.mover.clip(0)
+                asked = np.isin(np.arange(self.opponent_seats), seats[turn.moving])
+                turn = self._move(self._opponents.act(_OtherSide(self), asked)[seats], turn)
+            else:
+                turn = self._move(self.random_actions(self._rng), turn)
+
+    def _move(self, actions: np.ndarray, turn: Turn) -> Turn:
+        rows = np.flatnonzero(turn.moving)
+        self._digests[rows] = self._digests[rows] * _PRIME + actions[rows] + 1
+        turn = self._call(_Move, actions, turn)
+        self._film()
+        return turn
+
+    def _film(self) -> None:
+        if self._renders:
+            self._clips.append(super().render())
+
+    def _games(self) -> list[int]:
+        """Those since the last reset, each as a hash of its moves and the seat's score."""
+        scores = self._running().episode.score.tolist() if self.packs else []
+        return list(map(hash, zip(self._digests.tolist(), scores, strict=False)))
+
+    def _listed(self, each: Any, where: tuple[np.ndarray, ...], envs: Any = None) -> list[Episode]:
+        episodes = super()._listed(each, where, envs)
+        outcomes = [int(episode.metrics.pop(_OUTCOME.name)) for episode in episodes]
+        pairs = zip(episodes, outcomes, strict=True)
+        return (
+            [episode._replace(outcome=x) for episode, x in pairs] if self.has_rivals else episodes
+        )
+
+
+class _OtherSide:
+    """What a player reads of a batch of environments. Each other seat has what the mover sees."""
+
+    random_actions: Any = Envs.random_actions
+
+    def __init__(self, envs: GameEnvs) -> None:
+        self.name, self.spec, self.size = envs.name, envs.spec, envs.opponent_seats
+        self._envs, self._games = envs, np.arange(envs.size).repeat(self.size // envs.size)
+
+    @property
+    def observation(self) -> Any:
+        return tuple(array[self._games] for array in self._envs.observation)
+
+    @property
+    def mask(self) -> Any:
+        return jax.tree.map(lambda array: array[self._games], self._envs.mask)
+
+    def native_observations(self) -> list[Any]:
+        return list(map(self._envs.native_observations().__getitem__, self._games))

@@ -38,11 +38,11 @@ STEPS = {0: 1 + 8, 4: 64, 1: 4, 2: 32 + 128 - 91, 3: 0, 5: 256}
 @dataclass
 class State(pgx.State):
     current_player: jax.Array = np.int32(0)
-    observation: jax.Array = np.zeros(3, np.float32)  # noqa: RUF009
-    rewards: jax.Array = np.zeros(3, np.float32)  # noqa: RUF009
+    observation: jax.Array = np.zeros(3, np.float32)
+    rewards: jax.Array = np.zeros(3, np.float32)
     terminated: jax.Array = np.False_
     truncated: jax.Array = np.False_
-    legal_action_mask: jax.Array = np.array([True, True, False])  # noqa: RUF009
+    legal_action_mask: jax.Array = np.array([True, True, False])
     _step_count: jax.Array = np.int32(0)
     _ones: jax.Array = np.int32(0)
     env_id = "relay"
@@ -262,11 +262,16 @@ def noughts(tmp_path_factory):
     return hotlap.train("pgx/tic_tac_toe", out=tmp_path_factory.mktemp("pgx") / "run", **options)
 
 
-def test_self_play_learns_to_beat_random_play_and_has_matches(noughts):
+def test_self_play_learns_to_beat_random_play(noughts):
     last = [row for row in rows(noughts) if "eval/wins" in row][-1]
     assert last["eval/wins"] > 0.65, "random play wins 44% of its games"
     assert last["eval/wins"] + last["eval/draws"] + last["eval/losses"] == pytest.approx(1)
-    assert any(key.startswith("match/") for row in rows(noughts) for key in row)
+
+
+def test_the_best_is_chosen_by_a_match_among_rivals(out, capsys):
+    options = SMALL | KINDS["ppo"] | {"eval_episodes": 3, "eval_every": 256, "quiet": False}
+    hotlap.train(RELAY, out=out, **options)
+    assert "Against the best, of step 256: wins 0.3" in capsys.readouterr().err
 
 
 def test_a_run_against_itself_gets_random_openings(noughts, capsys):

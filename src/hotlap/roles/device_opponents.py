@@ -158,6 +158,7 @@ class PoolKeeper(Explorer):
         pool, groups = jax.tree.map(np.array, self.pool), groups_of(self._seats, self._room)
         versions = [[pack[row] for pack in pool.versions] for row in pool.order[: pool.count]]
         interval, *since = pool.counts.tolist()
+        self.envs.moves = max(since)  # Python has not counted them, and only differences matter.
         carry = None if pool.carry is None else pool.carry.reshape(self._seats, -1)
         return super().save() | {
             "opponents": {

@@ -64,10 +64,8 @@ def seated(
     blank = batch.spec.actions.zeros(each)
 
     def in_groups(x: Any) -> Any:
-        spare = jnp.broadcast_to(x[:1], (groups * each - batch.size, *x.shape[1:]))
-        return (jnp.concatenate([x, spare]) if len(spare) else x).reshape(
-            groups, each, *x.shape[1:]
-        )
+        whole = jnp.concatenate([x, *[x[:1]] * (groups * each - batch.size)])
+        return whole.reshape(groups, each, *x.shape[1:])
 
     def group_acts(given: Any) -> Any:
         packs, key, (moving, seen, mask, carry) = given

@@ -280,6 +280,14 @@ def test_a_run_against_itself_gets_random_openings(noughts, capsys):
     assert {*scores.outcomes} == {-1, 0, 1}
 
 
+def test_games_with_other_cards_are_no_repeats_though_their_moves_are():
+    envs = opened("pgx/kuhn_poker", 20, autoreset=False)
+    bets = FunctionPlayer(lambda seen: 0)
+    scores = play(bets, envs, range(20), (), Cuts(None, None), opponent=bets)
+    assert {*zip(scores.returns, scores.outcomes, strict=True)} == {(2, 1), (-2, -1)}
+    assert not envs.has_repeated_itself()
+
+
 def test_a_loaded_policy_takes_pgxs_own_observation_and_mask(noughts):
     game, policy = pgx.make("tic_tac_toe"), hotlap.load(noughts)
     state = game.init(jax.random.key(0))
@@ -324,6 +332,7 @@ def test_boards_are_grids_with_their_channels_last(name, args, seen, seats):
     ("env", "options", "said"),
     [
         ("pgx/connect4", {}, "pgx/connect_four"),
+        ("pgx/tic_tac_toe", {"roles": "x,o"}, "roles is for PettingZoo"),
         ("pgx/hex", {"env_args": {"sise": 5}}, "no argument 'sise'"),
         ("pgx/minatar-breakout", {"self_play": True}, "needs two players or more"),
     ],

@@ -121,6 +121,9 @@ def _examine(source: Source, options: Options, facts: dict[str, str]) -> Iterato
         facts |= {**envs.facts, "action mask": str(spec.mask or "none")}
         facts["algorithms"] = ", ".join(code.fitting(spec))
         yield from envs.notices
+        if backend == "jax":  # Compiling its step would use up the time for playing.
+            envs.step(envs.random_actions(np.random.default_rng(0)))
+            envs.reset(first)
         seen = Survey.of(envs, _SECONDS)
         facts |= _describe(seen, envs)
         yield from _warnings(seen, envs)

@@ -34,7 +34,6 @@ class Table(NamedTuple):
 class Pgx(Functions):
     """An observation is that of the player to move, or at the end that of the seat."""
 
-    frame_rate = 2
     cannot_draw = (
         "A game of pgx is drawn from its to_svg(), unless that has text or images in it. "
         "To see such a game, play it with hotlap.load, and call pgx.save_svg_animation."
@@ -43,7 +42,7 @@ class Pgx(Functions):
     def __init__(self, env: Any, source: Source) -> None:
         super().__init__(env, source)
         self.seats, self._is_minatar = int(env.num_players), str(env.id).startswith("minatar-")
-        self.frame_rate = Functions.frame_rate if self._is_minatar else self.frame_rate
+        self.frame_rate = 10 if self._is_minatar else 2
         with self.own_options():
             first = self.traced[0].eval_shape(KEY)
         self.observation_space = _space_like(first.observation)

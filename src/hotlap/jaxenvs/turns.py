@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hotlap.core.seeds import generator
 from hotlap.envs.base import GAMES_TO_JUDGE, Envs, Options
 from hotlap.envs.episodes import Episode, Metric
 from hotlap.envs.rendering import Clip
@@ -105,8 +106,8 @@ class GameEnvs(JaxEnvs):
         self.seat_opponents(None)
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
-        if not self._are_rivals:
-            super().refuse_unused(chosen)
+        used = ("self_play", "pool_size") * self._are_rivals
+        super().refuse_unused({name: x for name, x in chosen.items() if name not in used})
 
     def seat_partners(self, player: Any) -> None:
         self.seat_opponents(None if self._are_rivals else copy.copy(player))
@@ -124,7 +125,9 @@ class GameEnvs(JaxEnvs):
         """Up to each seat's first turn. A reward before that counts in its return alone."""
         self._played += self._games()
         super().reset(seeds)
-        self._rng, self._digests = np.random.default_rng(seeds[0]), np.zeros(len(seeds), np.int64)
+        self._rng = generator(seeds[0], "baseline", 3)
+        deals = (tuple(x[row].tobytes() for x in self.observation) for row in range(len(seeds)))
+        self._digests = np.array([*map(hash, deals)], np.int64)
         self._film()
         functions: Any = self.batch.functions
         mover = functions.mover(self.batch.native(self._running().episode)[0], np)
@@ -178,7 +181,7 @@ class GameEnvs(JaxEnvs):
             self._clips.append(super().render())
 
     def _games(self) -> list[int]:
-        """Those since the last reset, each as a hash of its moves and the seat's score."""
+        """Those since the last reset, each as a hash of its deal, its moves and the seat's score."""
         scores = self._running().episode.score.tolist() if self.packs else []
         return list(map(hash, zip(self._digests.tolist(), scores, strict=False)))
 

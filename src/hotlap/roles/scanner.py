@@ -42,14 +42,15 @@ class Scanner(PoolKeeper):
     """It writes each turn's steps over its `rollout`, with the noise that a `Collector` draws."""
 
     envs: JaxEnvs
+    _pool_structure: Any
 
     def __init__(self, algo: Algorithm, model: Any, envs: JaxEnvs, length: int, *seed: int) -> None:
         super().__init__(algo, model, envs, *seed)
         spare = np.random.default_rng(0)
         noise = algo.noise(spare, model, algo.final_rates(), length, envs.size)
         example = self.carry, noise, algo.held_noise(spare, model, envs.size)
-        pool, structure = jax.tree.flatten(self.pool)
-        function = _Collect(envs.batch, self._packing, structure)
+        pool, self._pool_structure = jax.tree.flatten(self.pool)
+        function = _Collect(envs.batch, self._packing, self._pool_structure)
         state = [*self._weights, *envs.packs, *pool]
         placement = envs.batch.placed(self.placement)
         self._calls["collect",] = self._call = CompiledCall(
@@ -62,7 +63,7 @@ class Scanner(PoolKeeper):
         held = self._algo.held_noise(self.rng, self._model, self._size)
         noise = self.noise(rates, length, self._size)
         self.carry, rollout, report = self._call(self.carry, noise, held)
-        state, structure = self._call.state[len(self._weights) :], jax.tree.structure(self.pool)
+        state, structure = self._call.state[len(self._weights) :], self._pool_structure
         self.envs.packs = state[: len(self.envs.packs)]
         self.pool = structure.unflatten(state[len(self.envs.packs) :][: structure.num_leaves])
         for place, array in zip(*map(jax.tree.leaves, (self.rollout, rollout)), strict=True):

@@ -26,11 +26,12 @@ def test_only_spaces_envs_and_nets_ask_what_kind_a_space_is():
 def test_nothing_outside_its_home_asks_whether_an_environment_has_several_agents():
     """`envs` tells a game by its class, and `usercode` lists the libraries that need no trust.
 
-    `opponents` and `device_opponents` fill the free seats.
+    `opponents` and `device_opponents` fill the free seats. `turns` is the home of games in JAX.
     """
     asks = r"""["']pettingzoo|import pettingzoo|hotlap\.multiagent|possible_agents|\.players\b"""
     asks += r"|envs\.(opponent_seats|pool_size|moves)|(if|and|or|not) [\w.]*self_play"
-    elsewhere = {file for file in files_with(asks, 2) if not file.startswith("multiagent/")}
+    homes = "multiagent/", "jaxenvs/turns.py"
+    elsewhere = {file for file in files_with(asks, 2) if not file.startswith(homes)}
     recognising = {"envs/source.py", "envs/resolving.py", "envs/opening.py", "core/usercode.py"}
     assert elsewhere == recognising | {"roles/opponents.py", "roles/device_opponents.py"}
 

@@ -181,7 +181,7 @@ class GameEnvs(JaxEnvs):
             self._clips.append(super().render())
 
     def _games(self) -> list[int]:
-        """Those since the last reset, each as a hash of its deal, its moves and the seat's score."""
+        """Those since the last reset, each as a hash of its deal, moves and score."""
         scores = self._running().episode.score.tolist() if self.packs else []
         return list(map(hash, zip(self._digests.tolist(), scores, strict=False)))
 

@@ -228,3 +228,34 @@ class Signal(AECEnv):
         else:
             self.rewards = dict.fromkeys(self.agents, float(int(action[0]) == self.card))
             self.terminations = dict.fromkeys(self.agents, True)
+
+
+class Raffle(ParallelEnv):
+    """One round, in which each sees its seat. One is drawn and paid 1, and the others lose 1.
+
+    With `pair`, the first two share their luck. If nothing is `drawn`, each is paid its action.
+    """
+
+    metadata: ClassVar = {}
+    possible_agents = ("north", "east", "south", "west", "middle")
+
+    def __init__(self, pair=False, drawn=True):
+        self.pair, self.drawn = pair, drawn
+
+    def observation_space(self, agent):
+        return spaces.Discrete(5)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.winner = [*self.possible_agents], np.random.default_rng(seed).integers(5)
+        self.seats = {agent: seat for seat, agent in enumerate(self.agents)}
+        return self.seats, {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        paid = np.where(np.arange(5) == self.winner, 1.0, -1.0)
+        paid[:2] = paid[:2].mean() if self.pair else paid[:2]
+        rewards = dict(zip(self.agents, paid, strict=True)) if self.drawn else actions
+        self.agents = []
+        return self.seats, rewards, dict.fromkeys(actions, True), {}, {}

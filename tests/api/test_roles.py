@@ -29,7 +29,7 @@ from helpers import (
     train_from_replay,
     weights,
 )
-from players import Cards, Hunt, Signal
+from players import Cards, Hunt, Raffle, Signal
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -94,6 +94,9 @@ def test_agents_are_grouped_by_their_names_and_spaces(agents, setting, roles):
         (Hunt, {"hare": 10}, [["wolf", "hare"]]),
         (Hunt, {"hare": 0}, [["wolf", "hare"]]),
         (Signal, {}, [["sender", "receiver"]]),
+        (Raffle, {}, [["north"], ["east"], ["south"], ["west"], ["middle"]]),
+        (Raffle, {"pair": True}, [["north", "east"], ["south"], ["west"], ["middle"]]),
+        ("mpe/simple_world_comm", {}, [["leadadversary", "adversary"], ["agent"]]),
         ("mpe/simple_tag", {}, [["adversary"], ["agent"]]),
         ("mpe/simple_speaker_listener", {}, [["speaker", "listener"]]),
     ],
@@ -107,6 +110,25 @@ def test_self_play_declares_roles_rivals_or_partners():
     declared = [SpaceOptions(roles=("auto",), self_play=x) for x in (True, False)]
     assert rules_of(Hunt, declared[0], hare=10).teams == (("wolf",), ("hare",))
     assert rules_of(Hunt, declared[1]).teams == (("wolf", "hare"),)
+
+
+def test_teams_can_be_declared_and_an_opponent_never_takes_a_partners_seat(out):
+    """Each sees the number of its seat. The partner is replaced only by name."""
+    run = train(Raffle, out, env_args={"drawn": False}, teams="west+East", **SMALL | {"steps": 48})
+    teams = config_of(run.roles["north"])["record"]["spaces"]["game"]["teams"]
+    assert teams == [["west", "east"], ["north"], ["south"], ["middle"]]
+    seen = []
+
+    def notes(seat):
+        seen.append(seat)
+        return 0
+
+    hotlap.evaluate(run, role="west", opponent=notes, episodes=1)
+    assert sorted(seen) == [0, 2, 4]
+    hotlap.evaluate(run, role="west", opponent={"east": notes}, episodes=1)
+    assert seen[3:] == [1]
+    with pytest.raises(UsageError, match="west has a partner, east, and there is no policy"):
+        hotlap.evaluate(hotlap.load(run, role="west"), Raffle, opponent="random")
 
 
 def test_each_role_has_its_own_reward():
@@ -179,6 +201,7 @@ def test_a_kill_between_two_roles_saves_loses_no_exactness(tmp_path):
         train(Hunt, tmp_path / "part", callback=kill, **options)
     wolf, hare = (RunFolder(tmp_path / "part" / x).checkpoints.steps() for x in whole.roles)
     assert wolf[-1] > hare[-1]
+    assert RunFolder.existing(tmp_path / "part", "wolf").checkpoints.open().step == hare[-1]
     fork = hotlap.resume(tmp_path / "part" / "hare", out=tmp_path / "fork", quiet=True)
     assert all(same_weights(weights(whole.roles[x]), weights(fork.roles[x])) for x in whole.roles)
 
@@ -267,6 +290,8 @@ def test_prefixes_part_agents_that_would_share_a_policy(out):
         ({"roles": "shared"}, "observation spaces differ: wolf_0 has Discrete.*roles=auto"),
         ({"roles": "wolf"}, "No prefix in roles=wolf fits hare_0"),
         ({"roles": "wolf,hare,fox"}, "prefix fox, which is left with no agent"),
+        ({"teams": "wolf+hare,wolf"}, "names a role twice"),
+        ({"env": Cards, "teams": "a+b"}, "teams is for a game with several roles"),
         ({"runner": "ray"}, "train by turns, which the ray runner cannot do"),
         ({"imitate": hits}, "--imitate teaches one policy"),
         ({"ignore": "smell"}, "ignore names 'smell'"),
@@ -288,8 +313,12 @@ def test_a_role_has_to_be_named_and_does_not_train_alone(hunt, tmp_path):
         hotlap.evaluate(hunt, role="wolff")
     with pytest.raises(UsageError, match="is the role wolf, not hare"):
         hotlap.load(hunt.roles["wolf"], role="hare")
-    with pytest.raises(UsageError, match="opponent plays wolf, but the free seats are hare's"):
+    with pytest.raises(UsageError, match="opponent plays wolf, which is the role that is scored"):
         hotlap.evaluate(hunt, role="wolf", opponent=hunt.roles["wolf"])
+    with pytest.raises(UsageError, match="Hunt has the roles wolf, hare"):
+        hotlap.evaluate("random", Hunt)
+    with pytest.raises(UsageError, match="--role is wolf for one, and hare for the other"):
+        hotlap.evaluate(list(hunt.roles.values()))
     alone = shutil.copytree(hunt.roles["wolf"], tmp_path / "wolf")
     with pytest.raises(UsageError, match="only trains beside the others"):
         hotlap.resume(alone)

@@ -66,6 +66,7 @@ def check(
     picks: str | None = None,
     frame_stack: int | str | None = None,
     roles: Sequence[str] | str | None = None,
+    teams: Sequence[str] | str | None = None,
 ) -> Report:
     """Play at random for a few seconds: what the trainer will see, and what is wrong.
 

@@ -30,7 +30,7 @@ def partners_of(
     role, rules = role_of(policy), policy.spec.reading.game
     if not (role and rules and Series.with_roles(path)):
         return {}
-    step = RunFolder(path).checkpoints.open(checkpoint).step
+    step = RunFolder.existing(path).checkpoints.open(checkpoint).step
     return {x: load(path.resolve().parent / x, step) for x in rules.team_of(role) if x != role}
 
 
@@ -39,8 +39,8 @@ def cast(
 ) -> tuple[Any, dict[str, Any]]:
     """The opponent in the other seats of the role itself, if any, and a player for each other role.
 
-    The `opponent`, which may be one for each role, takes the rivals' seats. It takes the partners'
-    if there are no rivals, or if they have no policy.
+    The `opponent` takes the rivals' seats, or the partners' if there are no rivals. As a dict by
+    role, it also takes those of any partner that is not among the `partners`.
     """
     named = opponent if isinstance(opponent, Mapping) else None
     if not (others := envs.other_roles):
@@ -49,22 +49,21 @@ def cast(
         return opponent, {}
     own = str(envs.role)
     rivals = [role for role in others if others[role]] + [own] * envs.has_rivals_within
-    offered = dict.fromkeys([own, *others], opponent)
+    offered = {} if opponent is None else dict.fromkeys(rivals or others, opponent)
     if named is not None:
-        offered = {choose(str(role), offered, "role"): player for role, player in named.items()}
-        if not offered.keys() & (rivals or others):
-            free = ", ".join(rivals or others)
+        offered = {choose(str(role), [own, *others], "role"): x for role, x in named.items()}
+        if not offered.keys() & {*rivals, *others}:
             raise UsageError(
-                f"The opponent plays {', '.join(offered)}, but the free seats are {free}'s."
+                f"The opponent plays {own}, which is the role that is scored. "
+                f"Score {' or '.join(others)}, with --role."
             )
-    players = {}
-    for role in others:
-        choices = [offered.get(role), partners.get(role)][:: -1 if rivals else 1]
-        choices = [offered.get(role), "random"] if others[role] else choices
-        players[role] = next(filter(None, choices), "random" if who == "random" else None)
-        if players[role] is None:
-            raise UsageError(
-                f"{own} has a partner, {role}, and there is no policy for it. Name the run that "
-                "holds both, with --role; or give --opponent."
-            )
-    return offered.get(own) if envs.has_rivals_within else None, players
+    players: dict[str, Any] = dict.fromkeys(
+        (role for role in others if others[role] or who == "random"), "random"
+    )
+    players |= {**offered, **partners} if rivals else {**partners, **offered}
+    for role in (role for role in others if role not in players):
+        raise UsageError(
+            f"{own} has a partner, {role}, and there is no policy for it. Name the run that "
+            f"holds both, with --role; or in Python give opponent={{{role!r}: ...}}."
+        )
+    return offered.get(own) if own in rivals else None, {role: players[role] for role in others}

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hotlap.api.agent import Agent
-from hotlap.api.eval_roles import cast, partners_of, role_of
+from hotlap.api.eval_roles import cast, partners_of, role_of, roles_in
 from hotlap.api.load import load, require_role
 from hotlap.config import arguments, trust
 from hotlap.core import limits, paths, seeds, terminal, usercode
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted, declared, tagged
-from hotlap.envs.base import Envs
+from hotlap.envs.base import Envs, HasRoles
 from hotlap.envs.copies import TooManyCopies
 from hotlap.envs.source import Source
 from hotlap.envs.wrappers import Wrappers
@@ -84,6 +84,8 @@ class EvalSetup:
         asked = given.get("wrapper"), given.get("wrapper_args")
         source = arguments.wrapped(source, self._recorded, *asked, self._trust)
         self.opponent = _opened(given["opponent"], file, given)
+        if isinstance(self.opponent, dict) and not roles_in(given["opponent"]):
+            self._partners = {k: x for k, x in self._partners.items() if k not in self.opponent}
         self._opponents = (
             [*self.opponent.values()] if isinstance(self.opponent, dict) else [self.opponent]
         )
@@ -169,12 +171,18 @@ class EvalSetup:
             spec = dataclasses.replace(spec, reading=reading)
         source = dataclasses.replace(self._source_for(who), renders=renders)
         rest: Any = run.episode_metrics, 0 if renders else run.env_workers
-        if spec is None and self._role is not None:
-            trained = (each.spec.reading for each in self._opponents if role_of(each))
+        if spec is None:
+            trained = (each.spec.reading for each in self._opponents if isinstance(each, Policy))
             like = next(trained, SpaceOptions(roles=("auto",)))
-            rest = *rest, SpaceOptions(roles=like.roles, game=like.game, role=self._role)
+            rules = like.game if like.role else None
+            rest = *rest, SpaceOptions(roles=like.roles, game=rules, role=self._role)
         try:
             return environments.open_like(spec, source, size, *rest)
+        except HasRoles as found:
+            roles = ", ".join(found.rules.roles)
+            raise UsageError(
+                f"{found.name} has the roles {roles}. Choose one with --role."
+            ) from None
         except TooManyCopies:
             return environments.open_like(spec, source, 1, *rest)
 
@@ -240,4 +248,5 @@ def _one(opponent: Any, file: configs.Config, given: Mapping[str, Any], role: st
         return opponent
     path, theirs = stored(opponent, role)
     shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
-    return load(path, device=given["device"], **shared)
+    checkpoint = given["checkpoint"] if given.get("is_own_opponent") else None
+    return load(path, checkpoint, device=given["device"], **shared)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotlap.api.eval_roles import roles_in
+from hotlap.api.eval_roles import role_of, roles_in
 from hotlap.api.eval_setup import EvalSetup, OpponentLike, PolicyLike, as_policy, stored
 from hotlap.api.load import load
 from hotlap.config import code
@@ -129,7 +129,7 @@ def _require_same_task(first: EvalSetup, other: EvalSetup, both: str) -> None:
         free = {k: x for k, x in source.args.items() if not (k in about and about[k].fixed)}
         found = {f"--env-arg {k}": x for k, x in configs.stored_arguments(free).items()}
         limits = {f"--{name.replace('_', '-')}": getattr(setup.settings, name) for name in _LIMITS}
-        return {"--env": source.name, **found, **limits}
+        return {"--env": source.name, "--role": role_of(setup.subject), **found, **limits}
 
     mine, theirs = terms(first), terms(other)
     for flag in (flag for flag in mine | theirs if mine.get(flag) != theirs.get(flag)):

@@ -73,5 +73,5 @@ def load(
 
 def require_role(spec: Spec, role: str | None, name: str) -> None:
     if role and (own := spec.reading.role) != str(role).strip().lower():
-        what = f"is the role {own}, not {role}" if own else "has one policy, and no roles"
-        raise UsageError(f"{name} {what}. Leave out --role.")
+        what = f"is the role {own}, not {role}" if own else f"has one policy, and no role {role}"
+        raise UsageError(f"{name} {what}.")

@@ -73,6 +73,7 @@ def play(
         rules = record.spec.reading.game
         has_rivals = rules and (rules.teams[1:] or rules.rivals_within)
         given |= {"role": roles[0], "opponent": opponent or (policy if has_rivals else None)}
+        given["is_own_opponent"] = opponent is None
     elif stored and policy != "random" and not (is_run or stored.is_file()):
         raise UsageError(
             f"{policy} is not a run folder. Check the path. To look at an environment before "
@@ -98,7 +99,9 @@ def _newest(given: Mapping[str, Any], repeats: bool) -> Iterator[EvalSetup]:
     run, shown = given["policy"], None
     while True:
         training, folder = RunFolder(run).is_busy(), RunFolder.existing(run, given["role"])
-        step = max(folder.checkpoints.steps(), default=None)
+        step = max(
+            (x for x in folder.checkpoints.steps() if x <= folder.checkpoints.latest), default=None
+        )
         is_new = step is not None and (folder.path, step) != shown
         if not (is_new or training):
             folder.checkpoints.open("last")  # Refuses a run that has none.

@@ -65,7 +65,7 @@ def _run_as_text(run: "hotlap.Run") -> str:
         )
     each = [(role, own.score) for role, own in run.roles.items() if own.score]
     roles = [f"\n  {role}: {x.describe('seed' if run.runs else 'episode')}" for role, x in each]
-    score += ". With their partners, and against random rivals, the last weights score" * bool(each)
+    score += ". The last weights' mean returns, with any rivals playing at random" * bool(each)
     return (
         f"{run.steps:,} steps in {run.seconds:.1f} s{score}{':' if each else '.'}{''.join(roles)}"
     )
@@ -133,6 +133,7 @@ def _evaluated(scores: Any, run: str, given: Json) -> Json:
         say(f"Each run played with this checkpoint: {which}.")
         return _compared(scores)
     _say_which_checkpoint(run, given)
+    _say_who_rivals_were(scores, given)
     lines = [f"Policy      {_scores_as_text(scores)}"]
     for name, (mean, low, high) in scores.shares().items():
         lines.append(f"{name.title():<12}{mean:.1%} (95% interval {low:.1%} to {high:.1%})")
@@ -197,11 +198,17 @@ def _say_which_checkpoint(run: str, given: Json) -> None:
     say(f"This is the {name} of step {step:,}.{hint}")
 
 
+def _say_who_rivals_were(scores: "hotlap.Scores", given: Json) -> None:
+    if scores.outcomes and "role" in given and "opponent" not in given:
+        say("Its rivals played at random. --opponent takes their seats.")
+
+
 def play(**given: Any) -> None:
     """Watch a policy in a window, or film it."""
     if (scores := hotlap.play(**given)) and not given["follow"]:
         cut = f" ({len(scores.cut)} cut short)" if scores.cut else ""
         say(f"Played {len(scores.returns)}{cut}: {scores.describe()}")
+        _say_who_rivals_were(scores, given)
     if "video" in given:
         say(f"The video is {given['video']}.")
 

@@ -61,6 +61,7 @@ _HELP = {
     "baseline": ("random|RUN|FILE.py:function", "Compare on the same episodes."),
     "opponent": ("random|RUN|FILE.py:function", "Who takes a game's other seats."),
     "role": ("NAME", "Which one, in a game with several roles."),
+    "teams": ("ROLE+ROLE,...", "Which roles win together."),
     "roles": ("auto|shared|PREFIX,...", "Which agents of a game share a policy."),
     "max_entities": ("N", "Room for lists this long."),
     "video": ("FILE.mp4|.gif", "Write a video; no window."),

@@ -47,6 +47,7 @@ class Origin(NamedTuple):
     recorded_as: str
     roles: Mapping[str, "Origin"] = {}
     """If it is one role of a game: all of them."""
+    is_every_role: bool = False
 
     @classmethod
     def of(cls, run: paths.PathLike, checkpoint: str | None = None) -> Self:
@@ -54,7 +55,9 @@ class Origin(NamedTuple):
         if not (series := Series.with_roles(path)):
             return own
         roles = {folder.name: cls._alone(folder) for folder in series.folders}
-        return own._replace(roles=roles | {path.resolve().name: own})
+        return own._replace(
+            roles=roles | {path.resolve().name: own}, is_every_role=path != paths.anchored(run)
+        )
 
     @classmethod
     def _alone(cls, run: paths.PathLike, checkpoint: str | None = None) -> Self:
@@ -79,6 +82,8 @@ class Origin(NamedTuple):
 
     def require_same_meaning(self, plan: "Plan", spec: Spec) -> None:
         """Refuse weights that have the right shapes, but would compute something else here."""
+        if self.is_every_role:
+            raise UsageError(f"One policy can start from one role. Name it, such as {self.name}.")
         self.record.spec.require(spec, self.name, plan.source.label)
         ours, theirs = plan.algo.as_dict(), self.config.settings_for(type(plan.algo))
         tables: list[Any] = [(type(plan.algo), ours, theirs, "--set")]

@@ -251,6 +251,8 @@ class Envs(abc.ABC):
             raise UsageError(f"self_play needs two players or more, and {self.name} has one.")
         if chosen.get("roles", ("shared",)) != ("shared",):
             raise UsageError(f"roles is for PettingZoo's games, and {self.name} is not one.")
+        if "teams" in chosen:
+            raise UsageError(f"teams is for a game with several roles, and {self.name} has none.")
         if "pool_size" in chosen:
             raise UsageError("pool_size has no effect without self-play. Leave it out.")
 

@@ -94,12 +94,12 @@ def go_on(
 
 
 def _in_common(folders: list[RunFolder]) -> list[Checkpoint | None]:
-    """The newest step that all have. A kill may have come between one role's save and the next."""
-    step = None
-    while all(found := [folder.checkpoint_to_resume(step) for folder in folders]):
+    """Of the newest step at which no role's is damaged."""
+    while all(found := [folder.checkpoint_to_resume() for folder in folders]):
         if len(steps := {checkpoint.step for checkpoint in found if checkpoint}) == 1:
             return found
-        step = min(steps)
+        for folder in folders:
+            folder.checkpoints.latest = min(steps)
     return [None] * len(folders)
 
 
@@ -143,7 +143,7 @@ class _Roles:
 
     def run(self, folder: RunFolder) -> Turns:
         first, *_ = sessions = self._sessions.values()
-        monitors = [each.monitor for each in sessions]
+        monitors = sorted((each.monitor for each in sessions), key=lambda each: each.follows)
         curve = notebook.LiveCurve(folder.path, self._launch.quiet)
         with contextlib.ExitStack() as watching:
             for each in sessions:

@@ -33,7 +33,7 @@ class Display:
     """`live` is a context in which the bar is drawn. One of several has lines with its `name`."""
 
     def __init__(self, total: int, quiet: bool, name: str = "", plays: bool = True) -> None:
-        self._prefix = name and f"{name}: "
+        self.prefix = name and f"{name}: "
         self._describe = _describe if plays else _describe_held_out
         self._total, self._quiet, console = total, quiet, Console(stderr=True)
         self.live: Live | contextlib.nullcontext[None] = contextlib.nullcontext()
@@ -44,7 +44,7 @@ class Display:
 
     def note(self, *lines: str) -> None:
         if lines and not self._quiet:
-            terminal.say("\n".join(self._prefix + line for line in lines))
+            terminal.say("\n".join(self.prefix + line for line in lines))
 
     def add_row(self, row: Mapping[str, float], real_value: float | None) -> None:
         self._curve += [row["episode/return"]] if "episode/return" in row else []

@@ -85,26 +85,26 @@ class _Following(Selection):
 class RoleMonitor(Monitor):
     """Old checkpoints go once every role has a newer one, so they always have one in common."""
 
-    _follows = False
+    follows = False
 
     def join(self, role: str, first: "RoleMonitor", leader: "RoleMonitor", quiet: bool) -> None:
         """`first` is that of the game's first role, and `leader` that of its team's."""
         self._display, self._stop = Display(self._settings.steps, quiet, role), first._stop
         if leader is not self:
-            self._selection, self._follows = _Following(leader._selection), True
+            self._selection, self.follows = _Following(leader._selection), True
 
     @staticmethod
     def keep_level(monitors: Sequence["RoleMonitor"]) -> None:
-        """If one has been saved at this step, all are."""
+        """If one has been saved at this step, all are. They keep one another's best steps."""
         if any(each._saved_at == each.history.step for each in monitors):
             for each in monitors:
                 each._save()
-            firsts = [each._selection.first for each in monitors]
+            chosen = [x for each in monitors for x in (each._selection.step, each._selection.first)]
             for each in monitors:
-                Monitor._prune(each, *firsts)
+                Monitor._prune(each, *chosen)
 
     def _prune(self, *others: int | None) -> None:
         pass
 
     def _match(self, policy: Policy, scores: Scores, allowance: Allowance) -> list[int]:
-        return [] if self._follows else super()._match(policy, scores, allowance)
+        return [] if self.follows else super()._match(policy, scores, allowance)

@@ -221,7 +221,8 @@ class Monitor:
         """Score the final weights, and point out metrics that were asked for but never came."""
         for metric in self._metrics:
             if self.history.episodes and metric.name not in self.history.reported_metrics:
-                terminal.say(f"No training episode had {metric.key!r} in its info. Is it misspelt?")
+                said = f"No training episode had {metric.key!r} in its info. Is it misspelt?"
+                terminal.say(self._display.prefix + said)
         self._display.note(*self._diagnosis.at_the_end())
         scores = self._keep_closing_score() if self._evaluator else None
         self._row |= {f"score/{name}": x for name, x in (scores.means() if scores else {}).items()}

@@ -78,8 +78,9 @@ class MultiAgentEnvs(TrackedEnvs):
         self.seat_opponents(None)
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
-        if not (self._competes or self._seating.rules.rivals_within):
-            super().refuse_unused({k: x for k, x in chosen.items() if k == "pool_size"})
+        unused = {"pool_size": not (self._competes or self._seating.rules.rivals_within)}
+        unused["teams"] = not self._roles
+        super().refuse_unused({name: x for name, x in chosen.items() if unused.get(name)})
 
     def seat_partners(self, player: Any) -> None:
         self.seat_opponents(None if self._seating.self_play else copy.copy(player))

@@ -15,7 +15,7 @@ from hotlap.envs.source import Source, layers
 from hotlap.multiagent import rivalry
 from hotlap.multiagent.games import Game, Turn
 from hotlap.multiagent.seating import Seating
-from hotlap.spaces.reading import GameRules
+from hotlap.spaces.reading import GameRules, SpaceOptions
 
 _MOST_GAMES, _GAMES_IF_PLAIN = 200, 20
 _MOVES, _MOVES_WITH_NO_REWARD, _MOVES_WITH_ROLES = 2000, 10_000, 20_000
@@ -41,7 +41,7 @@ def rules_of(env: Any, source: Source, options: Options) -> GameRules:
     players = len(seating.agents) or survey.most_at_once
     in_turn = seating.takes_turns or events["waited"] > 0
     if seating.other_roles:
-        rules = survey.of_roles(in_turn, options.reading.self_play)
+        rules = survey.of_roles(in_turn, options.reading)
     else:
         rules = GameRules(rivals=players > 1 and survey.shows_rivals(in_turn))
     return dataclasses.replace(
@@ -99,9 +99,9 @@ class _Survey:
         Players who take turns and never gain or lose together are taken to be rivals too, since
         random play may seldom get as far as a win.
         """
-        return (in_turn and not self._has_shared) or _cancel(self._ends())
+        return (in_turn and not self._has_shared) or rivalry.are_rivals(self._ends())
 
-    def of_roles(self, in_turn: bool, self_play: Any) -> GameRules:
+    def of_roles(self, in_turn: bool, reading: SpaceOptions) -> GameRules:
         """A role's own agents are teammates, unless their scores cancel."""
         seating = self._seating
         rows = {seating.role: range(seating.total), **seating.other_roles}
@@ -109,11 +109,14 @@ class _Survey:
         every = range(len(seating.everyone))
         games = [np.array([[x.get(i, 0.0) for i in every] for x in game]) for game in self._games]
         ends = np.array([game[-1] for game in games])
-        within = tuple(role for role, own in seats.items() if own[1:] and _cancel(ends[:, own]))
-        teams: tuple[tuple[str, ...], ...] = tuple((role,) for role in seats)
-        teams = rivalry.teams(games, seats, in_turn) if self_play == "auto" else teams
-        if not self_play:
+        within = tuple(
+            role for role, own in seats.items() if own[1:] and rivalry.are_rivals(ends[:, own])
+        )
+        teams = rivalry.declared(reading.teams, list(seats))
+        if not reading.self_play:
             teams, within = (tuple(seats),), ()
+        elif reading.self_play == "auto" and not reading.teams:
+            teams = rivalry.teams(games, seats, in_turn)
         return GameRules(False, roles=tuple(seats), teams=teams, rivals_within=within)
 
     def _ends(self) -> np.ndarray:
@@ -132,7 +135,3 @@ class _Survey:
                 return
             self._moves += len(turn.to_move)
             turn = self.game.step_at_random(turn, self._rng)
-
-
-def _cancel(ends: np.ndarray) -> bool:
-    return rivalry.cancel(ends, centred=False) or rivalry.cancel(ends, centred=True)

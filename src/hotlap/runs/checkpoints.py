@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -20,6 +21,9 @@ _NAME = re.compile(r"[0-9]{12}|[1-9][0-9]{12,}")
 
 class Checkpoints:
     """It leaves alone whatever it did not name. `guard` is called before the folder is touched."""
+
+    latest = math.inf
+    """Any later one does not count as the last: the other roles of its game have yet to save it."""
 
     def __init__(self, run: Path, guard: Callable[[], None] = lambda: None) -> None:
         self._run, self._folder, self._guard = run, run / "checkpoints", guard
@@ -58,12 +62,12 @@ class Checkpoints:
             return last
         return self._at(step)
 
-    def to_resume(self, latest: int | None = None) -> Checkpoint:
-        """The newest up to `latest` of which every file is whole, or else all but the replay."""
+    def to_resume(self) -> Checkpoint:
+        """The newest of which every file is whole, or else of which all but the replay is."""
         try:
-            return self._newest(Checkpoint.check_all, latest)
+            return self._newest(Checkpoint.check_all)
         except Damaged as error:
-            found = self._newest(Checkpoint.check_without_replay, latest)
+            found = self._newest(Checkpoint.check_without_replay)
             terminal.say(
                 f"{error} Step {found.step:,} goes on with an empty replay, and learns again "
                 "after a new warm-up of learning_starts steps."
@@ -131,13 +135,12 @@ class Checkpoints:
         self._rings, self._needs = restored.rings, None
         for step in self.steps():
             if step > restored.step:
-                _set_aside(self._path(step), "damaged")
+                _set_aside(self._path(step), "damaged" if step <= self.latest else "ahead")
+        self.latest = math.inf
 
-    def _newest(
-        self, check: Callable[[Checkpoint], object], latest: int | None = None
-    ) -> Checkpoint:
+    def _newest(self, check: Callable[[Checkpoint], object]) -> Checkpoint:
         faults: list[str] = []
-        for step in reversed([x for x in self.steps() if latest is None or x <= latest]):
+        for step in reversed([x for x in self.steps() if x <= self.latest]):
             try:
                 check(found := self._read(step))
             except Damaged as error:

@@ -58,6 +58,9 @@ class RunFolder:
             inside += folder.path.glob("agent.safetensors")
             hint = f"Did you mean {inside[-1]}?" if inside else "Check the path."
             raise UsageError(f"{folder.path} is not a run folder: it has no config.toml. {hint}")
+        if roles := Series.with_roles(folder.path):
+            steps = (Checkpoints(each).steps() for each in roles.folders)
+            folder.checkpoints.latest = min(max(own, default=0) for own in steps)
         return folder
 
     @classmethod
@@ -73,10 +76,10 @@ class RunFolder:
         """Unlike a user's project, which may also hold a config.toml."""
         return bool(self.checkpoints.steps()) or any(self.path.glob("metrics.*"))
 
-    def checkpoint_to_resume(self, latest: int | None = None) -> Checkpoint | None:
+    def checkpoint_to_resume(self) -> Checkpoint | None:
         """None for a run that was killed before its first, and so has learned nothing."""
         has_rows = (log := self.path / files.METRICS).is_file() and log.stat().st_size
-        return self.checkpoints.to_resume(latest) if has_rows or self.checkpoints.steps() else None
+        return self.checkpoints.to_resume() if has_rows or self.checkpoints.steps() else None
 
     def has_begun(self) -> bool:
         return self.config.exists() or bool((several := Series.at(self.path)) and several.begun)

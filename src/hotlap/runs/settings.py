@@ -125,6 +125,11 @@ class RunSettings(Settings):
         ("auto",),
         "Which agents of a game share a policy: auto, shared, or prefixes of their names.",
     )
+    teams: tuple[str, ...] = _fixed(
+        (),
+        "Which roles win together, as in a+b,c; by default, what random play shows.",
+        unused={"with self_play=false": lambda run, _: not run.self_play},
+    )
     pool_size: int = _fixed(16, "In self-play: the most earlier versions.", minimum=0, maximum=1024)
     mask: str = _fixed("auto", "Where action masks are: auto, none or a key.")
     ignore: tuple[str, ...] = _inputs((), "Observation keys to leave out.")
@@ -239,6 +244,7 @@ class RunSettings(Settings):
             max_entities=most,
             self_play=self.self_play,
             roles=self.roles,
+            teams=self.teams,
             frame_stack=self.frame_stack,
         )
 

@@ -92,6 +92,7 @@ class SpaceOptions:
     self_play: Literal["auto"] | bool = "auto"
     game: GameRules | None = None
     roles: tuple[str, ...] = ("shared",)
+    teams: tuple[str, ...] = ()
     role: str | None = None
     frame_stack: Annotated[int, Meta(ge=1, le=MOST_FRAMES)] = 1
     logged: Any = None

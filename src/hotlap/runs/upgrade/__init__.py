@@ -23,7 +23,7 @@ _ADDED = {
     **{"ent_coef_init": 1.0, "entropy_per_dimension": -1.0},
     **{"layer_norm": False, "quantiles": "none", "munchausen": "none", "temperature": 0.03},
     **dict.fromkeys(("noise_repeat", "sparse_noise_repeat", "exploration_bonus"), "none"),
-    **{name: [] for name in ("ignore", "critic_only", "grids", "norm_obs_keys")},
+    **{name: [] for name in ("ignore", "critic_only", "grids", "teams", "norm_obs_keys")},
 }
 
 

@@ -1,6 +1,6 @@
 """IQL with default settings against cloning, on logs that this records, and then online.
 
-python benchmarks/offline.py                 # all: about 12 minutes on one core
+python benchmarks/offline.py                 # all: about 11 minutes on one core
 python benchmarks/offline.py maze --seeds 1
 
 IQL is given the log alone. Each score is that of the last checkpoint, on 100 fresh episodes.

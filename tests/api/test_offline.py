@@ -7,7 +7,7 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Text
 from minari.data_collector import EpisodeBuffer
 
 import hotlap
@@ -250,10 +250,12 @@ def test_the_command_takes_minaris_spaces_and_says_that_nothing_is_measured(
     tmp_path, monkeypatch, capfd, out
 ):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
-    steps = {"observations": np.float32([[4], [5], [6]]), "actions": [1, 2], "rewards": [0.0, 1.0]}
+    seen = {"place": np.float32([[4], [5], [6]]), "task": ["go"] * 3}
+    steps = {"observations": seen, "actions": [1, 2], "rewards": [0.0, 1.0]}
     steps |= {"terminations": [False, True], "truncations": [False, False]}
     episodes = [EpisodeBuffer(**steps, infos={"action_mask": np.ones((3, 3), bool)})] * 4
-    spaces = {name: getattr(Corridor, name) for name in ("observation_space", "action_space")}
+    spaces = {"observation_space": Dict(place=Corridor.observation_space, task=Text(2))}
+    spaces["action_space"] = Corridor.action_space
     with pytest.warns(UserWarning, match="is set to None|not provided|is None"):
         minari.create_dataset_from_buffers("corridor/end-v0", episodes, **spaces)
     settings = [f"--set={name}={value}" for name, value in SMALL.items()]
@@ -272,7 +274,7 @@ def test_the_command_takes_minaris_spaces_and_says_that_nothing_is_measured(
     assert "That is not a measured return" in printed.err
     assert "inferred" not in printed.err
     assert json.loads(printed.out)["held_out"]["logged_return"] == pytest.approx(0.9)
-    assert hotlap.load(out).act([5], [1, 1, 1]) == 2
+    assert hotlap.load(out).act({"place": [5]}, [1, 1, 1]) == 2
     with pytest.raises(UsageError, match="best"):
         hotlap.load(out, "best")
 

@@ -42,11 +42,8 @@ class Logged(NamedTuple):
             _blame(range(steps), lambda i: actions.check(actions.nest(x[i] for x in parts)))
             raise
         reward = np.asarray(self.rewards)
-        if not (
-            reward.dtype.kind in "fiub"
-            and reward.size == steps
-            and (abs(reward * 1.0) < LARGEST).all()
-        ):
+        are_numbers = reward.dtype.kind in "fiub" and reward.size == steps
+        if not (are_numbers and (abs(reward.astype(float)) < LARGEST).all()):
             _blame(range(steps), lambda i: finite_number(reward[i], "the reward"))
         mask, reward = self._legal(spec, observation), reward.astype(np.float32).ravel()
         whole = Demonstration(observation, mask, action, reward, self.terminated, clipped)

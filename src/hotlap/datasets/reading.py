@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from hotlap.core import machine, paths, terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets import inference, logged, npz
@@ -25,10 +27,12 @@ def spec_of(name: str, options: Options, spaces: Any = None, stacked: bool = Fal
     with logged.outline(name) if is_minari else npz.outline(paths.anchored(name)) as (own, arrays):
         is_inferred = not (spaces or own)
         spaces = spaces or own or inference.spaces_of(arrays)
-        plain = (
-            key for key, array in arrays.items() if key.startswith("observations.") and array.shape
-        )
-        seen = inference.nested({key: arrays[key][:1] for key in plain}).get("observations")
+        first = {
+            key: x[:1]
+            for key, x in arrays.items()
+            if key.startswith("observations.") and np.shape(x)
+        }
+        seen = inference.nested(first).get("observations")
         has_masks = any(key.startswith(MASKS) for key in arrays)
 
     def find_mask(actions: Actions) -> masks.MaskSource | None:

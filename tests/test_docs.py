@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -8,9 +9,6 @@ import pytest
 import typer
 
 from hotlap import cli
-from hotlap.config.code import ALGORITHMS
-from hotlap.core.settings import declared
-from hotlap.runs.settings import RunSettings
 
 from helpers import run_script
 
@@ -81,16 +79,41 @@ def test_a_pages_commands_run(page, readers_files):
         assert end.value.code == 0, command
 
 
-@pytest.mark.parametrize("cls", [RunSettings, *ALGORITHMS.values()])
-def test_every_setting_is_documented_with_its_default(cls):
-    page = PAGES[f"{getattr(cls, 'name', 'settings')}.md".replace("iql", "imitation")]
-    for name, about in declared(cls).items():
-        row = re.search(rf"^\| `{name}`( †)? \| `(.*?)` \|", page, re.M)
-        assert row, name
-        assert (bool(row[1]), about.read(row[2])) == (about.fixed, about.read(about.default)), name
+def test_the_generated_tables_are_current():
+    script = runpy.run_path(str(ROOT / "tools/settings_tables.py"))
+    stale = [name for name, text in PAGES.items() if script["refreshed"](text) != text]
+    assert not stale, "Run: ./run python tools/settings_tables.py"
+    shown = [block[2] for text in PAGES.values() for block in script["BLOCK"].finditer(text)]
+    assert sorted(shown) == sorted(script["tables"]())
 
 
-@pytest.mark.parametrize("cls", ALGORITHMS.values())
-def test_the_settings_that_tune_searches_are_documented(cls):
-    names = ", ".join(f"`{name}`" for name in cls.ranges)
-    assert f"| {cls.__name__} | {names} |" in PAGES["results.md"]
+def prose_of(path):
+    return re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.S)
+
+
+def anchors_of(path):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_relative_link_leads_to_one_place():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!\w+:)(.*?)\)", prose_of(page)):
+            file, _, anchor = link.partition("#")
+            target = page.parent / (file or page.name)
+            if not target.exists() or (anchor and anchors_of(target).count(anchor) != 1):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.toml"), *ROOT.glob("examples/*.py")]
+    text = "".join(file.read_text("utf-8") for file in files)
+    assert set(re.findall(r"docs/([\w-]+\.md)", text)) <= set(PAGES)
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\) \|", PAGES["README.md"], re.M))
+    assert listed == set(PAGES) - {"README.md"}

@@ -47,7 +47,7 @@ class A3C(ActorCritic):
         unused={"with whole_episodes: see longest_episode": lambda own, _: own.whole_episodes},
     )
     gae_lambda: float = setting(
-        1.0, "1 for n-step returns; less for GAE.", **FRACTION, unused=WITHOUT_TRACES
+        1.0, "GAE's lambda: 1 gives n-step returns.", **FRACTION, unused=WITHOUT_TRACES
     )
     ent_coef: Rate = setting(0.01, "The entropy bonus's coefficient.", minimum=0)
     normalize_advantage: bool = setting(False, "Normalise advantages in each rollout.")

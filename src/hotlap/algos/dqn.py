@@ -81,7 +81,7 @@ class DQN(OffPolicy):
     )
     highest_epsilon: float = setting(
         0.8,
-        "The highest of those epsilons.",
+        "With `exploring_share`, the highest epsilon of any environment.",
         **FRACTION,
         unused={"without exploring_share": lambda own, _: own.exploring_share is None},
     )
@@ -96,27 +96,34 @@ class DQN(OffPolicy):
     noisy: bool = setting(False, "Explore with NoisyNet layers in place of dense ones.", fixed=True)
     td_loss: Literal["huber", "mse"] = setting(
         "huber",
-        "The loss of a TD error: Huber's, or its square.",
+        "The loss of a TD error: huber, or its square (mse). `replay=lap` needs huber.",
         unused={
             "with replay=lap, which needs Huber's": lambda own, _: own.replay == "lap",
             "with quantiles, which need Huber's": lambda own, _: own.quantiles,
         },
     )
     layer_norm: bool = setting(
-        False, "Layer normalisation before each activation.", shapes_policy=True
+        False, "Layer normalisation before each activation, in a CNN too.", shapes_policy=True
     )
     norm_reward: bool = setting(
-        False, "Normalise rewards so that they are near 1.", shapes_policy=True
+        False, "Divide rewards by their running root mean square.", shapes_policy=True
     )
     quantiles: int | None = setting(
-        None, "Learn this many quantiles of each return.", minimum=2, maximum=1000, fixed=True
+        None,
+        "Learn this many quantiles of each return (QR-DQN).",
+        minimum=2,
+        maximum=1000,
+        fixed=True,
     )
     munchausen: float | None = setting(
-        None, "Munchausen targets: the weight of the action's log-policy.", **FRACTION, fixed=True
+        None,
+        "Munchausen targets: the weight of the action's log-policy, usually 0.9.",
+        **FRACTION,
+        fixed=True,
     )
     temperature: float = setting(
         0.03,
-        "That of their softmax policy, for rewards near 1.",
+        "With `munchausen`, the softmax temperature. The default suits rewards near 1.",
         positive=True,
         unused={"without munchausen": lambda own, _: own.munchausen is None},
     )

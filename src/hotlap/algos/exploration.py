@@ -150,7 +150,7 @@ class SparseSearch(ActorCritic):
     """Its policy stays as it is until the first reward."""
 
     sparse_noise_repeat: Rate | None = setting(
-        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards give no signal.", **COUNT
+        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards are sparse.", **COUNT
     )
 
     def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:

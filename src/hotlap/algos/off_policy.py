@@ -128,7 +128,7 @@ class OffPolicy(Architecture, Algorithm):
     )
     max_grad_norm: float | None = setting(None, "Clip gradients to this norm.", positive=True)
     adam_epsilon: float = setting(1e-8, "Adam's epsilon.", positive=True)
-    hidden: tuple[int, ...] = setting((256, 256), "Hidden layers' widths.", **WIDTHS)
+    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", **WIDTHS)
     activation_fn: Activation = redefault(Architecture, "activation_fn", "relu")
 
     @abc.abstractmethod

@@ -248,7 +248,7 @@ class ActorCritic(architecture.ActorAndCritic, LambdaReturns):
         unused={"with vf_coef=0": lambda own, _: own.vf_coef == 0},
     )
     gae_lambda: float = setting(
-        0.95, "GAE's lambda: lower has more bias, less variance.", **FRACTION, unused=WITHOUT_TRACES
+        0.95, "GAE's lambda: 1 gives n-step returns.", **FRACTION, unused=WITHOUT_TRACES
     )
     ent_coef: Rate = setting(0.0, "The entropy bonus's coefficient.", minimum=0)
     vf_coef: float = setting(0.5, "The value loss's coefficient.", minimum=0)

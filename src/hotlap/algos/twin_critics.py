@@ -59,7 +59,7 @@ class TwinCritics(OffPolicy):
         None, "The critics' hidden layers, if they differ.", **WIDTHS
     )
     clipped_double_q: float = setting(
-        1.0, "The share of targets that are the lower critic's, and not either one's.", **FRACTION
+        1.0, "The share of a batch's targets that are the minimum of both critics.", **FRACTION
     )
     batch_norm: bool = setting(
         False,

@@ -34,7 +34,8 @@ class XlaCode:
             jitted = jax.jit(jaxpr_as_fun(traced), donate_argnums=updated, out_shardings=outputs)
             chosen = options(shapes[:held], self.device, placement.threads)
             if placement.compiles_quickly and self.device.platform == "cpu":
-                # The older code generator takes under half the time, and only updates run slower.
+                # The older code generator compiles in half the time. Only updates run slower, by up
+                # to a factor of two.
                 chosen["xla_cpu_use_fusion_emitters"] = False
             self.function = _compile(traced, jitted.lower(*shapes), chosen, placement)
         sizes: Any = self.function.memory_analysis()
@@ -96,7 +97,11 @@ def _compile(traced: Any, lowered: Any, chosen: dict[str, Any], placement: Place
 
 
 def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, Any]:
-    """For a call with these weights on a CPU."""
+    """For a call with these weights on a CPU.
+
+    512-bit vectors, oneDNN, and other fusion options or optimisation levels gain little, or slow
+    other workloads, so they keep XLA's defaults.
+    """
     if device.platform != "cpu":
         return {}
     # YNNPACK's convolutions take up to seven times as long as Eigen's. Its products are the faster

@@ -148,7 +148,7 @@ class RolloutArchitecture(Architecture):
     )
     recurrent_size: int = setting(
         64,
-        "The size of its hidden state.",
+        "The number of units in the LSTM or GRU.",
         **WIDTHS,
         unused={"without recurrent=lstm or gru": lambda own, _: own.recurrent == "none"},
     )
@@ -181,7 +181,9 @@ class ActorAndCritic(RolloutArchitecture):
     """A stochastic policy and a state's value, on one torso or two."""
 
     shared: Literal["auto"] | bool = setting(
-        "auto", "Whether actor and critic share all but their heads: yes for images.", fixed=True
+        "auto",
+        "Whether actor and critic share all but their heads: yes for images and grids.",
+        fixed=True,
     )
     critic_hidden: tuple[int, ...] | None = setting(
         None,

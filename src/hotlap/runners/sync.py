@@ -1,4 +1,7 @@
-"""The `sync` runner: acting and learning by turns, in one thread."""
+"""The `sync` runner: acting and learning by turns, in one thread.
+
+Stepping during an update would act on older weights, so only `asl` and `policy_lag=1` do that.
+"""
 
 import time
 from typing import Any

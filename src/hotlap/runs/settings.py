@@ -1,4 +1,4 @@
-"""The settings of a run that are not its algorithm's. docs/settings.md says more of each."""
+"""The settings of a run that are not its algorithm's."""
 # ruff: noqa: RUF009  (Each call declares a field.)
 
 import dataclasses
@@ -30,7 +30,9 @@ _at_intervals = partial(_upkeep, unused=_NO_EPISODES | _NO_INTERVAL)
 
 def _search(default: int, help: str, **about: Any) -> Any:
     unused = {"without --imitate search": lambda _, plan: plan.facts.teacher != "search"}
-    return setting(default, f"For the search: {help}", tags=["imitation"], unused=unused, **about)
+    return setting(
+        default, f"For `--imitate search`: {help}", tags=["imitation"], unused=unused, **about
+    )
 
 
 def _only_for(runners: str, name: str, default: Any, help: str, **about: Any) -> Any:
@@ -46,9 +48,13 @@ class RunSettings(Settings):
         "sync", "How acting and learning are scheduled; hogwild by default for A3C."
     )
     backend: Literal["auto", "gymnasium", "envpool", "jax"] = _fixed(
-        "auto", "What steps the environments: envpool for Atari and football, jax for those in JAX."
+        "auto",
+        "What steps the environments: envpool for Atari and football, jax for those in JAX, "
+        "else gymnasium.",
     )
-    device: Device = _upkeep("auto", "Where the networks run: the one that should be faster.")
+    device: Device = _upkeep(
+        "auto", "Where the networks run: cpu, gpu, or the one that should be faster."
+    )
     devices: int = _upkeep(
         1,
         "Devices that share each update, and the environments if those are in JAX.",
@@ -59,7 +65,11 @@ class RunSettings(Settings):
         },
     )
     actor_device: Device = _only_for(
-        "the asl runner", "actor_device", "auto", "the actor's own device.", tags=["upkeep"]
+        "the asl runner",
+        "actor_device",
+        "auto",
+        "where the actor runs, if not on `device`.",
+        tags=["upkeep"],
     )
     compiler: Literal["auto", "native", "xla"] = setting(
         "auto", "What compiles the networks: native on a CPU where it can, and else xla."
@@ -76,7 +86,9 @@ class RunSettings(Settings):
     threads: Auto = _upkeep(
         "auto", "CPU threads: one or two for a small network, else all.", minimum=1, maximum=1024
     )
-    steps: int = setting(100_000, "Steps over all environments: 100k, 1e6.", minimum=0)
+    steps: int = setting(
+        100_000, "Steps to train for, over all environments: 100k, 1e6.", minimum=0
+    )
     seed: int = _upkeep(0, "The seed of all random numbers.", minimum=0, fixed=True)
     envs: int = _fixed(
         8,
@@ -86,10 +98,18 @@ class RunSettings(Settings):
         fixed_if=lambda _, plan: not plan.kind.workers_learn,
     )
     workers: Auto = setting(
-        "auto", "Processes that step the environments.", minimum=0, maximum=limits.WIDTH
+        "auto",
+        "Processes that step the environments: one for each core on hogwild and ray or for a "
+        "console, else none.",
+        minimum=0,
+        maximum=limits.WIDTH,
     )
     gradients_per_update: int = _only_for(
-        "A3C on the ray runner", "gradients_per_update", 1, "how many are averaged.", minimum=1
+        "A3C on the ray runner",
+        "gradients_per_update",
+        1,
+        "the master averages the first this many gradients to arrive.",
+        minimum=1,
     )
     publish_every: int = _only_for(
         "the asl runner, and for DQN, TD3 and SAC on ray",
@@ -107,19 +127,22 @@ class RunSettings(Settings):
         maximum=limits.COUNT,
     )
     exchange_every: Literal["minibatch", "epoch"] = _only_for(
-        "PPO and PQN on the ray runner", "exchange_every", "minibatch", "when workers average."
+        "PPO and PQN on the ray runner",
+        "exchange_every",
+        "minibatch",
+        "workers average their gradients at each minibatch, or their weights once an epoch.",
     )
     max_episode_steps: int | None = setting(
         None, "Truncate episodes here, in place of a registered limit.", minimum=1, tags=["score"]
     )
     train_max_episode_steps: int | None = setting(
         None,
-        "The same for training alone. It cannot be above `max_episode_steps`.",
+        "Truncate episodes here in training only. It cannot be above `max_episode_steps`.",
         minimum=1,
         unused={"above max_episode_steps": lambda run, _: run.limit != run.train_max_episode_steps},
     )
     self_play: Literal["auto"] | bool = _fixed(
-        "auto", "Train one seat against earlier versions: yes for rivals."
+        "auto", "Train one player against earlier versions: yes if the rewards are opposed."
     )
     roles: tuple[str, ...] = _inputs(
         ("auto",),
@@ -130,7 +153,9 @@ class RunSettings(Settings):
         "Which roles win together, as in a+b,c; by default, what random play shows.",
         unused={"with self_play=false": lambda run, _: not run.self_play},
     )
-    pool_size: int = _fixed(16, "In self-play: the most earlier versions.", minimum=0, maximum=1024)
+    pool_size: int = _fixed(
+        16, "In self-play: the most earlier versions to play against.", minimum=0, maximum=1024
+    )
     mask: str = _fixed("auto", "Where action masks are: auto, none or a key.")
     ignore: tuple[str, ...] = _inputs((), "Observation keys to leave out.")
     critic_only: tuple[str, ...] = _inputs((), "Observation keys that only the critic reads.")
@@ -155,10 +180,12 @@ class RunSettings(Settings):
             "with --imitate search": lambda _, plan: plan.facts.teacher == "search",
         },
     )
-    imitate_updates: int = setting(4000, "Cloning's gradient steps.", minimum=1, tags=["imitation"])
+    imitate_updates: int = setting(
+        4000, "For `--imitate`: the gradient steps of cloning.", minimum=1, tags=["imitation"]
+    )
     held_out: Literal["auto"] | float = _fixed(
         "auto",
-        "The share of a dataset's episodes that is not trained on: 0.1, or 0 if it is evaluated.",
+        "For `--dataset`: the share of episodes not trained on: 0.1, or 0 if the run is evaluated.",
         minimum=0,
         maximum=0.5,
         unused={"without --dataset": lambda _, plan: not plan.facts.is_offline},
@@ -175,25 +202,46 @@ class RunSettings(Settings):
     )
     eval_episodes: Auto = setting(
         "auto",
-        "Episodes in an evaluation: up to 10, and more for the closing score if they are cheap.",
+        "Episodes in an evaluation: up to 10, and more for the closing score if they are cheap; "
+        "0 for no evaluation at all.",
         minimum=0,
         maximum=limits.COUNT,
         tags=["score", "upkeep"],
     )
     eval_sample: bool = _score(False, "Sample actions in evaluations, rather than take the best.")
-    eval_max_steps: int | None = _score(None, "Cut evaluation episodes here.", minimum=1)
-    eval_max_repeats: int | None = _score(None, "Cut after so many equal actions.", minimum=2)
-    best_by: str = _at_intervals(
-        "return", "What the best checkpoint has most of; -NAME: least.", tags=["score", "upkeep"]
+    eval_max_steps: int | None = _score(
+        None, "Cut evaluation episodes here; else at the time limit, or 10,000.", minimum=1
     )
-    stop_at: str | None = _at_intervals(None, "Stop at this score, or at NAME:VALUE.", tags=())
-    max_seconds: float | None = _upkeep(None, "Stop after this long in one call.", positive=True)
-    keep_first: str | None = _at_intervals(None, "Keep the first checkpoint with this metric > 0.")
-    record_best: Literal["none", "mp4", "gif"] = _at_intervals("none", "Film each new best.")
-    checkpoint_every: Auto = _upkeep("auto", "Steps between checkpoints; 0: the end.", minimum=0)
-    checkpoint_seconds: float = _upkeep(600, "The most seconds between them; 0: any.", minimum=0)
+    eval_max_repeats: int | None = _score(
+        None, "Cut an evaluation episode after this many equal actions in a row.", minimum=2
+    )
+    best_by: str = _at_intervals(
+        "return",
+        "What the best checkpoint maximises: return, length or a metric. -NAME minimises.",
+        tags=["score", "upkeep"],
+    )
+    stop_at: str | None = _at_intervals(
+        None, "Stop when an evaluation reaches this by `best_by`, or NAME:VALUE.", tags=()
+    )
+    max_seconds: float | None = _upkeep(
+        None, "Stop at the first update after this many seconds of one call.", positive=True
+    )
+    keep_first: str | None = _at_intervals(
+        None, "Keep the first checkpoint whose evaluation has this metric above 0."
+    )
+    record_best: Literal["none", "mp4", "gif"] = _at_intervals(
+        "none", "Record an episode of each new best checkpoint, in the run's `videos`."
+    )
+    checkpoint_every: Auto = _upkeep(
+        "auto", "Steps between checkpoints: a tenth of the run; 0 for the end only.", minimum=0
+    )
+    checkpoint_seconds: float = _upkeep(
+        600, "The most seconds between checkpoints; 0 for no limit.", minimum=0
+    )
     keep_checkpoints: int = _upkeep(2, "Newest checkpoints kept, beside the best.", minimum=1)
-    log_every: Auto = _upkeep("auto", "Steps between logged rows of metrics.", minimum=1)
+    log_every: Auto = _upkeep(
+        "auto", "Steps between logged rows of metrics: a hundredth of the run.", minimum=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Text
 from minari.data_collector import EpisodeBuffer
 
 import hotlap
-from hotlap import IQL, UsageError, cli
+from hotlap import IQL, RunError, UsageError, cli
 from hotlap.algos import iql
 from hotlap.datasets import reading
 from hotlap.envs.base import Options
@@ -344,6 +344,22 @@ def test_spaces_are_inferred_from_the_arrays(arrays, spaces):
     assert len(dataset) == 6
 
 
+def test_a_goal_that_is_only_a_next_observation_is_a_state():
+    states = {"observations": np.arange(6) % 3, "next_observations": np.array([1, 2, 0, 1, 2, 9])}
+    spec, dataset = dataset_of(**SIX | states)
+    assert (str(spec.observations), len(dataset)) == ("one of 10", 6)
+
+
+def test_an_episode_may_end_in_a_state_that_the_log_lacks_but_not_go_on_from_one(out):
+    route = {"observations": np.array([0, 4, 8, 9, 13, 14]), "actions": [1, 1, 2, 1, 2, 2]}
+    last = np.arange(6) == 5
+    run = learn(out, arrays=route | {"rewards": last, "terminations": last}, steps=100)
+    lake = {"env": "FrozenLake-v1", "episodes": 1}
+    assert hotlap.evaluate(run, **lake, env_args={"is_slippery": False}).mean == 1
+    with pytest.raises(RunError, match=r"is 16.*\(one of 15\) was inferred from a dataset"):
+        hotlap.evaluate(run, **lake, env_args={"desc": ["F" * 16, "S" + "F" * 15]})
+
+
 @pytest.mark.parametrize(
     ("env", "options", "says"),
     [
@@ -366,6 +382,7 @@ def test_spaces_are_inferred_from_the_arrays(arrays, spaces):
         (Corridor, {"dataset": None, "algo": "dqn", "held_out": 0.2}, "without --dataset"),
         ([Corridor, Corridor], {}, "not with a curriculum"),
         (Duel, {}, "is a game of several"),
+        (Corridor, {"arrays": SIX | {"observations": np.ones(6)}}, "with --set mask=none"),
         (Dial, {"arrays": SIX}, "observation has shape"),
     ],
 )

@@ -30,7 +30,7 @@ def spaces_of(arrays: Mapping[str, Any]) -> tuple[spaces.Space, spaces.Space]:
                 name, array, next((arrays[x] for x in masks if x in arrays), None)
             )
         elif root == "observations" and array.dtype.kind not in "US":
-            found[name] = _observation(name, array)
+            found[name] = _observation(name, array, arrays.get(f"next_{name}", array))
     tree = nested(found)
     if "observations" not in tree:
         raise UsageError("The observations are text. Save them as numbers.")
@@ -58,13 +58,14 @@ def _space(tree: Any) -> spaces.Space:
     return spaces.Dict({key: _space(part) for key, part in tree.items()})
 
 
-def _observation(name: str, array: Any) -> spaces.Space:
+def _observation(name: str, array: Any, after: Any) -> spaces.Space:
     """A lone integer is a state's number. Any other may be an amount, and so is read as one."""
     shape, is_whole = array.shape[1:], array.dtype.kind in "iub"
     if name == "observations" and is_whole and not shape:
-        low, high, _ = _extremes(name, array)
-        if high - (start := min(int(low[0]), 0)) < _MOST_CHOICES:
-            return spaces.Discrete(int(high[0]) - start + 1, start=start)
+        # A state that ends episodes, such as a goal, is only among the next observations.
+        limits = np.hstack([*_extremes(name, array)[:2], *_extremes(f"next_{name}", after)[:2]])
+        if (count := int(limits.max()) - (start := min(int(limits.min()), 0)) + 1) <= _MOST_CHOICES:
+            return spaces.Discrete(count, start=start)
     if array.dtype == bool:
         return spaces.Box(0, 1, shape or (1,), np.int8)
     if len(shape) > 1:  # A picture or a board is scaled by its limits.

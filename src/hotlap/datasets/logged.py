@@ -73,7 +73,10 @@ class Logged(NamedTuple):
         if (masks := self.arrays.get(array_name(*root))) is None:
             parts = [self.arrays.get(array_name(*root, *path)) for path, _ in spec.actions.leaves]
             if not (sizes := [len(part) for part in parts if part is not None]):
-                raise BadData(f"there are no action masks, though the environment has {spec.mask}")
+                raise BadData(
+                    f"there are no action masks, though the environment has {spec.mask}. "
+                    "Log them too, or learn without them, with --set mask=none"
+                )
             rows = ((None if x is None else x[step] for x in parts) for step in range(min(sizes)))
             masks = [spec.actions.nest(row) for row in rows]
         if len(masks) < steps:

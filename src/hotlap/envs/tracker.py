@@ -21,6 +21,10 @@ IN_PLACE = object()
 """Stands for an observation that the back end has already written, along with its whole batch."""
 
 
+class _NotLogged(BadData):
+    """A state beyond those of the dataset that the observations were inferred from."""
+
+
 class TrackedEnvs(Envs):
     """Makes step records for a back end that only resets its rows and gives their raw steps.
 
@@ -87,6 +91,9 @@ class TrackedEnvs(Envs):
                     self._read_mask(row, after, after_mask)
             except NotFinite as error:
                 self._faults[row], episode.length = error, length + 1
+            except _NotLogged as error:
+                if not end:  # Many logs lack the states that episodes end in, which nothing reads.
+                    self._blame(error, episode.env, length + 1)
             except FAILURES as error:
                 self._blame(error, episode.env, length + 1)
             if end or cut:
@@ -118,6 +125,17 @@ class TrackedEnvs(Envs):
         self.notices = notices.find(envs, spaces[0], spec, setting, first.info)
         self._late_mask_keys = masks.late_keys(setting, spec.actions, spec.mask)
         self._write: Callable[[Observation, int, Any], bool] = spec.observations.write
+        if spec.reading.logged and spec.observations.fields[0].counts:
+            self._write = self._write_logged_state
+
+    def _write_logged_state(self, batch: Observation, row: int, seen: Any) -> bool:
+        try:
+            return self.spec.observations.write(batch, row, seen)
+        except BadData as error:
+            raise _NotLogged(
+                f"{error}. That space ({self.spec.observations}) was inferred from a dataset: "
+                "train with the environment named"
+            ) from None
 
     def _read_mask(self, row: int, batch: Observation, legal: np.ndarray | None) -> None:
         episode, spec = self._episodes[row], self.spec

@@ -292,6 +292,7 @@ def test_prefixes_part_agents_that_would_share_a_policy(out):
         ({"roles": "wolf,hare,fox"}, "prefix fox, which is left with no agent"),
         ({"teams": "wolf+hare,wolf"}, "names a role twice"),
         ({"env": Cards, "teams": "a+b"}, "teams is for a game with several roles"),
+        ({"teams": "wolf,hare", "self_play": False}, "teams has no effect"),
         ({"runner": "ray"}, "train by turns, which the ray runner cannot do"),
         ({"imitate": hits}, "--imitate teaches one policy"),
         ({"ignore": "smell"}, "ignore names 'smell'"),

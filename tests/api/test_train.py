@@ -45,6 +45,8 @@ def test_every_preset_is_valid_for_a_registered_id(preset):
     members |= {
         "gymnax/*-MinAtar": "gymnax/Breakout-MinAtar",
         "mpe*simple_spread*": "mpe2.simple_spread_v4:parallel_env",
+        "mpe*simple_tag*": "mpe/simple_tag",
+        "mpe*simple_speaker_listener*": "mpe/simple_speaker_listener",
         "*classic?connect_four*": "pettingzoo.classic.connect_four_v3:env",
         "*classic?tictactoe*": "pettingzoo.classic.tictactoe_v3:env",
     }

@@ -113,6 +113,8 @@ class _Survey:
             role for role, own in seats.items() if own[1:] and rivalry.are_rivals(ends[:, own])
         )
         teams = rivalry.declared(reading.teams, list(seats))
+        if reading.teams and not reading.self_play:
+            raise UsageError("teams has no effect with self_play=false. Leave one out.")
         if not reading.self_play:
             teams, within = (tuple(seats),), ()
         elif reading.self_play == "auto" and not reading.teams:

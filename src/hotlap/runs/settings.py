@@ -151,7 +151,6 @@ class RunSettings(Settings):
     teams: tuple[str, ...] = _fixed(
         (),
         "Which roles win together, as in a+b,c; by default, what random play shows.",
-        unused={"with self_play=false": lambda run, _: run.self_play is False},
     )
     pool_size: int = _fixed(
         16, "In self-play: the most earlier versions to play against.", minimum=0, maximum=1024

@@ -1,6 +1,7 @@
 """A whole run on one node of a cluster, copied back at each checkpoint. No disk need be shared."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import queue
@@ -18,7 +19,7 @@ from hotlap.core import machine
 from hotlap.core.errors import RunError
 from hotlap.core.processes import attempt, recipe_for
 from hotlap.launch.jobs import Idle, Stop, Work
-from hotlap.launch.session import finish
+from hotlap.launch.session import Run, finish
 from hotlap.monitor.events import Event
 from hotlap.runs import files
 from hotlap.runs.folder import RunFolder
@@ -143,8 +144,10 @@ def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: S
     finally:
         idle.give_back(lease, is_sound=bool(outcome and outcome[0]))
     succeeded, value = outcome
-    if succeeded:
+    if succeeded and isinstance(value, Run):
         return value.with_paths(lambda path: out / path.relative_to(value.out))
+    if succeeded:
+        return dataclasses.replace(value, out=out)
     raise value
 
 

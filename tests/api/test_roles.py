@@ -325,3 +325,9 @@ def test_a_role_has_to_be_named_and_does_not_train_alone(hunt, tmp_path):
         hotlap.resume(alone)
     with pytest.raises(UsageError, match="a search or a curriculum"):
         hotlap.tune(Hunt, out=tmp_path / "search")
+
+
+def test_a_run_opens_by_itself_if_the_series_around_it_is_damaged(tmp_path):
+    run = train("CartPole-v1", tmp_path / "seed-0")
+    (tmp_path / "series.toml").write_text("runs = [")
+    assert hotlap.load(run).act(np.zeros(4)) in (0, 1)

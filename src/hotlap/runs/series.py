@@ -49,7 +49,10 @@ class Series:
         own = cls.at(path)
         if own or not (path / files.CONFIG).is_file():
             return own if own and own.roles else None
-        around = cls.at((path := path.resolve()).parent)
+        try:
+            around = cls.at((path := path.resolve()).parent)
+        except UsageError:  # A run still opens by itself if the series around it is damaged.
+            return None
         return around if around and path.name in around.roles else None
 
     @classmethod

@@ -54,8 +54,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "PPO", "PQN", "SAC", "TD3")},
-    "IQL": "algos.iql",
+    **{name: f"algos.{name.lower()}" for name in ("A3C", "DQN", "IQL", "PPO", "PQN", "SAC", "TD3")},
     **{name: f"api.{name}" for name in ("check", "evaluate", "export", "load", "play", "plot")},
     **{"resume": "api.resume", "train": "api.train", "Agent": "api.agent", "Run": "launch.session"},
     **{"OffPolicy": "algos.off_policy", "OnPolicy": "algos.on_policy", "Event": "monitor.events"},

@@ -99,9 +99,7 @@ def _newest(given: Mapping[str, Any], repeats: bool) -> Iterator[EvalSetup]:
     run, shown = given["policy"], None
     while True:
         training, folder = RunFolder(run).is_busy(), RunFolder.existing(run, given["role"])
-        step = max(
-            (x for x in folder.checkpoints.steps() if x <= folder.checkpoints.latest), default=None
-        )
+        step = max(folder.checkpoints.current_steps(), default=None)
         is_new = step is not None and (folder.path, step) != shown
         if not (is_new or training):
             folder.checkpoints.open("last")  # Refuses a run that has none.

@@ -63,7 +63,7 @@ class Member(Runner):
         self, league: League, runner: Runner, job: Job, envs: Envs, spec: Callable[[], Spec]
     ) -> None:
         self._league, self._runner, self.job, self._envs = league, runner, job, envs
-        self.own_steps, self.spec, self.compiler = job.first_step, spec, runner.compiler
+        self.own_steps, self.spec = job.first_step, spec
         self._guests: dict[str, _Guest] = {}
         self._weights: Packs | None = None
         league.members[str(job.spec.reading.role)] = self

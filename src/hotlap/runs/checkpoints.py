@@ -37,6 +37,10 @@ class Checkpoints:
         named = (path for path in self._folder.glob("*") if _NAME.fullmatch(path.name))
         return sorted(int(path.name) for path in named if path.is_dir())
 
+    def current_steps(self) -> list[int]:
+        """Those up to `latest`."""
+        return [step for step in self.steps() if step <= self.latest]
+
     def open(self, which: str | int | None = None) -> Checkpoint:
         """`best`, `last`, `first` or a step. With None: the best if there is one, else the last.
 
@@ -140,7 +144,7 @@ class Checkpoints:
 
     def _newest(self, check: Callable[[Checkpoint], object]) -> Checkpoint:
         faults: list[str] = []
-        for step in reversed([x for x in self.steps() if x <= self.latest]):
+        for step in reversed(self.current_steps()):
             try:
                 check(found := self._read(step))
             except Damaged as error:

@@ -79,7 +79,7 @@ def test_each_step_gets_four_later_goals_with_their_own_returns_and_ends(env, n_
 def test_an_end_at_the_real_goal_is_no_end_for_another():
     rules = hindsight.Rules(CorridorWithAnEnd())
     seen = [{"achieved_goal": [place], "desired_goal": [1]} for place in (0, 1)]
-    episode = [hindsight.Moment(seen[0], {}), hindsight.Moment(seen[1], {}, None, 1, 1.0, True)]
+    episode = [hindsight.TimeStep(seen[0], {}), hindsight.TimeStep(seen[1], {}, None, 1, 1.0, True)]
     assert hindsight.Relabeller(rules, episode).n_step(0, [5], 3, 0.5) == (-1, 0.5, 1)
 
 
@@ -109,7 +109,7 @@ def test_workers_relabel_as_the_parent_would():
 
 
 def test_an_endless_episode_is_relabelled_in_parts(monkeypatch):
-    monkeypatch.setattr(hindsight, "_LONGEST", 5)
+    monkeypatch.setattr(hindsight, "_MAX_STEPS", 5)
     kept = relabelled(Corridor, steps=12, length=1000)
     assert sorted(kept.observation[0].ravel()) == sorted([*range(10)] * 8)
 
@@ -177,7 +177,7 @@ def test_only_hindsight_learns_the_values_of_goals_that_are_never_set(her, out):
 
 @pytest.mark.parametrize(("algo", "replay"), [("dqn", "per"), ("sac", "uniform"), ("td3", "lap")])
 def test_a_resume_inside_an_episode_is_exact(algo, replay, tmp_path, monkeypatch):
-    monkeypatch.setattr(hindsight, "_LONGEST", 5)
+    monkeypatch.setattr(hindsight, "_MAX_STEPS", 5)
     args = {"length": 11, "continuous": algo != "dqn"}
     options = {"env_args": args, "replay": replay, "n_steps": 2, "envs": 2, "log_every": 8}
     run = functools.partial(train_from_replay, Corridor, algo=algo, eval_episodes=0, **options)

@@ -18,7 +18,7 @@ from toy_envs import AnySpaces, Counter, Masked
 def stored(envs, steps, length=1, capacity=1000):
     """What replay holds after some steps, with a discount of 0.5, and the steps themselves."""
     layout, windows, rng = Layout(envs.spec), Windows(length, 0.5), np.random.default_rng(0)
-    storage, taken, actions = Storage(layout, capacity, under_way=0), [], []
+    storage, taken, actions = Storage(layout, capacity, in_flight=0), [], []
     for _ in range(steps):
         actions.append(envs.spec.actions.random(rng, envs.size, envs.mask))
         taken.append(envs.step(envs.spec.actions.decode(actions[-1])))

@@ -22,7 +22,7 @@ from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
 from hotlap.nets import architecture, noise, statistics
 from hotlap.nets.encoders import Network
-from hotlap.nets.model import Model, Predictions, Remembering, Statistics
+from hotlap.nets.model import CachingModel, Model, Predictions, Statistics
 from hotlap.nets.networks import Networks
 from hotlap.nets.noise import Rng
 from hotlap.nets.statistics import Moments
@@ -137,7 +137,7 @@ class LambdaReturns(architecture.RolloutArchitecture, OnPolicy):
         return action, model.networks.next_carry(outputs, action)
 
     def act_and_note(self, model: Any, observation: Any, mask: Any, carry: Any, noise: Any) -> Any:
-        action, after = self.act(model := Remembering(*model), observation, mask, carry, noise)
+        action, after = self.act(model := CachingModel(*model), observation, mask, carry, noise)
         held = noise[1] if isinstance(noise, tuple) else None
         return action, after, self._note(model, (observation, mask, carry, held), action)
 

@@ -49,7 +49,7 @@ _WITHOUT_IMAGES = {"without images": lambda _, spec: not has_images(spec)}
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(Settings):
     _gain: ClassVar[float | None] = RELU_GAIN
-    """Of the hidden layers' orthogonal first weights. With None, those are uniform."""
+    """The gain of the hidden layers' orthogonal initialisation. None means uniform."""
 
     norm_obs: Literal["auto"] | bool = setting(
         True,
@@ -83,7 +83,7 @@ class Architecture(Settings):
     )
 
     def _settled(self, spec: Spec, given: Set[str]) -> Self:
-        """With what depends on the spaces. Hidden layers beyond the RAM are refused unbuilt."""
+        """Resolve the `auto` settings for these spaces, and refuse layers too large for RAM."""
         self._normaliser(spec)
         pairs = itertools.pairwise(max(self._both_widths(spec), key=sum))
         sizing.require_room(sum(a * b for a, b in pairs), sizing.TRAINING_COPIES)
@@ -92,7 +92,7 @@ class Architecture(Settings):
         return dataclasses.replace(self, hidden=hidden, cnn=cnn)
 
     def _both_widths(self, spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The actor's and the critic's."""
+        """The hidden layers' widths, of the actor and of the critic."""
         usual = () if _has_only(spec, Image) else (64, 64)
         actor = usual if self.hidden == "auto" else self.hidden
         critic = getattr(self, "critic_hidden", None)
@@ -117,7 +117,7 @@ class Architecture(Settings):
         batch_norm: bool = False,
         norm_images: bool = False,
     ) -> Torso:
-        """`extra` inputs, such as an action, join the encoder's features."""
+        """`extra` is the size of any input, such as an action, joined to the encoder's output."""
         reads = spec.observations, network, self.cnn, norm_images
         encoder = Encoder(rng, *reads, noisy and spec.revision > 1, layer_norm, critic)
         cell = self._cell(rng, encoder.size + extra)
@@ -128,7 +128,7 @@ class Architecture(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RolloutArchitecture(Architecture):
-    """With what needs consecutive steps: a recurrent state, and the background of images."""
+    """Adds the settings that need consecutive steps: recurrence and background subtraction."""
 
     norm_images: bool = setting(
         False,
@@ -200,7 +200,7 @@ class ActorAndCritic(RolloutArchitecture):
     noisy: bool = setting(False, "Explore with a NoisyNet layer as the policy's head.", fixed=True)
 
     def _is_shared(self, spec: Spec) -> bool:
-        """By default where there are convolutions, which are dear to run twice."""
+        """Shared by default if there are convolutions, which are costly to run twice."""
         differ = spec.observations.has_critic_only or self.critic_hidden is not None
         return _has(spec, Planes) and not differ if self.shared == "auto" else self.shared
 

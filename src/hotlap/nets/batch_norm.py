@@ -1,8 +1,8 @@
 """Batch normalisation (Ioffe and Szegedy, 2015), as a layer that needs no state passed around.
 
 A layer uses its running statistics, unless its network went through `training`. Then it uses the
-batch's, and gives those as the "gradient" of the running ones. So they reach the optimiser's step,
-averaged over learners, by the way that gradients do.
+batch's statistics, and returns them as the "gradient" of the running ones. So they reach the
+optimiser as gradients do, averaged over learners.
 """
 
 import dataclasses
@@ -33,40 +33,40 @@ class BatchNorm(eqx.Module):
 
     def __call__(self, x: Features) -> Features:
         if self.is_training:
-            return _by_the_batch(x, self.gain, self.shift, self.running)
+            return _with_batch_statistics(x, self.gain, self.shift, self.running)
         running = jax.lax.stop_gradient(self.running)
-        return (x - running.mean) * (self.gain * _inverse(running)) + self.shift
+        return (x - running.mean) * (self.gain * _inverse_deviation(running)) + self.shift
 
 
 def training(network: Any) -> Any:
-    """The same network, but that it normalises each batch by that batch's own statistics."""
+    """The network in training mode, which normalises each batch by its own statistics."""
 
-    def is_one(node: Any) -> bool:
+    def is_batch_norm(node: Any) -> bool:
         return isinstance(node, BatchNorm)
 
     def switched(node: Any) -> Any:
-        return dataclasses.replace(node, is_training=True) if is_one(node) else node
+        return dataclasses.replace(node, is_training=True) if is_batch_norm(node) else node
 
-    return jax.tree.map(switched, network, is_leaf=is_one)
+    return jax.tree.map(switched, network, is_leaf=is_batch_norm)
 
 
-def _inverse(moments: Moments) -> Array:
+def _inverse_deviation(moments: Moments) -> Array:
     return jax.lax.rsqrt(moments.variance + _EPSILON)
 
 
 def _forward(x: Features, gain: Array, shift: Array, _: Moments) -> tuple[Features, Any]:
     mean = x.mean(0)
     seen = Moments(mean, jax.lax.sqrt(jax.lax.square(x - mean).mean(0)), np.float32(1))
-    return (x - mean) * (gain * _inverse(seen)) + shift, (x, gain, seen)
+    return (x - mean) * (gain * _inverse_deviation(seen)) + shift, (x, gain, seen)
 
 
 def _backward(kept: Any, grad: Features) -> tuple[Features, Array, Array, Moments]:
     x, gain, seen = kept
-    inverse = _inverse(seen)
+    inverse = _inverse_deviation(seen)
     of_shift, of_gain = grad.sum(0), (grad * (x - seen.mean)).sum(0) * inverse
     centred = grad - of_shift / len(x) - (x - seen.mean) * (inverse * of_gain / len(x))
     return centred * (gain * inverse), of_gain, of_shift, seen
 
 
-_by_the_batch = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0])
-_by_the_batch.defvjp(_forward, _backward)
+_with_batch_statistics = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0])
+_with_batch_statistics.defvjp(_forward, _backward)

@@ -15,7 +15,7 @@ State = Float[Array, "batch state"]
 
 
 class Cell(eqx.Module):
-    """What the gates take from the input does not depend on time, so it is one large product."""
+    """The gates' input projection does not depend on the state, so it runs on all steps at once."""
 
     gates: ClassVar[int]
     parts: ClassVar[int]
@@ -27,7 +27,7 @@ class Cell(eqx.Module):
         def blocks(rows: int) -> np.ndarray:
             return np.hstack([orthogonal(rng, rows, size, 1.0) for _ in range(self.gates)])
 
-        # The first gate says how much is kept. It starts mostly open (Jozefowicz et al., 2015).
+        # The first gate is the forget gate. Its bias starts at 1 (Jozefowicz et al., 2015).
         bias = (np.arange(self.gates * size) < size).astype(np.float32)
         self.input, self.recurrent = Linear(blocks(inputs), bias), blocks(size)
 
@@ -48,7 +48,7 @@ class Cell(eqx.Module):
     def unroll(
         self, x: Float[Array, "time*batch inputs"], state: State, goes_on: Bool[Array, "time batch"]
     ) -> Float[Array, "time*batch size"]:
-        """The outputs of consecutive steps. After one that does not go on, the state is zero."""
+        """The outputs of consecutive steps. The state is zeroed after an episode's last step."""
 
         def step(state: State, now: tuple[Array, Array]) -> tuple[State, Array]:
             state = self.advance(now[0], state)
@@ -69,9 +69,9 @@ class LSTM(Cell):
     def advance(self, from_input: Array, state: State) -> State:
         output, cell = self._split(state)
         total, edge = from_input + output @ self.recurrent, 3 * self.size
-        keep, write, show = self._split(jax.nn.sigmoid(total[:, :edge]))
-        cell = keep * cell + write * jnp.tanh(total[:, edge:])
-        return jnp.concatenate([show * jnp.tanh(cell), cell], axis=-1)
+        forget_gate, input_gate, output_gate = self._split(jax.nn.sigmoid(total[:, :edge]))
+        cell = forget_gate * cell + input_gate * jnp.tanh(total[:, edge:])
+        return jnp.concatenate([output_gate * jnp.tanh(cell), cell], axis=-1)
 
 
 class GRU(Cell):

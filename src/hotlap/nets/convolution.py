@@ -1,8 +1,8 @@
 """A convolution whose gradients are quick on a CPU.
 
-XLA runs a convolution at speed only if its axes are in one order. JAX's own gradients are in
-another, which XLA does not mend inside a loop, and there they take ten times as long. Those here
-are plain convolutions of rearranged arrays.
+XLA's convolution is fast for only one order of axes. JAX's own gradients use another, which XLA
+does not fix inside a loop, and there they take ten times as long. The gradients here are plain
+convolutions of rearranged arrays.
 """
 
 import functools
@@ -38,27 +38,27 @@ def _forward(x: Images, kernel: Kernel, stride: int, padding: int) -> tuple[Imag
     return plain(x, kernel, stride, padding), (x, kernel)
 
 
-def _backward(stride: int, padding: int, inputs: Any, slope: Images) -> tuple[Images, Kernel]:
+def _backward(stride: int, padding: int, inputs: Any, grad: Images) -> tuple[Images, Kernel]:
     x, kernel = inputs
-    read = [stride * (size - 1) + len(kernel) for size in slope.shape[1:3]]
-    # Each channel is an image, whose channels are the batch. The slope is the kernel.
+    read = [stride * (size - 1) + len(kernel) for size in grad.shape[1:3]]
+    # The kernel's gradient: swap the batch and channel axes, and use `grad` as the kernel.
     channels = _window(x, -padding, read).transpose(3, 1, 2, 0)
-    of_kernel = plain(channels, slope.transpose(1, 2, 0, 3), 1, 0, spacing=stride)
-    of_x = _window(_spread_back(slope, kernel, stride), padding, x.shape[1:3])
+    of_kernel = plain(channels, grad.transpose(1, 2, 0, 3), 1, 0, spacing=stride)
+    of_x = _window(_transposed(grad, kernel, stride), padding, x.shape[1:3])
     return of_x, of_kernel.transpose(1, 2, 0, 3)
 
 
 for_cpu.defvjp(_forward, _backward)
 
 
-def _spread_back(slope: Images, kernel: Kernel, stride: int) -> Images:
+def _transposed(grad: Images, kernel: Kernel, stride: int) -> Images:
     """The transposed convolution. Squares of stride x stride pixels count as one pixel each."""
     side, _, channels, filters = kernel.shape
     taps = -(-side // stride)
     kernel = jnp.pad(kernel, [(0, taps * stride - side)] * 2 + [(0, 0)] * 2)
     kernel = kernel.reshape(taps, stride, taps, stride, channels, filters)[::-1, :, ::-1]
     kernel = kernel.transpose(0, 2, 5, 1, 3, 4).reshape(taps, taps, filters, -1)
-    squares = plain(slope, kernel, 1, taps - 1)
+    squares = plain(grad, kernel, 1, taps - 1)
     batch, rows, columns, _ = squares.shape
     pixels = squares.reshape(batch, rows, columns, stride, stride, channels).swapaxes(2, 3)
     return pixels.reshape(batch, rows * stride, columns * stride, channels)

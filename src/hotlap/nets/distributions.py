@@ -21,7 +21,7 @@ _ILLEGAL = -1e30
 
 
 class Categorical(NamedTuple):
-    """Independent choices, one for each component, padded to the longest with illegal ones."""
+    """An independent choice for each component, padded to the longest with illegal choices."""
 
     logits: Float[Array, "batch component choice"]
 
@@ -55,7 +55,7 @@ class Categorical(NamedTuple):
         return -(jnp.exp(log_p) * log_p).sum((-2, -1))
 
     def probabilities(self, choices: tuple[int, ...]) -> Float[Array, "batch entries"]:
-        """Laid out as a mask is."""
+        """In the layout of an action mask."""
         return jax.nn.softmax(self.logits)[:, _exists(choices)]
 
 
@@ -159,9 +159,9 @@ def _joined(parts: list[Array]) -> Array:
 
 
 class Picking(NamedTuple):
-    """An entity is picked by its score, and then the other parts follow from its own outputs.
+    """First an entity is picked by its score. Its outputs then give the rest of the action.
 
-    `outputs` has the score first. `legal` is laid out as a mask is, and so is the noise.
+    Column 0 of `outputs` is the score. `legal` and the noise have the layout of an action mask.
     """
 
     actions: Actions
@@ -191,7 +191,7 @@ class Picking(NamedTuple):
         return self._pick.entropy() + rest
 
     def probabilities(self, choices: tuple[int, ...]) -> Float[Array, "batch entries"]:
-        """Those of the other parts are averaged over the picks."""
+        """The probabilities of the rest of the action are averaged over the picks."""
         own, start = jax.nn.softmax(self._pick.logits[:, 0]), self.actions.picked_entries.start
         if not self.actions.unpicked:
             return own
@@ -209,13 +209,13 @@ class Picking(NamedTuple):
 
     @property
     def _each(self) -> Mixed:
-        """The other parts, in a row for each entity of each observation."""
+        """The rest of the action's distribution, with a row for each observation's entities."""
         batch, entities, _ = self.outputs.shape
         return self._rest(self.outputs[..., 1:].reshape(batch * entities, -1), entities)
 
     def _given(self, pick: Array) -> Mixed:
-        is_it = pick == jnp.arange(self.outputs.shape[1])
-        return self._rest(jnp.where(is_it[..., None], self.outputs[..., 1:], 0).sum(1), 1)
+        is_picked = pick == jnp.arange(self.outputs.shape[1])
+        return self._rest(jnp.where(is_picked[..., None], self.outputs[..., 1:], 0).sum(1), 1)
 
     def _rest(self, outputs: Array, repeats: int) -> Mixed:
         choices, legal = self.actions.unpicked, None

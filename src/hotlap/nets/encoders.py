@@ -26,7 +26,7 @@ Network = Callable[..., Any]
 
 
 class StandardEncoder(eqx.Module):
-    """Each image and grid through its own convolutions, the rest flat, and all of it joined."""
+    """A CNN for each image and grid. Other fields are flattened, and all are concatenated."""
 
     images: tuple[ImageEncoder | None, ...]
     size: int = eqx.field(static=True)
@@ -55,7 +55,7 @@ class StandardEncoder(eqx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class _Forward:
-    """The user's module without its arrays. Two that trace alike share their compiled code."""
+    """The user's module without its arrays. Two with the same trace share their compiled code."""
 
     function: Callable[[Any, Sequence[Array]], Array] = dataclasses.field(compare=False)
     identity: Any
@@ -77,8 +77,10 @@ class UserEncoder(eqx.Module):
             run = functools.partial(_run_module, fields, rest)
             example = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
             features = jax.eval_shape(run, self.arrays, example)
-            both_ways = eqx.filter_value_and_grad(lambda *given: run(*given).astype(float).sum())
-            traced = jax.make_jaxpr(lambda *a: (run(*a), both_ways(*a)))(self.arrays, example)
+            with_gradient = eqx.filter_value_and_grad(
+                lambda *given: run(*given).astype(float).sum()
+            )
+            traced = jax.make_jaxpr(lambda *a: (run(*a), with_gradient(*a)))(self.arrays, example)
         except FAILURES as error:
             raise UsageError(
                 "The network must be built as network(shape, key=key), and map one observation "
@@ -96,7 +98,7 @@ def _run_module(fields: Sequence[Field], rest: Any, arrays: Any, leaves: Sequenc
 
 
 def _nest(fields: Sequence[Field], leaves: Sequence[Any]) -> Any:
-    """The leaves, to be indexed as the environment's own observation is."""
+    """Nest the leaves as the environment's own observation is nested."""
     root: dict[Any, Any] = {}
     for field, leaf in zip(fields, leaves, strict=True):
         *branch, last = ("root", *field.path)
@@ -114,14 +116,14 @@ def _with_tuples(node: Any) -> Any:
 class Encoder(eqx.Module):
     """From a stored observation to features, through the standard encoder or the user's.
 
-    Lists of entities go through their own, beside either. Only a `critic` reads every field.
+    Lists of entities always go through a `ListEncoder`. Only a `critic` reads `critic_only` fields.
     """
 
     network: StandardEncoder | UserEncoder | None
     lists: ListEncoder | None
     fields: tuple[Field, ...] = eqx.field(static=True)
     places: tuple[tuple[int, ...], ...] = eqx.field(static=True)
-    """Of the fields that `network` reads, and of those that `lists` does."""
+    """The indices of the fields that `network` reads, and of those that `lists` reads."""
     norm_images: bool = eqx.field(static=True)
 
     def __init__(
@@ -162,7 +164,7 @@ class Encoder(eqx.Module):
         return [isinstance(field, Image) for field in self.fields]
 
     def __call__(self, observation: Any, noise: Any = None) -> tuple[Array, Any]:
-        """The features, and those of each entity that an action picks from."""
+        """Returns the features, and the features of each entity that an action can pick."""
         plain, listed = self.places
         leaves = [self._as_floats(self.fields[i], observation[i]) for i in plain]
         rest = [self.network(leaves, noise)] if self.network else []

@@ -1,4 +1,4 @@
-"""Networks over lists of entities, which are indifferent to a list's order and length."""
+"""Networks over lists of entities, which work for any order and length of a list."""
 
 from collections.abc import Sequence
 
@@ -20,14 +20,14 @@ Present = Bool[Array, "batch entity 1"]
 Features = Float[Array, "batch features"]
 
 
-class InContext(eqx.Module):
-    """A layer on each entity joined to features that all share, which are multiplied only once."""
+class EntityLayer(eqx.Module):
+    """A dense layer on each entity and a shared context, whose product is computed only once."""
 
     own: Array | np.ndarray
     shared: Linear
 
     def __init__(self, rng: np.random.Generator, own: int, shared: int) -> None:
-        # Each gets an equal say, however many inputs the other has.
+        # Initialised apart, so that both start with equal influence whatever their sizes.
         self.own = Linear.new(rng, own, WIDTH, gain=1.0).weight
         self.shared = Linear.new(rng, shared, WIDTH, gain=1.0)
 
@@ -36,7 +36,7 @@ class InContext(eqx.Module):
 
 
 def _summary(items: Items, present: Present) -> Features:
-    """The mean, the maximum and the count. `items` are never negative, so 0 stands for none."""
+    """Pool a list: the mean, maximum and log count. `items` are never negative, so 0 is padding."""
     items, count = jnp.where(present, items, 0), present.astype(jnp.float32).sum(1)
     return jnp.concatenate(
         [items.sum(1) / jnp.maximum(count, 1), items.max(1), jnp.log1p(count)], -1
@@ -49,14 +49,14 @@ class ListEncoder(eqx.Module):
     The first sees the rest of the observation too, and the second a summary of every list.
     """
 
-    first: tuple[InContext, ...]
-    second: tuple[InContext, ...]
+    first: tuple[EntityLayer, ...]
+    second: tuple[EntityLayer, ...]
     fields: tuple[Entities, ...] = eqx.field(static=True)
 
     def __init__(self, rng: np.random.Generator, fields: Sequence[Entities], rest: int) -> None:
         self.fields, wider = tuple(fields), rest + len(fields) * _SUMMARY
-        self.first = tuple(InContext(rng, float_shape(f)[0], rest + len(fields)) for f in fields)
-        self.second = tuple(InContext(rng, WIDTH, wider) for _ in fields)
+        self.first = tuple(EntityLayer(rng, float_shape(f)[0], rest + len(fields)) for f in fields)
+        self.second = tuple(EntityLayer(rng, WIDTH, wider) for _ in fields)
 
     @property
     def size(self) -> int:
@@ -65,7 +65,7 @@ class ListEncoder(eqx.Module):
     def __call__(
         self, tables: Sequence[Array], rest: list[Features]
     ) -> tuple[list[Features], Items | None]:
-        """A summary of each list, and the entities of the one that an action picks from."""
+        """Returns a summary of each list, and each entity's features in the list that is picked."""
         present = [table[..., :1] > 0 for table in tables]
         items = [
             jnp.where(here, as_floats(field, table), 0)

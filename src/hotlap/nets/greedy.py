@@ -1,4 +1,4 @@
-"""The policy of a Q-learner: the best legal action, or now and then a random one."""
+"""The policy of a Q-learner: the legal action with the highest value."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from hotlap.nets.layers import one_hot
 from hotlap.spaces.actions import Actions
 from hotlap.spaces.spec import Spec
 
-_NEVER = -200.0
+_MIN_LOGIT = -200.0
 """A logit whose exponential is 0 in float32."""
 
 
@@ -30,7 +30,7 @@ def require_fit(spec: Spec, algorithm: str) -> None:
 
 
 def _order(actions: Actions) -> list[int]:
-    """Of the components in a combination's number: from the slowest, which is the pick."""
+    """The components from most to least significant in a combination's index. A pick is first."""
     return sorted(range(actions.size), key=lambda component: (component,) != actions.picks[:1])
 
 
@@ -41,13 +41,13 @@ def _combinations(actions: Actions) -> Int[np.ndarray, "action component"]:
 
 
 class Greedy(NamedTuple):
-    """`actions` are given if they have several components. Then `q` is of their combinations."""
+    """With several action components, `actions` is set and `q` values their combinations."""
 
     q: Float[Array, "batch action"]
     legal: Bool[Array, "batch action"] | None
     actions: Actions | None = None
     returns: Any = None
-    """As (batch, action, size), with `q` as their mean: its quantiles, or else `q` itself."""
+    """As (batch, action, size): each return's quantiles, whose mean is `q`, or just `q`."""
 
     @classmethod
     def of(cls, q: Array, mask: Array | None, actions: Actions | None) -> "Greedy":
@@ -65,46 +65,46 @@ class Greedy(NamedTuple):
             return self._best()
         # Not as a matrix product, which a quantiser of the exported graph would round.
         table = _combinations(self.actions).T.astype(np.int32)
-        return jnp.where(self._is(self._best())[:, None], table, 0).sum(-1)
+        return jnp.where(self._one_hot(self._best())[:, None], table, 0).sum(-1)
 
     def sample(self, bonus: Array) -> Int[Array, "batch component"]:
         return self._replace(q=self.q + bonus).mode()
 
     def value(self, action: Int[Array, "batch component"]) -> Float[Array, "batch"]:
-        return value_of(self.q, self._number(action))
+        return value_of(self.q, self._index(action))
 
     def returns_of(self, action: Int[Array, "batch component"]) -> Float[Array, "batch size"]:
-        return jnp.where(self._is(self._number(action))[..., None], self.returns, 0).sum(1)
+        return jnp.where(self._one_hot(self._index(action))[..., None], self.returns, 0).sum(1)
 
     def best_value(self) -> Float[Array, "batch"]:
         """It is finite even where nothing is legal, as after an episode's end."""
         return value_of(self.q, self._best())
 
     def log_softmax(self, temperature: Any) -> Float[Array, "batch action"]:
-        """Of the policy that favours high values. It is finite, but rules out what is illegal."""
+        """Log-probabilities of the softmax policy. An illegal action's is finite but very low."""
         logits = (self.q - self.best_value()[:, None]) / temperature
         legal = True if self.legal is None else self.legal
-        return jax.nn.log_softmax(jnp.where(legal, jnp.maximum(logits, _NEVER), _NEVER))
+        return jax.nn.log_softmax(jnp.where(legal, jnp.maximum(logits, _MIN_LOGIT), _MIN_LOGIT))
 
     def shortfall(self, action: Array, margin: Any) -> Float[Array, "batch"]:
-        """How far `action` is from leading all others by `margin` (Hester et al., 2018)."""
-        raised = self.q + jnp.where(self._is(self._number(action)), 0, margin)
+        """The large-margin loss (Hester et al., 2018): 0 if `action` leads all by `margin`."""
+        raised = self.q + jnp.where(self._one_hot(self._index(action)), 0, margin)
         return self._replace(q=raised).best_value() - self.value(action)
 
     def probabilities(self, choices: tuple[int, ...] = ()) -> Float[Array, "batch entries"]:
         return one_hot(self.mode(), self.actions.choices if self.actions else self.q.shape[1:])
 
     def log_prob(self, action: Int[Array, "batch component"]) -> Float[Array, "batch"]:
-        return jnp.where(self._best() == self._number(action), 0.0, -jnp.inf)[:, 0]
+        return jnp.where(self._best() == self._index(action), 0.0, -jnp.inf)[:, 0]
 
     def _best(self) -> Int[Array, "batch 1"]:
         q = self.q if self.legal is None else jnp.where(self.legal, self.q, -jnp.inf)
         return jnp.argmax(q, axis=-1)[:, None].astype(jnp.int32)
 
-    def _is(self, number: Array) -> Bool[Array, "batch action"]:
-        return number == jnp.arange(self.q.shape[-1])
+    def _one_hot(self, index: Array) -> Bool[Array, "batch action"]:
+        return index == jnp.arange(self.q.shape[-1])
 
-    def _number(self, action: Array) -> Int[Array, "batch 1"]:
+    def _index(self, action: Array) -> Int[Array, "batch 1"]:
         if self.actions is None:
             return action
         choices, order = self.actions.choices, _order(self.actions)

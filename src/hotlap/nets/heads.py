@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.nets.distributions import Categorical, Gaussian, Mixed, Picking
-from hotlap.nets.entities import WIDTH, InContext
+from hotlap.nets.entities import WIDTH, EntityLayer
 from hotlap.nets.greedy import Greedy
 from hotlap.nets.layers import Linear
 from hotlap.spaces.actions import Actions
@@ -18,12 +18,14 @@ jax.tree_util.register_static(Actions)
 
 
 def for_actions(model: Any, actions: Actions) -> Any:
-    """The same weights, for a pick among another number of entities."""
+    """The same model for an action space that picks among another number of entities."""
 
-    def is_one(node: Any) -> bool:
+    def is_actions(node: Any) -> bool:
         return isinstance(node, Actions)
 
-    return jax.tree.map(lambda node: actions if is_one(node) else node, model, is_leaf=is_one)
+    return jax.tree.map(
+        lambda node: actions if is_actions(node) else node, model, is_leaf=is_actions
+    )
 
 
 class PolicyHead(eqx.Module):
@@ -34,13 +36,13 @@ class PolicyHead(eqx.Module):
 
     linear: Linear
     log_std: Any
-    pointer: InContext | None
+    pointer: EntityLayer | None
     actions: Actions
 
     def __init__(
         self, rng: np.random.Generator, inputs: int, actions: Actions, log_std: float, noisy: bool
     ) -> None:
-        self.pointer = InContext(rng, WIDTH, inputs) if actions.picks else None
+        self.pointer = EntityLayer(rng, WIDTH, inputs) if actions.picks else None
         shape = (WIDTH, 1 + actions.unpicked_width) if self.pointer else (inputs, actions.width)
         self.linear, self.actions = Linear.new(rng, *shape, gain=0.01, noisy=noisy), actions
         self.log_std = None if actions.discrete else np.full(actions.dimensions, log_std, "float32")
@@ -67,10 +69,10 @@ def dueling_values(outputs: Float[Array, "batch 1+action ..."]) -> Float[Array, 
 
 
 class QHead(eqx.Module):
-    """A value for each combination of choices. With a pick, each entity has as many."""
+    """A Q-value for each combination of choices. With a pick, a set of them for each entity."""
 
     linear: Linear
-    pointer: InContext | None
+    pointer: EntityLayer | None
     actions: Actions
     dueling: bool = eqx.field(static=True)
     quantiles: int = eqx.field(static=True)
@@ -85,7 +87,7 @@ class QHead(eqx.Module):
         noisy: bool = False,
         quantiles: int = 1,
     ) -> None:
-        self.pointer = InContext(rng, WIDTH, inputs) if actions.picks else None
+        self.pointer = EntityLayer(rng, WIDTH, inputs) if actions.picks else None
         shape = (
             WIDTH if self.pointer else inputs,
             (math.prod(actions.unpicked) + dueling) * quantiles,

@@ -24,8 +24,8 @@ _LAYERS["coarse"] = _LAYERS["nature"]
 _FEATURES = {"nature": 512, "small": 512, "coarse": 512, "slim": 256, None: 128}
 
 
-def _for_a_grid(height: int, width: int, channels: int) -> list[tuple[int, int, int, int]]:
-    """Many channels, as of one-hot codes, first become a few in each cell."""
+def _grid_layers(height: int, width: int, channels: int) -> list[tuple[int, int, int, int]]:
+    """Many channels, such as one-hot codes, are first reduced by a 1x1 convolution."""
     each_cell = [(16, 1, 1, 0)] * (channels > 16)
     stride, padding = 1 + (min(height, width) > 12), int(min(height, width) < 7)
     return [*each_cell, (16, 3, 1, 1), (32, 3, stride, padding)]
@@ -70,10 +70,10 @@ class Convolution(eqx.Module):
 
 
 class AveragePool(eqx.Module):
-    """The mean of each square of four pixels, with zeros around."""
+    """2x2 average pooling, padded with zeros."""
 
     def size_after(self, size: int) -> int:
-        """The Nature layers read every pixel only of a side of 36, 44, 52 and so on."""
+        """The Nature CNN reads every pixel only if a side is 36, 44, 52 and so on."""
         return max(size // 2 + (4 - size // 2) % 8, 36)
 
     def __call__(self, x: Images) -> Images:
@@ -82,7 +82,7 @@ class AveragePool(eqx.Module):
         return jnp.pad(sum(others, first) / 4, [(0, 0), *self._margins(x), (0, 0)])
 
     def plain(self, x: Images) -> Images:
-        """The same as a convolution, for an exported graph."""
+        """The same result by a convolution, for an exported graph."""
         rows, columns = (size - size % 2 for size in x.shape[1:3])
         kernel = jnp.tile(np.eye(x.shape[-1], dtype=np.float32) / 4, (2, 2, 1, 1))
         padding = [(2 * before, 2 * after) for before, after in self._margins(x)]
@@ -107,13 +107,13 @@ class ImageEncoder(eqx.Module):
         noisy: bool = False,
         layer_norm: bool = False,
     ) -> None:
-        """With no `architecture`, it is for a grid."""
+        """An `architecture` of None gives the layers for a grid."""
         height, width, channels = shape
         self.halving = AveragePool() if architecture == "coarse" else None
         if self.halving:
             height, width = map(self.halving.size_after, (height, width))
         convolutions = []
-        for geometry in _LAYERS[architecture] if architecture else _for_a_grid(*shape):
+        for geometry in _LAYERS[architecture] if architecture else _grid_layers(*shape):
             convolutions.append(layer := Convolution(rng, channels, *geometry, layer_norm))
             height, width, channels = layer.size_after(height), layer.size_after(width), geometry[0]
         self.convolutions = tuple(convolutions)

@@ -11,8 +11,8 @@ from hotlap.nets.layers import one_hot
 from hotlap.spaces.entities import Entities
 from hotlap.spaces.fields import Categories, Field, Grid, Planes
 
-_FLAT = 1e-4
-"""Added to an image's variance, so that one of a single colour stays finite."""
+_EPSILON = 1e-4
+"""Added to an image's variance, so that an image of one colour stays finite."""
 
 
 def as_floats(field: Field, x: Array) -> Array:
@@ -33,20 +33,20 @@ def as_floats(field: Field, x: Array) -> Array:
     codes = np.arange(field.codes if isinstance(field, Grid) else 0, dtype=np.float32)
     if not len(codes):
         return scaled
-    # Each value is there as a number too, for those beyond the codes and for their order.
+    # The scaled value is kept too: it shows the codes' order, and values beyond the last code.
     hot = jnp.concatenate([values] * len(codes), -1) == np.repeat(codes, values.shape[-1])
     return jnp.concatenate([scaled, hot.astype(jnp.float32)], -1)
 
 
 def as_vector(field: Field, x: Array) -> Array:
-    """`as_floats` in one row for each observation, in which a list's entities are added up."""
+    """`as_floats`, flattened to one row for each observation. A list's entities are summed."""
     if isinstance(field, Entities):
         return jnp.where(x[..., :1] > 0, as_floats(field, x), 0).sum(1)
     return as_floats(field, x).reshape(len(x), -1)
 
 
 def float_shape(field: Field) -> tuple[int, ...]:
-    """That of one observation, or of one entity."""
+    """The shape that `as_floats` gives for one observation, or for one entity of a list."""
     if isinstance(field, Planes):
         *sides, channels = field.channels_last(np.broadcast_to(0, field.stored_shape)).shape
         return *sides, channels * (1 + (field.codes if isinstance(field, Grid) else 0))
@@ -56,7 +56,7 @@ def float_shape(field: Field) -> tuple[int, ...]:
 
 
 def standardised(images: Array) -> Array:
-    """Each by its own mean and deviation, over all its pixels and channels."""
+    """Standardise each image by its own mean and deviation, over all its pixels and channels."""
     axes = tuple(range(1, images.ndim))
     centred = images - images.mean(axes, keepdims=True)
-    return centred * jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + _FLAT)
+    return centred * jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + _EPSILON)

@@ -1,4 +1,4 @@
-"""Dense layers. Their first weights come from NumPy, which needs no compiling."""
+"""Dense layers. They are initialised with NumPy, which needs no compiling."""
 
 import itertools
 import math
@@ -44,7 +44,7 @@ def orthogonal(rng: np.random.Generator, inputs: int, outputs: int, gain: float)
 
 
 class Linear(eqx.Module):
-    """With a `spread`, its weights have factorised Gaussian noise (Fortunato et al., 2018)."""
+    """With a `spread` it is a NoisyNet layer, with factorised noise (Fortunato et al., 2018)."""
 
     weight: Any
     bias: Any
@@ -60,9 +60,9 @@ class Linear(eqx.Module):
         noisy: bool = False,
         layer_norm: bool = False,
     ) -> "Linear":
-        """Orthogonal, or with no `gain` uniform.
+        """Orthogonal initialisation, or uniform if `gain` is None.
 
-        Before layer normalisation the bias is drawn too, or x and 2x would look the same.
+        Before layer normalisation the bias is random too, or x and 2x would give the same output.
         """
         limits.require(inputs * outputs, limits.WEIGHTS, "The weights of one layer")
         bound, shapes = 1 / math.sqrt(inputs), ((inputs, outputs), (outputs,))
@@ -93,32 +93,32 @@ class Linear(eqx.Module):
 
 
 def noise_size(network: Any) -> int:
-    """How many random numbers all its noisy layers take."""
+    """How many random numbers the network's noisy layers take."""
     nodes = jax.tree.leaves(network, is_leaf=lambda node: isinstance(node, Linear))
     return sum(node.noise_size for node in nodes if isinstance(node, Linear))
 
 
 def share_noise(noise: Array | None, parts: Sequence[Any]) -> list[Array | None]:
-    """The columns that belong to each part of a network, in order."""
+    """Split the columns of `noise` among the parts of a network, in order."""
     edges = itertools.pairwise(itertools.accumulate(map(noise_size, parts), initial=0))
     return [None if noise is None or a == b else noise[:, a:b] for a, b in edges]
 
 
 def one_hot(x: Array, choices: tuple[int, ...]) -> Float[Array, "batch entries"]:
-    """Each component's choice, one-hot, end to end."""
+    """The one-hot vectors of all components, concatenated."""
     owner = np.repeat(np.arange(len(choices)), choices)
     choice = np.concatenate([np.arange(n) for n in choices])
     return ((x if len(choices) == 1 else x[:, owner]) == choice).astype(jnp.float32)
 
 
 def normalised(x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
-    """Layer normalisation (Ba, Kiros and Hinton, 2016), with no gain or bias of its own."""
+    """Layer normalisation (Ba, Kiros and Hinton, 2016), with no learned gain or bias."""
     centred = x - x.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-6)
 
 
 class Layers(eqx.Module):
-    """Dense layers with an activation after each. With no widths it changes nothing."""
+    """Dense layers with an activation after each. With no widths it is the identity."""
 
     layers: tuple[Linear, ...]
     norms: tuple[BatchNorm, ...]
@@ -137,11 +137,11 @@ class Layers(eqx.Module):
         layer_norm: bool,
         batch_norm: bool = False,
     ) -> None:
-        """`sizes` are that of the input, and then the layers' widths."""
+        """`sizes` is the input's size followed by the layers' widths."""
         pairs = itertools.pairwise(sizes)
         self.layers = tuple(Linear.new(rng, *pair, gain, noisy, layer_norm) for pair in pairs)
         self.norms = tuple(map(BatchNorm.new, sizes[1:])) if batch_norm else ()
-        if batch_norm:  # It would take a bias away again.
+        if batch_norm:  # Batch normalisation cancels a bias.
             self.layers = tuple(Linear(_unit(x.weight), None, x.spread) for x in self.layers)
         self.activation, self.layer_norm = activation, layer_norm
         self.inputs, self.size = sizes[0], sizes[-1]
@@ -155,9 +155,9 @@ class Layers(eqx.Module):
 
 
 def projected(network: Any) -> Any:
-    """With length 1 for the weights of each batch-normalised unit (Lyle et al., 2024).
+    """Rescale the weights of each batch-normalised unit to length 1 (Lyle et al., 2024).
 
-    Their length changes nothing that the unit computes, but as it grows, learning slows.
+    Their length does not affect the unit's output, but as it grows, learning slows.
     """
 
     def weights(tree: Any) -> list[Array]:

@@ -1,4 +1,4 @@
-"""A model: its networks, and the running statistics that scale what they see."""
+"""A model: its networks, and the running statistics that normalise observations and rewards."""
 
 from typing import Any, NamedTuple
 
@@ -11,18 +11,18 @@ from hotlap.envs.base import Rollout
 from hotlap.nets.networks import Networks, Outputs
 from hotlap.nets.statistics import Moments, Normaliser, map_moments, merge
 
-_LEAST_LOT = 32
+_MIN_CHUNK = 32
 
 
 class Statistics(NamedTuple):
-    """Those of some rollouts alone."""
+    """The moments of some rollouts, before they are merged into the running statistics."""
 
     observations: Normaliser
     returns: Moments | None
 
 
 class Predictions(NamedTuple):
-    """What a model makes of each step of a rollout. `carry` is that before the step."""
+    """A model's outputs at each step of a rollout. `carry` is the one before the step."""
 
     log_prob: Array
     value: Array
@@ -47,10 +47,10 @@ class Model(NamedTuple):
         return self.networks(inputs, mask, carry, noise)
 
     def note(self, observation: Any, mask: Any, carry: Any, noise: Any, *, action: Array) -> Any:
-        """The log-probability and the value while acting, so that the update need not run a CNN.
+        """The log-probability, value and carry while acting, so that the update need not run a CNN.
 
-        For a small network, one pass afterwards costs less than a bit more at every step. And
-        anything but an image is normalised anew before the first update.
+        None unless every field is an image. For a small network, one pass after the rollout is
+        cheaper, and other fields are normalised again before the first update.
         """
         if not all(self._convolves):
             return None
@@ -64,14 +64,14 @@ class Model(NamedTuple):
             return self._predict_at_once(rollout)
         steps = rollout._replace(carry=None)
         # Unless an episode is cut there, a step's next value is the next step's value.
-        own = jnp.append(rollout.truncated[:-1].any(axis=1), True)
+        looks_ahead = jnp.append(rollout.truncated[:-1].any(axis=1), True)
         if rollout.notes is None:
-            _, predicted = jax.lax.scan(self._predict_step, rollout.carry, (steps, own))
+            _, predicted = jax.lax.scan(self._predict_step, rollout.carry, (steps, looks_ahead))
         else:
-            predicted = jax.lax.map(self._read_notes, (steps, own))
+            predicted = jax.lax.map(self._read_notes, (steps, looks_ahead))
         following = jnp.roll(predicted.value, -1, axis=0)
         return predicted._replace(
-            next_value=jnp.where(own[:, None], predicted.next_value, following)
+            next_value=jnp.where(looks_ahead[:, None], predicted.next_value, following)
         )
 
     @property
@@ -79,22 +79,26 @@ class Model(NamedTuple):
         return self.networks.actor.torso.encoder.convolves
 
     def _predict_at_once(self, rollout: Rollout) -> Predictions:
-        """The few next observations that no later step has are valued in lots of one size."""
+        """All steps in one batch.
+
+        A step's next value is usually the next step's value. The few other next observations are
+        evaluated in chunks of a fixed size.
+        """
         shape, count, steps = rollout.reward.shape, rollout.reward.size, join_axes(rollout)
         outputs = self(steps.observation, steps.mask, None, steps.held_noise)
-        own = (rollout.truncated | ~jnp.roll(rollout.valid, -1, 0)).at[-1].set(True)
-        own, lot = (own & ~rollout.terminated).ravel(), min(max(shape[1], _LEAST_LOT), count)
-        places = jnp.where(own, own.cumsum() - 1, count + lot)
-        order = jnp.full(count + lot, count).at[places].set(jnp.arange(count), mode="drop")
+        cut = (rollout.truncated | ~jnp.roll(rollout.valid, -1, 0)).at[-1].set(True)
+        cut, chunk = (cut & ~rollout.terminated).ravel(), min(max(shape[1], _MIN_CHUNK), count)
+        places = jnp.where(cut, cut.cumsum() - 1, count + chunk)
+        order = jnp.full(count + chunk, count).at[places].set(jnp.arange(count), mode="drop")
 
         def look_ahead(number: Array, next_value: Array) -> Array:
-            rows = jax.lax.dynamic_slice_in_dim(order, number * lot, lot)
+            rows = jax.lax.dynamic_slice_in_dim(order, number * chunk, chunk)
             ends = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), steps)
             value = self(ends.next_observation, ends.next_mask, None, ends.held_noise).value
             return next_value.at[rows].set(value, mode="drop")
 
         following = jnp.roll(outputs.value, -shape[1])
-        next_value = jax.lax.fori_loop(0, -(-own.sum() // lot), look_ahead, following)
+        next_value = jax.lax.fori_loop(0, -(-cut.sum() // chunk), look_ahead, following)
         columns = outputs.policy.log_prob(steps.action), outputs.value, next_value
         return Predictions._make([*(x.reshape(shape) for x in columns), None])
 
@@ -122,20 +126,21 @@ class Model(NamedTuple):
         return Predictions(log_prob, value, next_value, carry)
 
     def before_update(self, new: Statistics) -> "Model":
-        """The first update must not see raw observations, which may be of any size.
+        """Update the reward scale. If there are no observation statistics yet, use the rollout's.
 
-        A new policy's actions hardly depended on them, so the rollout is still its own.
+        The first update must not see raw observations, which may be of any size. An untrained
+        policy's actions hardly depend on them, so the rollout is still on-policy.
         """
 
-        def borrow(old: Moments, seen: Moments) -> Moments:
+        def initialised(old: Moments, seen: Moments) -> Moments:
             mean, deviation = (jnp.where(old.samples == 0, seen[i], old[i]) for i in range(2))
             return Moments(mean, deviation, old.samples)
 
-        normaliser = map_moments(borrow, self.normaliser, new.observations)
+        normaliser = map_moments(initialised, self.normaliser, new.observations)
         return Model(self.networks, normaliser, merge(self.returns, new.returns))
 
     def having_seen(self, observation: Any, reward: Array, discount: Array) -> "Model":
-        """With the statistics of a batch from replay."""
+        """Update the running statistics with a batch from the replay buffer."""
         seen = self.normaliser.measure(observation, jnp.ones(len(reward), bool))
         returns = self.returns and self.returns.having_seen(reward, discount)
         return Model(self.networks, merge(self.normaliser, seen), returns)
@@ -145,8 +150,8 @@ class Model(NamedTuple):
         return self._replace(normaliser=merge(self.normaliser, new.observations))
 
 
-class Remembering(Model):
-    """While it is traced, this runs the networks only once on the same arrays."""
+class CachingModel(Model):
+    """Caches its outputs during a trace, so that the networks run once on the same arrays."""
 
     def __call__(self, observation: Any, mask: Any, carry: Any, noise: Any = None) -> Outputs:
         inputs = observation, mask, carry, noise

@@ -16,14 +16,14 @@ from hotlap.nets.layers import Layers, one_hot, share_noise
 
 
 class SequenceInfo(NamedTuple):
-    """How consecutive steps follow one another."""
+    """What a recurrent network needs to unroll over consecutive steps."""
 
     action: Any
     goes_on: Bool[Array, "time batch"]
 
 
 class Torso(NamedTuple):
-    """All of a network but its head, in order."""
+    """A network without its head. The fields are in the order in which they run."""
 
     encoder: Encoder
     cell: Cell | None
@@ -35,7 +35,7 @@ class Torso(NamedTuple):
 
     @property
     def previous_size(self) -> int:
-        """The inputs that come after the encoder's: those of the previous action."""
+        """The width of the previous action, which is joined to the encoder's output."""
         inputs = self.cell.input.weight.shape[0] if self.cell else self.hidden.inputs
         return inputs - self.encoder.size
 
@@ -47,7 +47,7 @@ class Torso(NamedTuple):
         state: Any = None,
         sequence: SequenceInfo | None = None,
     ) -> tuple[Array, Any, Any]:
-        """The features, those of each entity that an action picks from, and the next state.
+        """Returns the features, the features of each entity that can be picked, and the next state.
 
         Only the cell runs step by step: an encoder's gradient is slow inside a loop.
         """
@@ -68,7 +68,7 @@ class Branch(NamedTuple):
     head: Any
 
     def __call__(self, observation: Any, *extra: Array) -> Array:
-        """For one whose head is a plain layer."""
+        """Only for a branch whose head is a plain layer."""
         return self.head(self.torso(observation, extra)[0])
 
 
@@ -126,7 +126,7 @@ class Networks(NamedTuple):
         return jnp.concatenate([first, later[: -len(first)]])
 
     def as_input(self, action: Array) -> Array:
-        """Without a pick, which means nothing once the list has changed."""
+        """An action as a network's input. A pick is left out: the list changes at each step."""
         actions = self.actor.head.actions
         count, parts = len(actions.choices), []
         if actions.unpicked:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from hotlap.spaces.actions import Actions
 
-_OVERWHELMING, _NOTHING = np.float32(1e30), np.float32(0)
+_HUGE, _ZERO = np.float32(1e30), np.float32(0)
 _BELOW_ONE = np.nextafter(1, 0)
 
 
@@ -85,12 +85,12 @@ def _shape(size: Any, *parameters: Any) -> tuple[int, ...]:
 
 
 def library_of(rng: Rng) -> Any:
-    """The array library of what it draws."""
+    """The array library of the arrays that `rng` draws."""
     return jnp if type(rng) is KeyedGenerator else np
 
 
 def for_policy(rng: Rng, actions: Actions, *batch: int) -> Any:
-    """What the `sample` of a `PolicyHead`'s distribution takes."""
+    """The noise that a `PolicyHead`'s distribution needs for `sample`."""
     if actions.discrete and not actions.picks:
         return _gumbel(rng, *batch, actions.size, max(actions.choices))
     normal = rng.standard_normal((*batch, actions.dimensions), np.float32)
@@ -101,7 +101,7 @@ def for_policy(rng: Rng, actions: Actions, *batch: int) -> Any:
 
 
 def _gumbel(rng: Rng, *shape: int) -> Any:
-    """NumPy's own takes its logarithms one at a time, and so four times as long."""
+    """NumPy's `gumbel` takes its logarithms one at a time, which is four times slower."""
     if isinstance(rng, KeyedGenerator):
         return rng.gumbel(size=shape)
     return (-np.log(-np.log(np.minimum(1 - rng.random(shape), _BELOW_ONE)))).astype(np.float32)
@@ -110,7 +110,7 @@ def _gumbel(rng: Rng, *shape: int) -> Any:
 def epsilon_greedy(rng: Rng, epsilon: Any, choices: int, *batch: int) -> Any:
     """Epsilon-greedy as additive noise, large enough to decide the argmax."""
     draws = rng.random((*batch, 1 + choices), np.float32)
-    return library_of(rng).where(draws[..., :1] < epsilon, draws[..., 1:] * _OVERWHELMING, _NOTHING)
+    return library_of(rng).where(draws[..., :1] < epsilon, draws[..., 1:] * _HUGE, _ZERO)
 
 
 def factorised(rng: Rng, *shape: int) -> Any:

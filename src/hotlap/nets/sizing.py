@@ -1,4 +1,4 @@
-"""Building a model, if the RAM has room for it."""
+"""Building a model, after checking that it fits in RAM."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from hotlap.compute.devices import usual_options
 from hotlap.core import machine, seeds
 
 TRAINING_COPIES = 20
-"""Of the weights, at the most: with moments, targets, gradients, the actor's and a checkpoint's."""
+"""Copies of the weights, at the most: Adam's moments, targets, gradients, actors, checkpoints."""
 
 ACTING_COPIES = 6
 

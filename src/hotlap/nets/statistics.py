@@ -1,4 +1,4 @@
-"""Running statistics, normalisation by them, and averages over the samples that count."""
+"""Running statistics, normalisation by them, and averages over the valid samples."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,16 +20,16 @@ Valid = Bool[Array, "batch"]
 
 _CLIP = 10.0
 _TINY = 1e-36
-"""It only keeps a divisor from zero. Anything larger would make results depend on units."""
+"""Only prevents division by zero. Anything larger would make results depend on units."""
 
-_ROUNDING = 1e-6
-"""The least deviation, as a share of the mean. A constant's last digit is no signal."""
+_MIN_RELATIVE_DEVIATION = 1e-6
+"""As a share of the mean. It keeps a constant's rounding noise from being amplified."""
 
-_FAINT = 0.02
-"""Added to an image's deviation, as a share of its range, so that a still one stays finite."""
+_IMAGE_EPSILON = 0.02
+"""Added to an image's deviation, as a share of its range, so that a static image stays finite."""
 
-_IMAGES_APART = 17
-"""A background comes from one image in this many. It is prime, to reach most environments."""
+_BACKGROUND_STRIDE = 17
+"""The background is measured on one image in this many. A prime reaches most environments."""
 
 _BATCHES_OF_REWARDS, _LONGEST_HORIZON = 1000, 1000
 
@@ -37,7 +37,7 @@ _BATCHES_OF_REWARDS, _LONGEST_HORIZON = 1000, 1000
 class Moments(NamedTuple):
     """The mean and standard deviation of all the samples so far.
 
-    No sample is ever squared as it is: float32 holds numbers whose squares it does not.
+    Samples are scaled before they are squared, since a square may overflow float32.
     """
 
     mean: Any
@@ -58,18 +58,18 @@ class Moments(NamedTuple):
         centred = jnp.sqrt(weight) * (x - origin - offset)
         unit = jnp.abs(centred).max(0) + _TINY
         mean, deviation = origin + offset, unit * jnp.sqrt(((centred / unit) ** 2).sum(0))
-        return cls(mean, jnp.maximum(deviation, _ROUNDING * jnp.abs(mean)), count)
+        return cls(mean, jnp.maximum(deviation, _MIN_RELATIVE_DEVIATION * jnp.abs(mean)), count)
 
     def merge(self, other: "Moments") -> "Moments":
-        """Those of both sets of samples (Chan, Golub and LeVeque, 1979)."""
+        """The moments of both sets of samples together (Chan, Golub and LeVeque, 1979)."""
         share = other.samples / jnp.maximum(self.samples + other.samples, 1)
         own, new, shift = jnp.sqrt(1 - share), jnp.sqrt(share), other.mean - self.mean
         deviation = _norm(own * self.deviation, new * other.deviation, own * new * shift)
         return Moments(self.mean + share * shift, deviation, self.samples + other.samples)
 
-    def follow(self, other: "Moments", memory: float) -> "Moments":
-        """Like `merge`, but a moving average once there have been `memory` samples."""
-        return self._replace(samples=jnp.minimum(self.samples, memory)).merge(other)
+    def follow(self, other: "Moments", window: float) -> "Moments":
+        """Like `merge`, but a moving average once there have been `window` samples."""
+        return self._replace(samples=jnp.minimum(self.samples, window)).merge(other)
 
     def standardise(self, x: Array) -> Array:
         return jnp.clip((x - self.mean) / (self.deviation + _TINY), -_CLIP, _CLIP)
@@ -80,13 +80,13 @@ class Moments(NamedTuple):
 
     @property
     def root_mean_square(self) -> Array:
-        """Or 1, while every sample has been 0."""
+        """It is 1 while every sample has been 0."""
         size = _norm(self.deviation, self.mean)
         return jnp.where(size > 0, size, 1)
 
 
 class ReturnSize(NamedTuple):
-    """How large returns are, as far as single transitions tell. With no `discount`, rewards."""
+    """The size of returns, estimated from single transitions. With no `discount`, of rewards."""
 
     reward: Moments
     discount: Moments | None
@@ -98,17 +98,17 @@ class ReturnSize(NamedTuple):
         return cls(Moments.of_nothing(), discount, np.zeros((), np.float32))
 
     def having_seen(self, reward: Values, discount: Values) -> "ReturnSize":
-        """Replay's latest batches count most, as they are of all the steps so far."""
-        every, memory = jnp.ones(len(reward), bool), _BATCHES_OF_REWARDS * len(reward)
+        """A moving average, since the latest batches are sampled from all the steps so far."""
+        every, window = jnp.ones(len(reward), bool), _BATCHES_OF_REWARDS * len(reward)
         return ReturnSize(
-            self.reward.follow(Moments.of(reward, every), memory),
-            self.discount and self.discount.follow(Moments.of(discount, every), memory),
+            self.reward.follow(Moments.of(reward, every), window),
+            self.discount and self.discount.follow(Moments.of(discount, every), window),
             jnp.maximum(self.largest_reward, jnp.abs(reward).max()),
         )
 
     @property
     def root_mean_square(self) -> Array:
-        """That of a reward, times the steps that count. A rare, large reward sets a floor."""
+        """A reward's root mean square times the horizon. A rare, large reward sets a floor."""
         if self.discount is None:
             return jnp.maximum(self.reward.root_mean_square, self.largest_reward / 100)
         horizon = 1 / jnp.maximum(1 - self.discount.mean, 1 / _LONGEST_HORIZON)
@@ -121,11 +121,11 @@ def _norm(*terms: Array) -> Array:
 
 
 class Normaliser(eqx.Module):
-    """Standardises the numbers in an observation, and may take the background from its images."""
+    """Standardises the numbers in an observation, and may subtract its images' background."""
 
     moments: tuple[Moments | None, ...]
     limits: tuple[Any, ...] = eqx.field(static=True)
-    """Those of each image that has a background, and None for any other field."""
+    """The pixel range of each image whose background is subtracted. None for other fields."""
     columns: tuple[tuple[bool, ...], ...] = eqx.field(static=True)
     """For each list of entities, which of its table's columns are standardised."""
 
@@ -133,7 +133,7 @@ class Normaliser(eqx.Module):
     def of(
         cls, observations: Observations, numbers: bool, images: bool = False, keys: Keys = ()
     ) -> "Normaliser":
-        """With `keys`, only the numbers under those."""
+        """With `keys`, only the numbers under those keys are standardised."""
 
         def wanted(field: Field) -> bool:
             is_chosen = not keys or reading.is_under(field.path, keys)
@@ -165,25 +165,28 @@ class Normaliser(eqx.Module):
         return tuple(map(scaled, self.moments, self.limits, self.columns, observation))
 
     def foreground(self, observation: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Each pixel less its mean, over one deviation for all, once the encoder has scaled it."""
+        """Subtract each pixel's mean, and divide by one deviation for the whole image.
+
+        The result is in pixel units, because the encoder scales by the pixel range afterwards.
+        """
 
         def subtract(moments: Moments, limits: tuple[float, float], x: Array) -> Array:
             low, high = limits
             deviation = jnp.sqrt((moments.deviation**2).mean()) / (high - low)
-            return (x - moments.mean) / (deviation + _FAINT) + low
+            return (x - moments.mean) / (deviation + _IMAGE_EPSILON) + low
 
         fields = zip(self.moments, self.limits, observation, strict=True)
         return tuple(subtract(m, limits, x) if m and limits else x for m, limits, x in fields)
 
     def measure(self, observation: tuple[Array, ...], valid: Bool[Array, "batch"]) -> "Normaliser":
-        """One like this, that has seen only these observations."""
+        """A normaliser with the statistics of these observations alone."""
 
         def seen(old: Moments | None, limits: Any, columns: Any, x: Array) -> Moments | None:
             if columns:
                 present = (x[..., 0] > 0) & valid[:, None]
                 rows = jnp.where(present[..., None], x, 0).reshape(-1, len(columns))
                 return Moments.of(rows, present.ravel())
-            every = _IMAGES_APART if limits else 1
+            every = _BACKGROUND_STRIDE if limits else 1
             return old and Moments.of(x[::every], valid[::every])
 
         moments = map(seen, self.moments, self.limits, self.columns, observation)
@@ -191,7 +194,7 @@ class Normaliser(eqx.Module):
 
 
 def trainable(networks: Any) -> Any:
-    """Without the running statistics that a layer may hold, which no gradient step moves."""
+    """The networks without their batch-norm statistics, which gradients do not train."""
     return map_moments(lambda node: None if isinstance(node, Moments) else node, networks)
 
 
@@ -200,12 +203,12 @@ def map_moments(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def merge(first: Any, second: Any) -> Any:
-    """Two pytrees of moments, as one."""
+    """Merge two pytrees of moments."""
     return map_moments(Moments.merge, first, second)
 
 
 def pooled(tree: Any, total: Callable[[Any], Any]) -> Any:
-    """The moments of several learners' samples, on the host. `total` adds up a pytree over all.
+    """The moments of several learners' samples, on the host. `total` sums a pytree over them.
 
     float64 holds the square of any float32, with enough digits for a deviation beside its mean.
     """

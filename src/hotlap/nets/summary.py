@@ -1,4 +1,4 @@
-"""A model in a few lines."""
+"""A short description of a model's layers, for the start of a run."""
 
 import collections
 from typing import Any
@@ -11,7 +11,7 @@ _STATISTICS = ("normaliser", "returns")
 
 
 def describe(model: Any) -> dict[str, str]:
-    """For each network: its matrices as inputs x outputs, in order, and the size of it all."""
+    """For each network: its matrices as inputs x outputs, in order, and its number of weights."""
     networks: dict[str, list[Any]] = collections.defaultdict(list)
     for path, leaf in zip(arrays.names(model), jax.tree.leaves(model), strict=True):
         name = path.removeprefix("networks.").partition(".")[0]

@@ -1,1 +1,1 @@
-"""Replay, in host arrays: storage, n-step windows and priorities, each usable alone."""
+"""The replay buffer, in NumPy: storage, n-step windows and priorities, each usable alone."""

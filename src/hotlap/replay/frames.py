@@ -1,4 +1,4 @@
-"""Images, with each frame kept once however many observations hold it."""
+"""Image storage that keeps each frame once, however many stacked observations contain it."""
 
 import math
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ from hotlap.replay.ring import Ring, newest
 from hotlap.spaces.fields import Field
 
 _SPARE = 0.04
-"""An episode begins with a frame that no step led to. This is room for one in every 25 steps."""
+"""An episode's first frame needs a slot of its own. This is room for one in every 25 steps."""
 
 
 class Frames:
-    """A ring of the frames of one field. Number `i` lives in slot `i % size`.
+    """A ring buffer of the frames of one field. Number `i` is in slot `i % size`.
 
-    A frame is one of a stack's, or else a whole image. An old frame is used again only where its
-    pixels are those of the new one, so what comes out is always what went in.
+    A frame is one image of a stack, or else the whole image. A stored frame is reused only if its
+    pixels equal the new one's, so what is read is always what was written.
     """
 
     def __init__(self, field: Field, size: int) -> None:
@@ -27,19 +27,19 @@ class Frames:
         self._last_users = np.full(size, -1, np.int64)
         self._added = 0
         self.latest: Any = None
-        """The numbers of each environment's newest image."""
+        """The frame numbers of each environment's newest image."""
         self.lost = 0
-        """The transitions numbered below this have had a frame written over."""
+        """The transitions numbered below this have had a frame overwritten."""
 
     @staticmethod
-    def size_for(field: Field, capacity: int, under_way: int) -> int:
-        """`under_way` is the steps whose frames have come, and whose transitions have not."""
+    def size_for(field: Field, capacity: int, in_flight: int) -> int:
+        """`in_flight` counts the steps whose frames are stored and whose transitions are not."""
         depth = field.frames
-        return math.ceil(capacity * (1 + _SPARE)) + 2 * depth * (depth + 1) * under_way
+        return math.ceil(capacity * (1 + _SPARE)) + 2 * depth * (depth + 1) * in_flight
 
     @staticmethod
     def size_to_keep(field: Field, envs: int, steps: int) -> int:
-        """For the last `steps` of each environment, even if no frame is one that came before."""
+        """Room for the last `steps` of each environment, even if no frame is ever reused."""
         return 2 * field.frames * envs * (steps + field.frames)
 
     @staticmethod
@@ -47,11 +47,11 @@ class Frames:
         return math.prod(field.stored_shape) // field.frames * np.dtype(field.dtype).itemsize + 8
 
     def number(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Keep one step of every environment. Returns the numbers of both images' frames."""
-        return self.look(before), self.follow(before, after)
+        """Store one step of every environment. Returns the frame numbers of both images."""
+        return self.put_before(before), self.put_after(before, after)
 
-    def look(self, images: np.ndarray) -> np.ndarray:
-        """The numbers of every environment's image. It is kept unless the last step led to it."""
+    def put_before(self, images: np.ndarray) -> np.ndarray:
+        """Store each environment's image unless its last step gave it. Returns frame numbers."""
         images = self._split(images)
         if self.latest is None:
             numbers, is_new = np.zeros(images.shape[:2], np.int64), np.ones(len(images), bool)
@@ -62,20 +62,20 @@ class Frames:
         self.latest = numbers
         return numbers
 
-    def follow(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """Keep the images that a step led to, from those of the last `look`."""
+    def put_after(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Store the images after a step. `before` are those of the last `put_before`."""
         before, after = self._split(before), self._split(after)
-        moved_on = (before[:, 1:] == after[:, :-1]).all((1, 2))
+        is_shifted = (before[:, 1:] == after[:, :-1]).all((1, 2))
         self.latest = numbers = np.roll(self.latest, -1, axis=1)
-        numbers[moved_on, -1] = self._put(after[moved_on, -1])
-        for env in np.flatnonzero(~moved_on):
+        numbers[is_shifted, -1] = self._put(after[is_shifted, -1])
+        for env in np.flatnonzero(~is_shifted):
             numbers[env] = self._append(after[env])
         return numbers
 
-    def renew(self, numbers: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
-        """Keep these frames, apart from those that are here already as one of the newest `reach`.
+    def put_missing(self, numbers: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
+        """Store these frames, except any that are among the newest `reach` already.
 
-        `numbers` says where each may be, or is -1. Returns where each is.
+        `numbers` has each frame's possible number here, or -1. Returns the actual numbers.
         """
         here = numbers >= max(self._added - reach, 0)
         here[here] = (self.at(numbers[here]) == pixels[here]).all(1)
@@ -83,8 +83,8 @@ class Frames:
         numbers[~here] = self._put(pixels[~here])
         return numbers
 
-    def lend(self, numbers: np.ndarray, transitions: np.ndarray) -> None:
-        """Note that these transitions, in rising order, need these frames."""
+    def mark_used(self, numbers: np.ndarray, transitions: np.ndarray) -> None:
+        """Record that these transitions, in rising order, need these frames."""
         self._last_users[numbers % len(self._ring)] = transitions[:, None]
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
@@ -126,8 +126,8 @@ class Frames:
         return numbers
 
 
-def numbered(step: Step, rings: Mapping[int, Frames]) -> Step:
-    """Keep a step's images. Returns it with the numbers of their frames in their places."""
+def with_frame_numbers(step: Step, rings: Mapping[int, Frames]) -> Step:
+    """Store a step's images. Returns the step with each replaced by the numbers of its frames."""
     before, after = list(step.observation), list(step.next_observation)
     for place, frames in rings.items():
         before[place], after[place] = frames.number(before[place], after[place])

@@ -1,8 +1,8 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), with goals from later in the episode.
 
-An episode is relabelled when it ends, beside its environment, in whichever process that is. The
-results are ordinary transitions, so storage, priorities and checkpoints know nothing of goals. Nor
-is anything saved here: a resume plays the episode under way again, and so records it again.
+An episode is relabelled when it ends, in its environment's process. The results are ordinary
+transitions, so storage, priorities and checkpoints need not know about goals. Nothing is saved
+here: a resume replays the current episode's actions, and so records it again.
 """
 
 import functools
@@ -27,12 +27,12 @@ from hotlap.spaces.spec import Spec
 
 GOALS_PER_STEP = 4
 
-_LONGEST = 1000
+_MAX_STEPS = 1000
 """A longer episode is relabelled in parts of this many steps, since it may never end."""
 
 
-class Moment(NamedTuple):
-    """What the environment showed, and the step that led there unless it was a reset."""
+class TimeStep(NamedTuple):
+    """An observation, with the action and reward that led to it unless it came from a reset."""
 
     observation: Any
     info: Any
@@ -43,7 +43,7 @@ class Moment(NamedTuple):
 
 
 class Hindsight:
-    """It has the environments record their episodes. If `strict`, it may not leave any out."""
+    """Makes the environments record episodes. If `strict`, failing to relabel one is an error."""
 
     def __init__(self, envs: Envs, n_steps: int, gamma: float, strict: bool) -> None:
         self._envs, self._strict, self._has_warned = envs, strict, False
@@ -64,65 +64,67 @@ class Hindsight:
 
 
 class Relabeller:
-    """The steps of one episode, as they would have been for other goals."""
+    """Computes the rewards and terminations of one episode for other goals."""
 
-    def __init__(self, rules: Rules, episode: Sequence[Moment]) -> None:
+    def __init__(self, rules: Rules, episode: Sequence[TimeStep]) -> None:
         self._rules, self._episode = rules, episode
-        self._others = list(map(self._apart_from_the_goal, episode, episode[1:]))
+        self._independent = list(map(self._goal_independent, episode, episode[1:]))
 
     def n_step(self, first: int, goal: Any, n: int, gamma: float) -> tuple[float, float, int]:
-        """From the step `first`: the return, its discount, and the moment that it leads to."""
+        """From the step `first`: the n-step return, its discount, and the index where it ends."""
         total, discount = 0.0, 1.0
-        for step in range(first, min(first + n, len(self._others))):
-            after, (penalty, failed) = self._episode[step + 1], self._others[step]
-            question = after.observation[ACHIEVED], goal, after.info
-            total += discount * (self._rules.reward(*question) + penalty)
-            if failed or self._rules.terminated(*question):
+        for step in range(first, min(first + n, len(self._independent))):
+            after, (penalty, failed) = self._episode[step + 1], self._independent[step]
+            arguments = after.observation[ACHIEVED], goal, after.info
+            total += discount * (self._rules.reward(*arguments) + penalty)
+            if failed or self._rules.terminated(*arguments):
                 return total, 0.0, step + 1
             discount *= gamma
         return total, discount, step + 1
 
-    def _apart_from_the_goal(self, before: Moment, after: Moment) -> tuple[float, bool]:
+    def _goal_independent(self, before: TimeStep, after: TimeStep) -> tuple[float, bool]:
         """A step's reward and termination that no goal would change, such as those of a crash.
 
-        Any other difference from the rules may depend on the goal, and so is an error.
+        Any other difference from `compute_reward` may depend on the goal, and so is an error.
         """
         rules, achieved, info = self._rules, after.observation[ACHIEVED], after.info
         reward = np.asarray(after.reward).item()
-        # An environment that moves on to a new goal may show it in the step that pays for the old.
+        # An environment may already show a new goal in the step that rewards the old one.
         for goal in after.observation[DESIRED], before.observation[DESIRED]:
-            paid, ends = rules.reward(achieved, goal, info), rules.terminated(achieved, goal, info)
+            expected = rules.reward(achieved, goal, info)
+            ends = rules.terminated(achieved, goal, info)
             failed = bool(after.terminated) and not ends
-            if math.isclose(reward, paid, rel_tol=1e-4, abs_tol=1e-6) and ends <= after.terminated:
+            agrees = math.isclose(reward, expected, rel_tol=1e-4, abs_tol=1e-6)
+            if agrees and ends <= after.terminated:
                 return 0.0, failed
-        if failed and (rules.can_terminate or paid != rules.reward(achieved, achieved, info)):
-            return reward - paid, True
+        if failed and (rules.can_terminate or expected != rules.reward(achieved, achieved, info)):
+            return reward - expected, True
         if ends > after.terminated:
             raise ValueError("compute_terminated is true at a step that did not terminate")
-        raise ValueError(f"a step paid {reward:.6g}, where compute_reward gives {paid:.6g}")
+        raise ValueError(f"a step paid {reward:.6g}, where compute_reward gives {expected:.6g}")
 
 
 class _Recorder(gym.Wrapper):
-    """Around an environment whose episode has just begun."""
+    """Records and relabels an environment's episodes. It is applied just after a reset."""
 
     def __init__(
         self, env: gym.Env, spec: Spec, begun: RunningEpisode, n_steps: int, gamma: float
     ) -> None:
         super().__init__(env)
         self._spec, self._rules, self._n_steps, self._gamma = spec, Rules(env), n_steps, gamma
-        self._episode = [self._moment(begun.observation, begun.info)]
-        self._ended = list[list[Moment]]()
+        self._episode = [self._time_step(begun.observation, begun.info)]
+        self._ended = list[list[TimeStep]]()
 
     def reset(self, **how: Any) -> Any:
         first = self.env.reset(**how)
-        self._episode = [self._moment(*first)]
+        self._episode = [self._time_step(*first)]
         return first
 
     def step(self, action: Any) -> Any:
         taken = _copied(action)
         seen, reward, terminated, truncated, info = result = self.env.step(action)
-        self._episode.append(self._moment(seen, info, taken, reward, bool(terminated)))
-        if terminated or truncated or len(self._episode) > _LONGEST:
+        self._episode.append(self._time_step(seen, info, taken, reward, bool(terminated)))
+        if terminated or truncated or len(self._episode) > _MAX_STEPS:
             self._ended.append(self._episode)
             self._episode = self._episode[-1:]
         return result
@@ -137,31 +139,31 @@ class _Recorder(gym.Wrapper):
             except Exception as error:
                 yield described(error)
 
-    def _moment(
+    def _time_step(
         self, seen: Any, info: Any, action: Any = None, reward: Any = 0.0, terminated: bool = False
-    ) -> Moment:
+    ) -> TimeStep:
         source, mask = self._spec.mask, None
         if source and not terminated:
             mask = source.fetch(seen, info, lambda x: masks.of_attribute(self.get_wrapper_attr(x)))
-        return Moment._make(_copied((seen, info, mask, action, reward, terminated)))
+        return TimeStep._make(_copied((seen, info, mask, action, reward, terminated)))
 
-    def _relabelled(self, episode: list[Moment]) -> Transitions:
+    def _relabelled(self, episode: list[TimeStep]) -> Transitions:
         spec, steps = self._spec, len(episode) - 1
         assert spec.goals
-        seen = spec.observations.stack([moment.observation for moment in episode])
+        seen = spec.observations.stack([timestep.observation for timestep in episode])
         if spec.observations.first_non_finite(seen) or not np.isfinite(episode[-1].reward):
             raise NotFinite
-        actions = np.concatenate([spec.actions.encode(moment.action) for moment in episode[1:]])
+        actions = np.concatenate([spec.actions.encode(timestep.action) for timestep in episode[1:]])
         legal: Any = spec.all_legal(steps + 1)
-        for row, moment in enumerate(episode):
-            if moment.mask is not None:
-                legal[row] = spec.read_mask(moment.mask, seen, row)
+        for row, timestep in enumerate(episode):
+            if timestep.mask is not None:
+                legal[row] = spec.read_mask(timestep.mask, seen, row)
 
-        # The episode is its own seed, so that there is no random state to save.
+        # The seed is a hash of the episode, so that there is no random state to save.
         rng = np.random.default_rng([zlib.crc32(x.tobytes()) for x in (*seen, actions)])
         first = np.arange(steps).repeat(GOALS_PER_STEP)
         later = rng.integers(first + 1, steps, endpoint=True)
-        achieved = [moment.observation[ACHIEVED] for moment in episode]
+        achieved = [timestep.observation[ACHIEVED] for timestep in episode]
         n_step, how = Relabeller(self._rules, episode).n_step, (self._n_steps, self._gamma)
         pairs = zip(first.tolist(), later.tolist(), strict=True)
         reward, discount, last = np.array([n_step(t, achieved[at], *how) for t, at in pairs]).T

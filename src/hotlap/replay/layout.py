@@ -1,6 +1,6 @@
-"""Where each part of a transition is: in a row of floats, in a row of bytes, or among the images.
+"""Where each part of a transition is stored: in a table of floats, a table of bytes, or frames.
 
-A batch is then few gathers, and as few arrays to hand to XLA.
+Sampling a batch then takes few gathers, and gives few arrays to pass to compiled code.
 """
 
 import collections
@@ -47,20 +47,20 @@ class _Column(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A batch is its tables, and then for each image the pair of before and after.
+    """A batch is its tables, and then for each image field the observation and next observation.
 
-    Choices are kept as floats, which hold them exactly.
+    Discrete choices are stored as floats, which hold them exactly.
     """
 
     spec: Spec
     extras: tuple[tuple[str, tuple[int, ...], str], ...] = ()
     """The name, shape and type of each further column, such as a goal."""
     masks: bool = False
-    """Whether to keep the mask before a transition, beside the one after it."""
+    """Whether to store a transition's own mask as well as its next mask."""
 
     @functools.cached_property
     def images(self) -> dict[int, Field]:
-        """By their places in an observation."""
+        """The image fields, by their index in an observation."""
         return {i: f for i, f in enumerate(self.spec.observations.fields) if f.frames}
 
     @functools.cached_property
@@ -86,7 +86,7 @@ class Layout:
         return sum(table.nbytes for table in self.tables())
 
     def cells(self, transitions: Transitions) -> list[Any]:
-        """What goes in each column."""
+        """The transitions' arrays, in the order of the columns."""
         before, action, reward, discount, after, next_mask, extras, mask = transitions
         if self.images:
             before, after = (
@@ -97,7 +97,7 @@ class Layout:
         return [action, reward, discount, *before, *after, *masks, *(extras or ())]
 
     def pack(self, transitions: Transitions, xp: Any) -> list[Any]:
-        """As new tables, in any array library."""
+        """The transitions as new tables, in the array library `xp`."""
         tables: Any = collections.defaultdict(list)
         for column, cell in zip(self.columns.values(), self.cells(transitions), strict=True):
             tables[column.table].append(cell.reshape(len(cell), -1).astype(_DTYPES[column.table]))
@@ -118,7 +118,7 @@ class Layout:
         ]
 
     def refit(self, rows: np.ndarray, table: int, rooms: Sequence[int]) -> np.ndarray:
-        """Rows of a table that were stored with these rooms in the lists."""
+        """Convert a table's rows that were stored when the entity lists had the sizes `rooms`."""
         spec, lists = self.spec, self.spec.observations.lists
         if tuple(rooms) == spec.rooms:
             return rows

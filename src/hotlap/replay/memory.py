@@ -1,4 +1,4 @@
-"""Windows, storage and priorities together: what a learner adds to and samples from."""
+"""The replay buffer: n-step windows, storage and priorities together."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from hotlap.replay.windows import Windows
 
 
 class Shape(NamedTuple):
-    """All that decides how much memory a replay takes."""
+    """Everything that decides how much RAM a replay buffer takes."""
 
     layout: Layout
     capacity: int
@@ -42,12 +42,12 @@ class ReplayMemory:
         self.storage = Storage(shape.layout, shape.capacity, shape.envs * shape.n_steps, frames)
         self._tree = SumTree(shape.capacity) if shape.prioritized else None
         self._spec, self._has_images = shape.layout.spec, bool(shape.layout.images)
-        self._highest = 1.0
-        self._ranked = self._dropped = 0
+        self._max_priority = 1.0
+        self._prioritized = self._dropped = 0
 
     def add(self, step: Step, action: np.ndarray, extras: Any = None) -> None:
-        """Take in the next step of every environment, with a value for each further column."""
-        step = self.storage.number_frames(step) if self._has_images else step
+        """Add the next step of every environment, with a value for each extra column."""
+        step = self.storage.store_frames(step) if self._has_images else step
         for transitions in self._windows.push(step, action, extras):
             self.storage.add(transitions)
 
@@ -61,15 +61,15 @@ class ReplayMemory:
     ) -> Sample:
         """With `beta`, also importance weights, of which the largest in each batch is 1."""
         storage, shares, weights = self.storage, rng.random((batches, size)), None
-        if self._has_images:  # An actor may have kept frames whose steps are still to come.
-            storage.forget_lost()
+        if self._has_images:  # An actor may have stored frames ahead of their steps.
+            storage.drop_overwritten()
         if self._tree is None:
             held = storage.added - storage.oldest
             slots = (shares * held).astype(np.intp)
             if storage.oldest and held < storage.capacity:
                 slots = (slots + storage.oldest) % storage.capacity
         else:
-            self._catch_up(self._tree)
+            self._sync_priorities(self._tree)
             # One draw from each of `size` equal shares of the total, as in the paper.
             slots = self._tree.find((shares + np.arange(size)) / size)
             if beta is not None:
@@ -81,36 +81,36 @@ class ReplayMemory:
         """Give sampled transitions new priorities, unless they have been overwritten since."""
         assert self._tree is not None
         kept = self.storage.unchanged_since(sample.added, sample.slots)
-        self._catch_up(self._tree)
+        self._sync_priorities(self._tree)
         self._tree.set(sample.slots[kept], priorities[kept])
-        self._highest = float(priorities[kept].max(initial=self._highest))
+        self._max_priority = float(priorities[kept].max(initial=self._max_priority))
 
     def save(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"storage": self.storage.save(), "windows": self._windows.save()}
         if self._tree is not None:
-            self._catch_up(self._tree)
+            self._sync_priorities(self._tree)
             saved["priorities"] = self._tree.priorities[: self.storage.added]
-        return saved | {"ranking": [self._highest, self._ranked, self._dropped]}
+        return saved | {"ranking": [self._max_priority, self._prioritized, self._dropped]}
 
     def restore(self, saved: dict[str, Any]) -> bool:
-        """False if the saved rows are lost. It then stays empty."""
+        """Returns False, and stays empty, if the saved transitions are missing."""
         if saved["storage"]["tables"][0] is None:
             return False
         self.storage.restore(saved["storage"])
         self._windows.restore(saved["windows"], self._spec)
-        self._highest, self._ranked, self._dropped = saved["ranking"]
-        if max(self._ranked, self._dropped, self.storage.oldest) > self.storage.added:
+        self._max_priority, self._prioritized, self._dropped = saved["ranking"]
+        if max(self._prioritized, self._dropped, self.storage.oldest) > self.storage.added:
             raise ValueError("more transitions are counted than were added")
         if self._tree is not None:
             self._tree.set(*newest(saved["priorities"], self.storage.added, self.storage.capacity))
         return True
 
-    def _catch_up(self, tree: SumTree) -> None:
-        """New transitions get the highest priority so far, and those that lost a frame get none."""
+    def _sync_priorities(self, tree: SumTree) -> None:
+        """Give new transitions the highest priority so far, and 0 to any that lost a frame."""
         storage = self.storage
-        new = storage.slots_of(self._ranked, storage.added)
+        new = storage.slots_of(self._prioritized, storage.added)
         lost = storage.slots_of(self._dropped, storage.oldest)
-        for slots, priority in ((new, self._highest), (lost, 0.0)):
+        for slots, priority in ((new, self._max_priority), (lost, 0.0)):
             if len(slots):
                 tree.set(slots, priority)
-        self._ranked, self._dropped = storage.added, storage.oldest
+        self._prioritized, self._dropped = storage.added, storage.oldest

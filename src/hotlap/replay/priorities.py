@@ -39,7 +39,7 @@ class SumTree:
                 np.add(self._left[whole], self._right[whole], out=self._nodes[whole])
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """The slots at these shares, from 0 to 1, of the running total of priorities."""
+        """The slots at which the cumulative priority reaches these fractions of the total."""
         # The top of the tree is searched in one go.
         depth = min(self._depth, 12)
         top = self._nodes[1 << depth : 2 << depth]

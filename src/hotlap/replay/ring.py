@@ -1,4 +1,4 @@
-"""An array that is only ever appended to, around and around, as it is saved and restored."""
+"""A view of a ring buffer, for saving it incrementally and restoring it."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 Pieces = Iterable[tuple[int, np.ndarray]]
-"""Consecutive rows, oldest first, each lot with the number of its first. None wraps around."""
+"""Runs of consecutive rows, oldest first, each with its first row's number. None wraps around."""
 
 _ROWS_AT_ONCE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Row number `i` is `rows[i % len(rows)]`. It never changes, so it is saved only once."""
+    """Row number `i` is `rows[i % len(rows)]`. A row never changes, so it is saved only once."""
 
     rows: np.ndarray
     added: int
@@ -34,13 +34,13 @@ class Ring:
         return iter(self.since(self.oldest, _ROWS_AT_ONCE))
 
     def fill(self, saved: np.ndarray | Pieces) -> None:
-        """From pieces, or from the used part of the array as it was. The newest rows stay."""
+        """Restore from pieces, or from the used part of a saved array. The newest rows stay."""
         for first, piece in pieces_of(saved):
             self.rows[np.arange(first, first + len(piece)) % len(self.rows)] = piece
 
 
 def newest(used: np.ndarray, added: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The slots and the values, in a ring of this capacity, of the `used` part of another."""
+    """The slots and values that the `used` part of a saved ring has in a ring of this capacity."""
     numbers = np.arange(added - min(len(used), capacity), added)
     return numbers % capacity, used[numbers % max(len(used), 1)]
 

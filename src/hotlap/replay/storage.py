@@ -1,4 +1,4 @@
-"""A ring of transitions."""
+"""A ring buffer of transitions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,33 +6,33 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.base import Step
-from hotlap.replay.frames import Frames, numbered
+from hotlap.replay.frames import Frames, with_frame_numbers
 from hotlap.replay.layout import Arrays, Layout, Transitions
 from hotlap.replay.ring import Ring, pieces_of
 
 
 class Storage:
-    """Transitions are numbered as they come. Number `i` lives in slot `i % capacity`.
+    """Transitions are numbered in order of arrival. Number `i` is in slot `i % capacity`.
 
-    It holds the newest `capacity`, or fewer if their images have more frames than there is room
-    for. `under_way` is the most steps between a step's `number_frames` and its `add`.
-    It makes its own `frames`, unless it is given some of the same size.
+    It holds the newest `capacity`, or fewer if their images need more frames than there is room
+    for. `in_flight` is the most steps between a step's `store_frames` and its `add`. It makes its
+    own `frames`, unless it is given some of the same size.
     """
 
     def __init__(
         self,
         layout: Layout,
         capacity: int,
-        under_way: int,
+        in_flight: int,
         frames: Mapping[int, Frames] | None = None,
     ) -> None:
         self.capacity, self.added, self._layout = capacity, 0, layout
-        self.under_way, self.oldest = under_way, 0
-        """The number of the first transition that is still whole."""
+        self.in_flight, self.oldest = in_flight, 0
+        """The number of the oldest transition that is stored with all its frames."""
         self._tables = layout.tables(capacity)
         self._views = layout.views(self._tables)
         self._frames = frames or {
-            place: Frames(field, Frames.size_for(field, capacity, under_way))
+            place: Frames(field, Frames.size_for(field, capacity, in_flight))
             for place, field in layout.images.items()
         }
         self._numbers = {
@@ -41,9 +41,9 @@ class Storage:
         }
 
     @staticmethod
-    def bytes_for(layout: Layout, capacity: int, under_way: int) -> int:
+    def bytes_for(layout: Layout, capacity: int, in_flight: int) -> int:
         return capacity * layout.row_bytes + sum(
-            Frames.size_for(field, capacity, under_way) * Frames.bytes_each(field)
+            Frames.size_for(field, capacity, in_flight) * Frames.bytes_each(field)
             + capacity * 2 * field.frames * 8
             for field in layout.images.values()
         )
@@ -51,22 +51,24 @@ class Storage:
     def __len__(self) -> int:
         return self.added - self.oldest
 
-    def number_frames(self, step: Step) -> Step:
-        step = numbered(step, self._frames)
-        self.forget_lost()
+    def store_frames(self, step: Step) -> Step:
+        step = with_frame_numbers(step, self._frames)
+        self.drop_overwritten()
         return step
 
-    def renew_frames(self, place: int, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-        """`Frames.renew`, for up to `under_way` transitions that are about to be added."""
+    def put_missing_frames(self, place: int, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """`Frames.put_missing`, for up to `in_flight` transitions that are about to be added."""
         frames, field = self._frames[place], self._layout.images[place]
-        # What is used again outlasts these new frames, and then one for each slot.
-        spare = Frames.size_for(field, self.capacity, self.under_way) - self.capacity
-        numbers = frames.renew(numbers, pixels, reach=spare - 2 * frames.depth * self.under_way)
-        self.forget_lost()
+        # A reused frame must survive these new frames, and then one more for each slot.
+        spare = Frames.size_for(field, self.capacity, self.in_flight) - self.capacity
+        numbers = frames.put_missing(
+            numbers, pixels, reach=spare - 2 * frames.depth * self.in_flight
+        )
+        self.drop_overwritten()
         return numbers
 
     def add(self, transitions: Transitions) -> None:
-        """Copy them in. Of more than `capacity`, the last stay."""
+        """Copy the transitions in. If there are more than `capacity`, the last ones stay."""
         count, start = len(transitions.reward), self.added % self.capacity
         rows: Any = slice(start, start + count)
         if start + count > self.capacity:
@@ -76,7 +78,7 @@ class Storage:
         for place, frames in self._frames.items():
             before, after = transitions.observation[place], transitions.next_observation[place]
             self._numbers[place][rows] = both = np.stack([before, after], axis=1)
-            frames.lend(both.reshape(count, -1), self.added + np.arange(count))
+            frames.mark_used(both.reshape(count, -1), self.added + np.arange(count))
         self.added += count
         self.oldest = max(self.oldest, self.added - self.capacity)
 
@@ -85,11 +87,11 @@ class Storage:
         return *tables, *[f.take(self._numbers[i][slots]) for i, f in self._frames.items()]
 
     def slots_of(self, first: int, last: int) -> np.ndarray:
-        """Where the transitions from `first` to before `last` are, unless others are there now."""
+        """The slots of transitions `first` to `last - 1`, less those that were overwritten."""
         return np.arange(max(first, self.added - self.capacity), last) % self.capacity
 
     def unchanged_since(self, added: int, slots: np.ndarray) -> np.ndarray:
-        """Which slots still hold what they did when `added` transitions had come."""
+        """Which slots have not been overwritten since `added` transitions had been added."""
         return added - 1 - (added - 1 - slots) % self.capacity >= self.oldest
 
     def save(self) -> dict[str, Any]:
@@ -110,9 +112,9 @@ class Storage:
         for frames, own in zip(self._frames.values(), saved["frames"], strict=True):
             frames.restore(own)
         self.oldest = max(saved.get("oldest", 0), self.added - self.capacity)
-        self.forget_lost()
+        self.drop_overwritten()
 
-    def forget_lost(self) -> None:
+    def drop_overwritten(self) -> None:
         for frames in self._frames.values():
             self.oldest = max(self.oldest, frames.lost)
 

@@ -28,7 +28,7 @@ class Windows:
         self._length, self._weights = length, [np.float32(gamma**age) for age in range(1, length)]
         self._masks, self._windows = masks, list[Window]()
         self._end: Any = None
-        """Where the latest step led: its next observation, its next mask, and its termination."""
+        """The latest step's next observation, next mask and `terminated`."""
         self._discounts = [np.array([gamma**steps, 0], np.float32) for steps in range(length + 1)]
 
     def push(self, step: Step, action: np.ndarray, extras: Any = None) -> list[Transitions]:
@@ -38,7 +38,7 @@ class Windows:
         if self._length == 1:
             window = step.observation, action, step.reward, step.valid, extras, mask
             return self._close(window, 1, end)
-        # The caller may go on to write over the step.
+        # The caller may overwrite the step's arrays.
         self._end = end = _copy(end[0]), None if end[1] is None else end[1].copy(), end[2].copy()
         start = _copy(step.observation), action.copy(), step.reward.astype(np.float32)
         for window, weight in zip(self._windows, self._weights, strict=False):
@@ -53,7 +53,7 @@ class Windows:
         return closed + self._close(full, self._length, end) if full else closed
 
     def cut(self, envs: np.ndarray) -> Iterator[Transitions]:
-        """End what is open in the marked environments, whose episodes will not go on."""
+        """Close the open windows of the marked environments, whose episodes end here."""
         for age, window in enumerate(self._windows):
             yield from self._close(window._replace(open=window.open & envs), age + 1, self._end)
             window.open[envs] = False
@@ -68,7 +68,7 @@ class Windows:
             self._windows.append(Window(spec.refit(before), *rest))
         if end := saved["end"]:
             self._end = spec.refit(end[0]), spec.refit_mask(end[1]), end[2]
-        # What is not a row for each environment fails here, and not when its window closes.
+        # A saved array with the wrong number of rows fails here, not when its window closes.
         for window in self._windows:
             for part in (*window, *self._end):
                 rows_of(part, window.open)

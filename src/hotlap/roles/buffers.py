@@ -67,7 +67,7 @@ def with_actor(
 
 def replay_for(data: Replay, spec: Spec, envs: int, placement: Placement) -> ReplayBuffer:
     size = functools.partial(
-        Frames.size_for, capacity=data.buffer_size, under_way=envs * data.n_steps
+        Frames.size_for, capacity=data.buffer_size, in_flight=envs * data.n_steps
     )
     return ReplayBuffer(data, spec, envs, _mirrored(spec, envs, size, placement, "buffer_size"))
 

@@ -128,7 +128,7 @@ class MirroredCollector(Collector):
         """Number the images to act on. Returns the observation, with slots in their places."""
         seen, numbers = self.envs.observation, step.observation
         for i, frames in self._rings.items():
-            numbers[i][...] = frames.latest if seen is self._led_to else frames.look(seen[i])
+            numbers[i][...] = frames.latest if seen is self._led_to else frames.put_before(seen[i])
         return _with(seen, {i: frames.slots(numbers[i]) for i, frames in self._rings.items()})
 
     def _step(self, row: ActorStep) -> ActorStep:
@@ -140,7 +140,7 @@ class MirroredCollector(Collector):
         self._led_to = after
         with self._lock:
             for i, frames in rings.items():
-                step.next_observation[i][...] = frames.follow(before[i], after[i])
+                step.next_observation[i][...] = frames.put_after(before[i], after[i])
         return row
 
 

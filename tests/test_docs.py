@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 
 from hotlap import cli
 
@@ -71,7 +70,7 @@ def test_a_pages_commands_run(page, readers_files):
     for command in commands_of(page):
         name, *words = shlex.split(command)
         if re.search(ONLY_PARSED, command):
-            typer.main.get_command(cli.make_app()).commands[name].make_context(name, words)
+            cli.make_app().commands[name].make_context(name, words)
             continue
         added = (flags for kind, flags in SHORTENED.items() if re.search(kind, command))
         with pytest.raises(SystemExit) as end:

@@ -33,7 +33,7 @@ def test_help_and_presets_do_not_import_jax(words):
     line = [sys.executable, "-X", "importtime", *command_line(*words)[1:]]
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert "jax" not in imported
 
 

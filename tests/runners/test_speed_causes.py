@@ -154,14 +154,19 @@ def test_a_step_takes_few_calls_outside_the_environment(algo, env, options, most
     assert 10 < calls / 1024 < most
 
 
-def test_training_begins_before_what_it_may_never_need_is_imported(tmp_path):
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_plain_run_imports_nothing_that_it_does_not_use(algo, tmp_path):
+    """Pillow is not listed, because it draws the run's curve.png."""
     script = (
-        "import os, sys, hotlap\n"
-        "def tell(event):\n"
-        "    print(*sys.modules, flush=True)\n"
-        "    os._exit(0)\n"
-        "hotlap.train('CartPole-v1', 'dqn', callback=tell)"
+        "import atexit, sys, hotlap.cli\n"
+        "atexit.register(lambda: print(*sys.modules))\n"
+        f"hotlap.cli.main(['train', 'CartPole-v1', '--algo={algo}', '--steps=1100'])"
     )
-    imported = set(run_script(script, tmp_path).stdout.split())
-    assert "jax" in imported
-    assert not imported & {"av", "envpool", "matplotlib", "onnx", "pygame", "ray", "scipy"}
+    done = run_script(script, tmp_path)
+    imported = set(done.stdout.split())
+    assert (done.returncode, "jax" in imported) == (0, True), done.stderr
+    libraries = "av boto3 envpool google.protobuf matplotlib minari onnx optuna pettingzoo pydantic"
+    libraries += " pygame ray rich scipy tensorboardX"
+    own = "exporting multiagent tuning runners.ray media.charts media.window"
+    own += " api.agent api.check api.evaluate api.export api.play api.plot api.resume api.tune"
+    assert not imported & {*libraries.split(), *(f"hotlap.{name}" for name in own.split())}

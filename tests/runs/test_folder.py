@@ -1,14 +1,16 @@
 import json
 import shutil
 import struct
+import time
 
 import numpy as np
 import pytest
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 
 import hotlap
 from hotlap import RunError, UsageError
-from hotlap.runs import config, files
+from hotlap.runs import config, files, tfevents
 from hotlap.runs.checkpoints import Checkpoints
 from hotlap.runs.files import FORMAT
 
@@ -29,13 +31,27 @@ def test_a_run_folder_holds_only_text_safetensors_events_and_a_picture(guess_run
     }  # fmt: skip
 
 
+def events_in(data):
+    while data:
+        size, of_size = struct.unpack("<QI", data[:12])
+        message, of_message = struct.unpack(f"<{size}sI", data[12 : 16 + size])
+        assert (of_size, of_message) == (masked_crc32c(data[:8]), masked_crc32c(message))
+        yield Event.FromString(message)
+        data = data[16 + size :]
+
+
+def test_tensorboards_own_schema_reads_the_events():
+    values = {"\u00e9" * 200: -0.5, "zero": 0, "huge": 1e300}
+    version, restart, row = events_in(tfevents.header(129) + tfevents.scalars(2**40, values))
+    assert version.file_version == "brain.Event:2"
+    assert (restart.step, restart.session_log.status) == (129, SessionLog.START)
+    assert (row.step, row.wall_time) == (2**40, pytest.approx(time.time(), abs=3600))
+    assert {v.tag: v.simple_value for v in row.summary.value} == values | {"huge": np.inf}
+
+
 def test_the_events_hold_the_rows(guess_run):
     (path,) = guess_run.out.glob("events.out.tfevents.*")
-    data, events = path.read_bytes(), []
-    while data:
-        (size,) = struct.unpack("<Q", data[:8])
-        events.append(Event.FromString(data[12 : 12 + size]))
-        data = data[16 + size :]
+    events = list(events_in(path.read_bytes()))
     last = {"step": events[-1].step} | {v.tag: v.simple_value for v in events[-1].summary.value}
     assert last == pytest.approx(rows(guess_run)[-1], rel=1e-6)
 

@@ -198,7 +198,7 @@ def test_not_through_a_minari_dataset_in_its_archive(guess_run, mark, out):
 
 def test_python_dash_m_imports_nothing_from_the_unpacked_folder(guess_run, plant, mark, out):
     shutil.copytree(guess_run, out)
-    for name in ("typing", "numpy", "typer", "matplotlib"):
+    for name in ("typing", "numpy", "click", "matplotlib"):
         plant(out / f"{name}.py")
     subprocess.run(command_line("plot", "."), cwd=out, check=True, capture_output=True)
     assert not mark.exists()

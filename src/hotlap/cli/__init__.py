@@ -1,65 +1,67 @@
 """The `hotlap` command: each subcommand calls a public function, and prints its result."""
 
 import gc
-import inspect
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-import typer
+import click
 
 import hotlap
 from hotlap.cli import commands, flags, output, watchdog
 from hotlap.core import terminal
 from hotlap.core.errors import HotlapError, UsageError
 
-_VERSION = typer.Option(False, "--version", help="Show the version.")
 
-
-def make_app(owns_process: bool = False) -> typer.Typer:
-    app = typer.Typer(
+def make_app(owns_process: bool = False) -> click.Group:
+    own = [_Command(name, show, owns_process) for name, show in commands.COMMANDS.items()]
+    app = _Group(
         help="Train deep reinforcement-learning agents. Start with: hotlap train CartPole-v1",
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
+        commands=[*own, commands.presets],
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-
-    @app.callback(invoke_without_command=True)
-    def options(version: bool = _VERSION) -> None:
-        if version:
-            print(f"hotlap {hotlap.__version__}")
-            raise typer.Exit
-
-    for name, show in commands.COMMANDS.items():
-        app.command(name, help=show.__doc__)(_command(show, owns_process))
-    app.command()(commands.presets)
-    return app
+    return click.version_option(hotlap.__version__, message="hotlap %(version)s")(app)
 
 
-def _command(show: Callable[..., Any], owns_process: bool) -> Any:
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of use, where Click would sort them."""
+        return list(self.commands)
+
+
+class _Command(click.Command):
     """`show` has the name and the arguments of a public function. It returns any `--json`."""
 
-    def command(as_json: bool = False, **typed: Any) -> None:
-        given = flags.keywords(typed)
-        with output.stdout_reserved(as_json):
-            if owns_process:
-                _import_for_good(show.__name__)
-            data = show(**given)
+    def __init__(self, name: str, show: Callable[..., Any], owns_process: bool) -> None:
+        super().__init__(name, help=show.__doc__)
+        self._show, self._owns_process = show, owns_process
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Flags take time to build, so only the command that is called gets them."""
+        self.params = list(flags.parameters_of(self._show.__name__))
+        if self._show.__annotations__["return"]:
+            self.params.append(flags.JSON)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        as_json, given = ctx.params.pop("as_json", False), flags.keywords(ctx.params)
+        try:
+            with output.stdout_reserved(as_json):
+                if self._owns_process:
+                    _import_and_freeze(self._show.__name__)
+                data = self._show(**given)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
         if as_json:
             output.print_json(data)
-        raise typer.Exit(1 if data and data.get("ok") is False else 0)
-
-    parameters = flags.parameters_of(show.__name__, bool(show.__annotations__["return"]))
-    vars(command)["__signature__"] = inspect.Signature(list(parameters))
-    return command
+        ctx.exit(1 if data and data.get("ok") is False else 0)
 
 
-def _import_for_good(name: str) -> None:
-    """The collector need never visit what imports make. That spares a third of a short run."""
+def _import_and_freeze(name: str) -> None:
+    """Hide the imported objects from the garbage collector, which saves a third of a short run."""
     gc.disable()
     getattr(hotlap, name)
     gc.freeze()

@@ -1,11 +1,12 @@
 """What each command prints, and what it returns for `--json`."""
 
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import typer
+import click
 
 import hotlap
 from hotlap import presets as tuned
@@ -37,7 +38,7 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
         cluster = ["--address", given["address"]] if given.get("address") else []
         following = terminal.command("hotlap", "resume", stop.out, *again, *cluster)
         say(f"Stopped, and saved in {stop.out}. Next: {following}")
-        raise typer.Exit(128 + stop.signal) from None
+        sys.exit(128 + stop.signal)
     for each in run.runs:
         say(f"{each.out.name}: {_run_as_text(each)}")
     say(_run_as_text(run))
@@ -85,7 +86,7 @@ def tune(**given: Any) -> Json:
         found = hotlap.tune(**given)
     except hotlap.Interrupted as stop:
         say(f"Stopped. To go on, repeat the command with {terminal.command('--out', stop.out)}")
-        raise typer.Exit(128 + stop.signal) from None
+        sys.exit(128 + stop.signal)
     rows = [["ROUND", "SETTINGS", "SEEDS", found.metric.upper(), "95% INTERVAL"]]
     for each in found.checks:
         seeds = f"{each.seeds}" + f" ({each.failed} more failed)" * bool(each.failed)
@@ -257,10 +258,11 @@ def export(**given: Any) -> None:
 COMMANDS: dict[str, Callable[..., Any]] = {"train": train, "resume": resume, "tune": tune}
 COMMANDS |= {"eval": evaluate, "play": play, "check": check, "plot": plot, "export": export}
 
-_PRESET = typer.Argument(None, metavar="[NAME]", help="Show this preset's settings.")
+_PRESET = click.Argument(["name"], required=False, help="Show this preset's settings.")
 
 
-def presets(name: str | None = _PRESET, as_json: bool = JSON) -> None:
+@click.command(params=[_PRESET, JSON])
+def presets(name: str | None, as_json: bool) -> None:
     """List the tuned settings that come with Hotlap."""
     chosen = [tuned.named(name)] if name else tuned.every()
     if as_json:

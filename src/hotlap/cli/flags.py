@@ -1,12 +1,11 @@
 """A command's flags are the parameters of its function. This adds help where no setting has it."""
 
 import ast
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from typing import Any, get_args
 
-import typer
+import click
 
 from hotlap.core import limits, values
 from hotlap.core.errors import UsageError
@@ -84,29 +83,35 @@ _REPEATED = {"set": "--set", "search": "--search", "metrics": "--metric"}
 _REPEATED |= {"env_args": "--env-arg", "eval_env_args": "--eval-env-arg"}
 _REPEATED |= {"wrapper": "--wrapper", "wrapper_args": "--wrapper-arg"}
 
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
-JSON = typer.Option(False, "--json", help="Print one JSON object on standard output.")
+JSON = click.Option(
+    ["--json", "as_json"], is_flag=True, help="Print one JSON object on standard output."
+)
 
 
-def parameters_of(function: str, has_json: bool) -> Iterator[inspect.Parameter]:
-    """As Typer wants them. Each value stays text: the function reads it, as it does in Python."""
+def parameters_of(function: str) -> Iterator[click.Parameter]:
+    """Each value stays text: the function converts it, as it does when called from Python."""
     for position, (name, default) in enumerate(_defaults_of(function).items()):
         if name == "callback":
             continue
         metavar, help = _HELP.get(f"{function}.{name}") or _HELP.get(name) or _of_setting(name)
         flag = _REPEATED.get(name, f"--{name.replace('_', '-')}")
-        kind: Any = list[str] if name in _REPEATED or metavar in ("ENV...", "RUN...") else str
         if not position:
-            how = typer.Argument(default, metavar=metavar.rstrip("."), help=help)
+            count, required = -1 if metavar.endswith("...") else 1, default is ...
+            metavar = metavar if required else f"[{metavar}]"
+            yield click.Argument([name], required, help, nargs=count, metavar=metavar)
         elif metavar:
-            default = None if default == () else default
-            how = typer.Option(default, flag, metavar=metavar, help=help)
+            yield click.Option(
+                [flag, name],
+                type=str,
+                default=None if default == () else default,
+                show_default=True,
+                multiple=name in _REPEATED,
+                metavar=metavar,
+                help=help,
+            )
         else:
-            both = f"{flag}/--no-{name}" if default is None else flag
-            kind, how = bool, typer.Option(default, both, help=help)
-        yield inspect.Parameter(name, _KEYWORD, default=how, annotation=kind)
-    if has_json:
-        yield inspect.Parameter("as_json", _KEYWORD, default=JSON, annotation=bool)
+            flag = f"{flag}/--no-{name}" if default is None else flag
+            yield click.Option([flag, name], is_flag=True, default=default, help=help)
 
 
 def _of_setting(name: str) -> tuple[str, str]:
@@ -126,7 +131,7 @@ def _defaults_of(function: str) -> dict[str, Any]:
 
 def keywords(typed: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of the function, from the flags that have a value."""
-    given = {name: value for name, value in typed.items() if value not in (None, [])}
+    given = {name: value for name, value in typed.items() if value not in (None, ())}
     for name in given.keys() & {"set", "search"}:
         given[name] = dict(_pairs(given[name], _REPEATED[name]))
     for name in given.keys() & {"env_args", "eval_env_args", "wrapper_args"}:
@@ -134,7 +139,7 @@ def keywords(typed: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _pairs(texts: list[str], flag: str) -> Iterator[tuple[str, str]]:
+def _pairs(texts: Iterable[str], flag: str) -> Iterator[tuple[str, str]]:
     for pair in texts:
         key, equals, value = pair.partition("=")
         if not equals or not key.strip():
@@ -142,7 +147,7 @@ def _pairs(texts: list[str], flag: str) -> Iterator[tuple[str, str]]:
         yield key.strip(), value.strip()
 
 
-def _arguments(texts: list[str], flag: str) -> dict[str, Any]:
+def _arguments(texts: Iterable[str], flag: str) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for key, typed in _pairs(texts, flag):
         *tables, last = names = key.split(".")

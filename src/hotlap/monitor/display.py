@@ -3,16 +3,13 @@
 import contextlib
 import datetime
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
 from hotlap.core import terminal
 from hotlap.monitor.diagnosis import time_shares
@@ -35,11 +32,9 @@ class Display:
     def __init__(self, total: int, quiet: bool, name: str = "", plays: bool = True) -> None:
         self.prefix = name and f"{name}: "
         self._describe = _describe if plays else _describe_held_out
-        self._total, self._quiet, console = total, quiet, Console(stderr=True)
-        self.live: Live | contextlib.nullcontext[None] = contextlib.nullcontext()
-        if console.is_terminal and not console.is_dumb_terminal and not (quiet or name):
-            # A refreshing thread would take the interpreter's lock away from the loop.
-            self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+        self._total, self._quiet = total, quiet
+        self._bar = None if quiet or name else _bar(total)
+        self.live = self._bar or contextlib.nullcontext()
         self._next_at, self._curve, self._figures = -math.inf, list[float](), ""
 
     def note(self, *lines: str) -> None:
@@ -59,17 +54,22 @@ class Display:
             return
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / rate)) if rate else "?"
         pace = f"{step:,}/{self._total:,} steps  {rate:,.0f} steps/s  {left} left"
-        if not isinstance(self.live, Live):
+        if self._bar is None:
             self._next_at = now + _SECONDS_BETWEEN_LINES
             self.note(f"{pace}  {self._describe(history)}  {self._figures}".rstrip())
             return
-        self._next_at, line = now + _SECONDS_BETWEEN_FRAMES, Table.grid(padding=(0, 2))
-        line.add_row(ProgressBar(self._total, step, width=_WIDTH), Text(pace))
-        can_draw = not self.live.console.options.ascii_only
-        line.add_row(Text(sparkline(self._curve) * can_draw), Text(self._describe(history)))
-        for text in filter(None, (self._figures, time_shares(seconds))):
-            line.add_row("", Text(text))
-        self.live.update(line, refresh=True)
+        self._next_at, more = now + _SECONDS_BETWEEN_FRAMES, (self._figures, time_shares(seconds))
+        self._bar.draw(step, pace, sparkline(self._curve), self._describe(history), more)
+
+
+def _bar(total: int) -> Any:
+    """None unless standard error is a terminal that can redraw a line."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return None
+    from hotlap.monitor.bar import Bar  # Rich is slow to import.
+
+    console = (bar := Bar(total, _WIDTH)).console
+    return bar if console.is_terminal and not console.is_dumb_terminal else None
 
 
 def sparkline(values: list[float]) -> str:

@@ -9,12 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
-
 from hotlap.core import limits
-from hotlap.runs import files
+from hotlap.runs import files, tfevents
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -42,15 +38,12 @@ class Log:
             with files.replacing(self._path) as partial:
                 partial.write_bytes(b"".join(_line(r) for r in read(folder) if r["step"] <= step))
             self._rows = self._path.open("ab")
-            # SummaryWriter would add a thread and a multiprocessing queue for a hundred rows.
-            name = f"events.out.tfevents.{time.time_ns()}.hotlap"
-            self._events = RecordWriter(str(folder.resolve() / name))
-            self._event(file_version="brain.Event:2")
-            self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+            self._events = (folder / f"events.out.tfevents.{time.time_ns()}.hotlap").open("wb")
+            self._events.write(tfevents.header(step + 1))
+            self._events.flush()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """They join the last row, if that is of the same step."""
-        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         with files.writing(self._path):
             if self._last.get("step") == step:
                 self._rows.truncate(self._last_start)
@@ -59,17 +52,15 @@ class Log:
             self._last |= {name: x if math.isfinite(x) else None for name, x in values.items()}
             self._rows.write(_line(self._last))
             self._rows.flush()
-            self._event(step=step, summary=Summary(value=scalars))
+            self._events.write(tfevents.scalars(step, values))
+            self._events.flush()
 
     def sync(self) -> None:
         with files.writing(self._path):
             os.fsync(self._rows.fileno())
+            os.fsync(self._events.fileno())
 
     def close(self) -> None:
         # Every row was flushed as it came, so a failure here has been reported already.
         with contextlib.suppress(OSError), self._rows:
             self._events.close()
-
-    def _event(self, **contents: object) -> None:
-        self._events.write(Event(wall_time=time.time(), **contents).SerializeToString())
-        self._events.flush()

@@ -288,6 +288,45 @@ def test_an_environment_that_is_not_evaluated_on_is_never_reset(how, out):
     assert hotlap.resume(out, env=Corridor, steps=40, quiet=True).steps >= 40
 
 
+class OnlySpaces(gym.Env):
+    observation_space, action_space = Corridor.observation_space, Corridor.action_space
+
+
+class NoStep(Corridor):
+    def step(self, action):
+        raise NotImplementedError
+
+
+class Unplugged(Corridor):
+    def step(self, action):
+        raise ConnectionError("no robot")
+
+
+@pytest.mark.parametrize(("env", "how"), [(OnlySpaces, "dataset"), (NoStep, "imitate")])
+def test_an_environment_that_cannot_step_gives_only_its_spaces(env, how, out, capsys):
+    np.savez("log.npz", **WALKS)
+    own = SMALL | {"steps": 20} if how == "dataset" else {"steps": 0, "imitate_updates": 2}
+    run = hotlap.train(env, quiet=True, out=out, **{how: "log.npz"}, **own)
+    assert "only its spaces are used" in capsys.readouterr().err
+    assert (run.eval_mean, bool(run.held_out)) == (None, how == "dataset")
+    assert hotlap.load(out).act([0], [0, 0, 1]) == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "says"),
+    [
+        (NoStep, {"imitate": "log.npz", "steps": 4096}, "does not implement.*--steps 0"),
+        (OnlySpaces, {"dataset": "log.npz", "eval_episodes": 3}, "does not implement"),
+        (Unplugged, {"dataset": "log.npz"}, "(?s)no robot.*set eval_episodes=0"),
+    ],
+)
+def test_a_run_that_needs_a_step_and_cannot_take_one_fails_at_once(env, options, says, out):
+    np.savez("log.npz", **WALKS)
+    with pytest.raises((UsageError, ConnectionError), match=says):
+        hotlap.train(env, out=out, **options)
+    assert not out.exists()
+
+
 def test_images_and_mixed_actions_are_learned_from(out):
     env = AnySpaces(
         Dict(picture=Box(0, 255, (36, 36, 1), np.uint8), kind=Discrete(3)),
@@ -396,6 +435,8 @@ def test_tuning_needs_an_environment_to_score_in(out):
     np.savez("log.npz", **WALKS)
     with pytest.raises(UsageError, match="Name an environment"):
         hotlap.tune(dataset="log.npz")
+    with pytest.raises(UsageError, match="OnlySpaces cannot play episodes"):
+        hotlap.tune(OnlySpaces, dataset="log.npz")
     options = SMALL | {"steps": 20, "eval_episodes": 1, "trials": 1, "seeds": 2, "jobs": 1}
     found = hotlap.tune(Corridor, dataset="log.npz", out=out, quiet=True, **options)
     assert hotlap.train(config=found.config, trust=True, quiet=True).updates == 20

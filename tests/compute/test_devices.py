@@ -12,7 +12,7 @@ from hotlap.compute import devices, xla
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.core import machine
 from hotlap.launch import placing, session
-from hotlap.launch.jobs import Scheduler
+from hotlap.launch.scheduler import Scheduler
 
 from helpers import config_of, rows, run_script, same_weights, train, train_from_replay, weights
 from toy_envs import Counter, Film

@@ -17,7 +17,7 @@ from hotlap.compute import programs, xla
 from hotlap.core import machine
 from hotlap.core.errors import UsageError
 from hotlap.jaxenvs.envs import JaxEnvs
-from hotlap.launch import jobs
+from hotlap.launch import scheduler
 from hotlap.monitor.evaluator import Evaluator
 from hotlap.nets.noise import KeyedGenerator
 from hotlap.roles import buffers
@@ -322,7 +322,7 @@ def test_seeds_whose_demonstrations_need_replays_of_two_sizes_both_train(out, mo
         runners[1]._buffer._shown = 100
         compiled_runner.vectorise(runners)
 
-    monkeypatch.setattr(jobs, "vectorise", vectorise)
+    monkeypatch.setattr(scheduler, "vectorise", vectorise)
     runs = loop("dqn", out, seeds=2, steps=32).runs
     assert [run.steps for run in runs] == [32, 32]
 

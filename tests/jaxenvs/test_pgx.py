@@ -19,6 +19,7 @@ from hotlap.envs.base import Options
 from hotlap.envs.opening import open_envs
 from hotlap.envs.resolving import resolve
 from hotlap.jaxenvs import boards
+from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.jaxenvs.turns import GameEnvs
 from hotlap.nets.noise import KeyedGenerator
 from hotlap.policy.episodes import Cuts, FunctionPlayer, play
@@ -26,6 +27,7 @@ from hotlap.roles import device_opponents, opponents
 from hotlap.roles.scanner import Scanner
 from hotlap.runs.folder import RunFolder
 from hotlap.spaces.reading import SpaceOptions
+from hotlap.spaces.spec import Spec
 
 from helpers import opened, rows, same_weights, stop_at_step, weights
 
@@ -81,7 +83,8 @@ RELAY = resolve(Relay)
 
 def relay(size=3, args=None, limit=None, action=0, **options):
     """Rows 0, 1 and 2 begin in those seats. The others always take `action`."""
-    envs = opened(RELAY, size, args=args, limit=limit, **options)
+    rivals = SpaceOptions(self_play=True)
+    envs = opened(RELAY, size, args=args, limit=limit, reading=rivals, **options)
     envs.seat_opponents(FunctionPlayer(lambda seen: action))
     envs.reset(list(range(size)))
     return envs
@@ -213,6 +216,7 @@ def test_the_compiled_pool_keeps_the_versions_that_pythons_does(room):
 
 SMALL = {"preset": "none", "quiet": True, "envs": 4, "hidden": [8], "pool_size": 2, "steps": 512}
 SMALL |= {"eval_episodes": 0, "log_every": 64, "checkpoint_every": 64, "threads": 1}
+SMALL |= {"self_play": True}
 KINDS = {
     "ppo": {"n_steps": 8, "n_epochs": 1, "recurrent": "gru", "recurrent_size": 4},
     "dqn": {"batch_size": 8, "learning_starts": 16, "train_freq": 4, "buffer_size": 600},
@@ -232,7 +236,7 @@ def pool_of(run):
 @pytest.mark.parametrize("algo", KINDS)
 def test_a_resume_is_exact_with_the_pool(algo, tmp_path, quick_pool, monkeypatch):
     monkeypatch.delattr(GameEnvs, "_advance")
-    monkeypatch.delattr(GameEnvs.__base__, "_advance")
+    monkeypatch.delattr(JaxEnvs, "_advance")
     options = SMALL | KINDS[algo] | {"steps": 1024}
     whole = hotlap.train(RELAY, algo, out=tmp_path / "whole", **options)
     part = hotlap.train(RELAY, algo, out=tmp_path / "part", callback=stop_at_step(640), **options)
@@ -303,6 +307,15 @@ def test_a_film_has_the_moves_of_both_players(noughts, tmp_path):
 def test_a_game_whose_picture_has_text_is_not_filmed_without_it(tmp_path):
     with pytest.raises(UsageError, match="save_svg_animation"):
         hotlap.play("pgx/kuhn_poker", random=True, video=tmp_path / "game.gif")
+
+
+@pytest.mark.parametrize(("pay", "are_rivals"), [([1, 1, 1], False), ([1, 1, -2], True)])
+def test_random_play_tells_rivals_from_partners_and_the_spec_keeps_that(pay, are_rivals):
+    source = RELAY.with_args({"pay": np.float32([[0, 0, 0], pay])})
+    envs = open_envs(source, 1, Options(pool_size=4))
+    assert (envs.has_rivals, envs.pool_size) == (are_rivals, 4 * are_rivals)
+    reading = Spec.from_dict(envs.spec.to_dict()).reading
+    assert open_envs(RELAY, 1, Options(reading=reading)).has_rivals == are_rivals
 
 
 def test_partners_are_scored_with_the_policy_in_every_seat():

@@ -18,8 +18,8 @@ from hotlap import UsageError
 from hotlap.compute import compilers, devices
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.envs.base import Options
+from hotlap.envs.opening import open_envs
 from hotlap.envs.resolving import resolve
-from hotlap.jaxenvs.envs import JaxEnvs
 from hotlap.launch import placing
 from hotlap.runs import upgrade
 
@@ -151,7 +151,7 @@ def test_a_state_keeps_what_later_steps_read_and_an_older_one_still_fits():
 
 def for_cuda(env, size, seeds=1, **args):
     """A step with its resets, as a GPU would get it, while the networks have TF32."""
-    batch = JaxEnvs(resolve(env).with_args(args), size, Options()).batch
+    batch = open_envs(resolve(env).with_args(args), size, Options()).batch
 
     def step(keys):
         return batch.step(batch.reset(keys)[0], jnp.zeros((size, 1)), sparing=False)
@@ -209,7 +209,7 @@ def test_a_gpu_gets_warp_and_a_cpu_jax_and_earlier_runs_keep_jax(monkeypatch):
 
 def test_warp_lowers_for_a_gpu_with_room_for_the_contacts_of_its_batch():
     """Playground has room for 10,000 contacts among the 2,048 environments that it trains on."""
-    envs = JaxEnvs(resolve("playground/BallInCup").with_args({"impl": "warp"}), 4096, Options())
+    envs = open_envs(resolve("playground/BallInCup").with_args({"impl": "warp"}), 4096, Options())
     assert envs.batch.functions.env._config.naconmax == 5 * 4096
     with pytest.raises(UsageError, match="Warp steps its batch on one device"):
         envs.refuse_unused({"devices": 2})

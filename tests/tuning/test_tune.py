@@ -17,7 +17,7 @@ from hotlap import UsageError, cli
 from hotlap.config.code import FROM_SCRATCH
 from hotlap.config.plan import Request, plan_to_train
 from hotlap.core.seeds import env_seeds
-from hotlap.launch.jobs import Scheduler, Work
+from hotlap.launch.scheduler import Scheduler, Work
 from hotlap.launch.session import LaunchOptions
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import ranges, trials

@@ -19,7 +19,7 @@ from hotlap.core.settings import Declared, counted, declared, tagged
 from hotlap.envs.source import EnvLike
 from hotlap.envs.wrappers import WrapperLike
 from hotlap.launch.entry import public
-from hotlap.launch.jobs import Scheduler
+from hotlap.launch.scheduler import Scheduler
 from hotlap.launch.session import LaunchOptions
 from hotlap.runs import files
 from hotlap.runs.folder import RunFolder
@@ -88,6 +88,8 @@ def tune(
         raise UsageError("search has a range for each setting, as in {'gamma': 'uniform(0.9,1)'}.")
     launch = LaunchOptions(address, quiet=True, callbacks=[])
     scheduler = Scheduler(plan, max(most, seeds), launch, jobs, _IN_ONE_LOOP, reuses=True)
+    if not scheduler.fitted.run.eval_episodes:
+        raise UsageError(f"A trial has to be scored, and {plan.source.label} cannot play episodes.")
     space = ranges.for_plan(scheduler.fitted, search)
     with _opened(out, plan) as folder, _optuna_quiet():
         try:

@@ -14,7 +14,7 @@ from hotlap.spaces.masks import USUAL_KEYS
 
 _MOST_CHOICES, _MOST_FLOATS_AS_CHOICES = 4096, 64
 _PLACES_OF_MASKS = MASKS, *(f"observations.{key}" for key in USUAL_KEYS["observation"])
-_NAME_IT = "Or name the environment: with --set eval_episodes=0, only its spaces are read."
+_NAME_IT = "Or name an environment, which needs only observation_space and action_space."
 
 
 def spaces_of(arrays: Mapping[str, Any]) -> tuple[spaces.Space, spaces.Space]:

@@ -1,7 +1,7 @@
 """pgx's interface: one move of a game, whoever makes it, as the seat that learns is paid for it."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -77,6 +77,16 @@ class Pgx(Functions):
         """Which of the other seats is to move, counted from 0. It is -1 if none is."""
         other = (state.game.current_player - state.seat) % self.seats - 1
         return xp.where(_is_over(state.game), -1, other).astype(np.int32)
+
+    def random_game(self, rng: np.random.Generator, seed: int) -> Iterator[tuple[Any, int]]:
+        """Each seat's score after every random move, as a `rivalry.RandomGame`."""
+        reset, step = self.traced
+        table = reset(np.array([0, seed], np.uint32)).state
+        first = int(table.game.current_player)
+        while not (table.game.terminated or table.game.truncated):
+            action = np.int32(rng.choice(np.flatnonzero(np.asarray(table.game.legal_action_mask))))
+            table = step(rng.integers(2**32, size=2, dtype=np.uint32), table, action, 0).state
+            yield dict(enumerate(np.roll(np.asarray(table.scores), -first).tolist())), 1
 
     def draw(self, state: Any) -> Any:
         import pygame  # These are slow to import.

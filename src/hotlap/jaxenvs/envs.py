@@ -60,10 +60,8 @@ class JaxEnvs(Envs):
     plays_through = True
     """Whether whole episodes can be one compiled call, with no opponent to ask in between."""
 
-    def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
-        """Having no state, an environment without cameras serves all the batches of a source."""
-        self.name, self.size, source = source.label, size, libraries.for_batch(source, size)
-        functions = source.shared(lambda: _functions(source, built), lambda x: not x.worlds)
+    def __init__(self, functions: Functions, size: int, options: Options) -> None:
+        self.name, self.size = functions.name, size
         with devices.usual_options():
             self.batch, self.time_limit = Batch(functions, options, size), functions.time_limit
             self.spec, info = self.batch.spec, self.batch.first.info
@@ -191,7 +189,13 @@ class JaxEnvs(Envs):
         ]
 
 
-def _functions(source: Source, built: Any) -> Functions:
+def functions_of(source: Source, size: int, built: Any = None) -> Functions:
+    """They hold no state, so all the batches of a source share them, unless they have cameras."""
+    source = libraries.for_batch(source, size)
+    return source.shared(lambda: _adapted(source, built), lambda x: not x.worlds)
+
+
+def _adapted(source: Source, built: Any) -> Functions:
     """Its module or its constructor may switch 64 bits on too, for the whole process."""
     with jax.enable_x64(True) if source.x64 else contextlib.nullcontext():
         env = built or source.build()

@@ -4,8 +4,8 @@ A step runs from that seat's move to its next turn, and is joined from the batch
 Here Python asks for each move of the others. `roles/device_opponents.py` has them in a rollout.
 """
 
-import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hotlap.compute import devices
 from hotlap.core.seeds import generator
-from hotlap.envs.base import GAMES_TO_JUDGE, Envs, Options
+from hotlap.envs.base import Options
 from hotlap.envs.episodes import Episode, Metric
 from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 from hotlap.jaxenvs.batch import Batch, Report, Running, Stepped, where_rows
-from hotlap.jaxenvs.boards import OUTCOME
-from hotlap.jaxenvs.envs import JaxEnvs
+from hotlap.jaxenvs.boards import OUTCOME, Pgx
+from hotlap.jaxenvs.envs import JaxEnvs, functions_of
+from hotlap.multiagent import rivalry
+from hotlap.multiagent.base import GameBatch, MoveRecorder, OpponentView
+from hotlap.spaces.reading import GameRules
 
 _OUTCOME = Metric("", OUTCOME, "last")
 """It is carried as a metric is, under a name that none of the user's can have."""
@@ -79,67 +83,62 @@ class _Move(NamedTuple):
 
 
 def open_in_jax(source: Source, size: int, options: Options, built: Any = None) -> JaxEnvs:
-    envs = JaxEnvs(source, size, options, built)
-    return GameEnvs(source, size, options, built) if envs.batch.functions.seats > 1 else envs
+    functions = functions_of(source, size, built)
+    if isinstance(functions, Pgx) and functions.seats > 1:
+        return GameEnvs(source, functions, size, options)
+    return JaxEnvs(functions, size, options)
 
 
-class GameEnvs(JaxEnvs):
-    """The other seats are numbered game by game, and play at random until opponents are seated."""
+def _shows_rivals(game: Pgx) -> bool:
+    with devices.usual_options(), game.own_options(), jax.default_device(devices.find("cpu")):
+        play = functools.partial(game.random_game, np.random.default_rng(0))
+        return rivalry.Survey(play, in_turn=True, has_roles=False).shows_rivals(in_turn=True)
+
+
+class GameEnvs(GameBatch, JaxEnvs):
+    """The opponents' seats are numbered game by game."""
 
     plays_through = False
 
-    def __init__(self, source: Source, size: int, options: Options, built: Any = None) -> None:
+    def __init__(self, source: Source, game: Pgx, size: int, options: Options) -> None:
+        reading = options.reading
+        if reading.self_play != "auto":
+            rivals = bool(reading.self_play)
+        elif reading.game and reading.game.rivals is not None:
+            rivals = reading.game.rivals
+        else:  # All of pgx's own games are competitive, and some take a minute to compile.
+            rivals = source.name.startswith("pgx/") or _shows_rivals(game)
+        reading = dataclasses.replace(reading, game=GameRules(rivals))
         metrics = (*options.metrics, _OUTCOME)
-        super().__init__(source, size, dataclasses.replace(options, metrics=metrics), built)
-        seats, self._are_rivals = self.batch.functions.seats, bool(options.reading.self_play)
-        self._others, self.opponent_seats = seats - 1, size * (seats - 1)
-        how = "in self-play" if self._are_rivals else "with one policy"
-        self.facts = {"players": f"{seats} who take turns, {how}"}
-        if self._are_rivals:
-            self.defaults, self.pool_size = {"eval_episodes": GAMES_TO_JUDGE}, options.pool_size
-        self._first, self._renders, self._clips = (
-            Turn.first(self.batch),
-            source.renders,
-            list[Clip](),
-        )
-        self._played, self._digests = list[int](), np.zeros(0, np.int64)
-        self.seat_opponents(None)
+        super().__init__(game, size, dataclasses.replace(options, metrics=metrics, reading=reading))
+        self._game, self._others = game, game.seats - 1
+        self.opponent_seats = size * self._others
+        how = "in self-play" if rivals else "with one policy"
+        self.facts = {"players": f"{game.seats} who take turns, {how}"}
+        self._first, self._recorder = Turn.first(self.batch), MoveRecorder(source.renders)
+        self._digests = np.zeros(0, np.int64)
+        self._set_players(game.seats, rivals, rivals, options.pool_size)
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
-        used = ("self_play", "pool_size") * self._are_rivals
+        used = ("self_play", "pool_size") * self._competes
         super().refuse_unused({name: x for name, x in chosen.items() if name not in used})
-
-    def seat_partners(self, player: Any) -> None:
-        self.seat_opponents(None if self._are_rivals else copy.copy(player))
-
-    def seat_opponents(self, opponents: Any, are_rivals: bool = False) -> None:
-        self._opponents, self.has_rivals = opponents, are_rivals or self._are_rivals
-        if opponents:
-            opponents.begin(_OtherSide(self))
-
-    def has_repeated_itself(self) -> bool:
-        played = self._played + self._games()
-        return len(set(played)) <= self._others + 1 < len(played) / 2
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Up to each seat's first turn. A reward before that counts in its return alone."""
-        self._played += self._games()
+        self._earlier_games += self._game_hashes()
         super().reset(seeds)
         self._rng = generator(seeds[0], "baseline", 3)
         deals = (tuple(x[row].tobytes() for x in self.observation) for row in range(len(seeds)))
         self._digests = np.array([*map(hash, deals)], np.int64)
-        self._film()
-        functions: Any = self.batch.functions
-        mover = functions.mover(self.batch.native(self._running().episode)[0], np)
+        self._recorder.record(super().render)
+        mover = self._game.mover(self.batch.native(self._running().episode)[0], np)
         turn = self._first._replace(moving=(mover >= 0) & ~self._idle, mover=mover)
         faults = self._others_move(turn._replace(is_new=self._first.moving)).report.fault
         for env in np.flatnonzero(faults).tolist():
             self._blame(self.batch.faults[abs(faults[env]) - 1], env, 0)
 
     def render(self) -> Clip:
-        """Every move since the last time, whoever made it."""
-        clips, self._clips = self._clips or [super().render()], []
-        return Clip([frame for clip in clips for frame in clip.frames], clips[0].rate)
+        return self._recorder.take(super().render)
 
     def save(self) -> list[dict[str, Any] | None]:
         first, *others = super().save()
@@ -165,7 +164,7 @@ class GameEnvs(JaxEnvs):
             if self._opponents:
                 seats = np.arange(self.size) * self._others + turn.mover.clip(0)
                 asked = np.isin(np.arange(self.opponent_seats), seats[turn.moving])
-                turn = self._move(self._opponents.act(_OtherSide(self), asked)[seats], turn)
+                turn = self._move(self._opponents.act(_View(self), asked)[seats], turn)
             else:
                 turn = self._move(self.random_actions(self._rng), turn)
 
@@ -173,34 +172,29 @@ class GameEnvs(JaxEnvs):
         rows = np.flatnonzero(turn.moving)
         self._digests[rows] = self._digests[rows] * _PRIME + actions[rows] + 1
         turn = self._call(_Move, actions, turn)
-        self._film()
+        self._recorder.record(super().render)
         return turn
 
-    def _film(self) -> None:
-        if self._renders:
-            self._clips.append(super().render())
+    def _opponent_view(self) -> OpponentView:
+        return _View(self)
 
-    def _games(self) -> list[int]:
-        """Those since the last reset, each as a hash of its deal, moves and score."""
+    def _game_hashes(self) -> list[int]:
         scores = self._running().episode.score.tolist() if self.packs else []
         return list(map(hash, zip(self._digests.tolist(), scores, strict=False)))
 
     def _listed(self, each: Any, where: tuple[np.ndarray, ...], envs: Any = None) -> list[Episode]:
         episodes = super()._listed(each, where, envs)
         outcomes = [int(episode.metrics.pop(_OUTCOME.name)) for episode in episodes]
-        pairs = zip(episodes, outcomes, strict=True)
-        return (
-            [episode._replace(outcome=x) for episode, x in pairs] if self.has_rivals else episodes
-        )
+        if not self.has_rivals:
+            return episodes
+        return [x._replace(outcome=own) for x, own in zip(episodes, outcomes, strict=True)]
 
 
-class _OtherSide:
-    """What a player reads of a batch of environments. Each other seat has what the mover sees."""
-
-    random_actions: Any = Envs.random_actions
+class _View(OpponentView):
+    """Every opponent's seat in a game has the observation of the player who is to move."""
 
     def __init__(self, envs: GameEnvs) -> None:
-        self.name, self.spec, self.size = envs.name, envs.spec, envs.opponent_seats
+        super().__init__(envs)
         self._envs, self._games = envs, np.arange(envs.size).repeat(self.size // envs.size)
 
     @property

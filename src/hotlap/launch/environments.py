@@ -19,8 +19,7 @@ from hotlap.envs.opening import open_envs
 from hotlap.envs.source import Source
 from hotlap.envs.vector import VectorEnvs
 from hotlap.envs.workers import NO_WORKERS_FOR_VECTORS
-from hotlap.launch import placing
-from hotlap.launch.offline import Unplayed
+from hotlap.launch import placing, spaces_only
 from hotlap.roles.buffers import fit_to_memory
 from hotlap.spaces.reading import UNMEASURED, USUAL, SpaceOptions
 from hotlap.spaces.spec import Spec
@@ -33,10 +32,10 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
     """
     plan = placing.before_opening(plan.knowing(cores=machine.cores(), backend=plan.source.backend))
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
-    if unplayed := Unplayed.of(plan):
-        unplayed.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
-        plan = plan if plan.facts.device else placing.on_the_faster(plan, unplayed)
-        return _fitted(plan, unplayed), unplayed
+    if declared := spaces_only.SpacesOnly.of(plan):
+        declared.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
+        plan = plan if plan.facts.device else placing.on_the_faster(plan, declared)
+        return _fitted(plan, declared), declared
     with contextlib.ExitStack() as opened:
         size = 1 if run.is_distributed else run.envs
         try:
@@ -56,6 +55,9 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
             raise UsageError(NO_WORKERS_FOR_VECTORS)
         if envs.size != size and "envs" in obeyed:
             raise UsageError(f"envs is {size}, but the vector environment holds {envs.size}.")
+        if not spaces_only.can_step(plan, envs):
+            opened.close()
+            return open_for_training(spaces_only.without_evaluation(plan), stack)
         if run.backend != "jax":  # There it is compiled, which waits until the size is certain.
             reset(envs, run.seed, "train")
         if room := _room_for_lists(plan, envs):

@@ -18,7 +18,7 @@ import ray
 from hotlap.core import machine
 from hotlap.core.errors import RunError
 from hotlap.core.processes import attempt, recipe_for
-from hotlap.launch.jobs import Idle, Stop, Work
+from hotlap.launch.scheduler import Idle, Stop, Work
 from hotlap.launch.session import Run, finish
 from hotlap.monitor.events import Event
 from hotlap.runs import files

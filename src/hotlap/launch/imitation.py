@@ -1,6 +1,5 @@
 """`--imitate`: from a heuristic or from logged episodes to a run's first weights."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +8,7 @@ import jax
 from hotlap.compute.devices import Placement
 from hotlap.config.head_start import SEARCH, Teacher
 from hotlap.config.plan import Plan
-from hotlap.core import seeds, terminal
+from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets import reading
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations
@@ -23,9 +22,6 @@ from hotlap.runs.routes import Route
 from hotlap.runs.settings import HELD_OUT
 from hotlap.spaces.fields import BadData
 from hotlap.spaces.spec import Spec
-
-_FIRST_EPISODE = 50_000
-"""Among the seeds for training, far beyond those that its environments start from."""
 
 
 class Clone(NamedTuple):
@@ -91,9 +87,8 @@ def _played(teacher: Teacher, plan: Plan, training: Envs) -> Iterator[Demonstrat
     recorder, steps, wanted = Recorder(function), 0, plan.run.imitate_steps
     require_room(wanted, training.spec, {"imitate_steps": wanted})
     with environments.for_teacher(plan, training) as envs:
-        for number in itertools.count():
-            seed = seeds.env_seeds(plan.run.seed, "train", 1, _FIRST_EPISODE + number)
-            steps += play(recorder, envs, seed, (), Cuts(None, None)).lengths[0]
+        for number, seed in enumerate(searching.teacher_seeds(plan.run.seed)):
+            steps += play(recorder, envs, [seed], (), Cuts(None, None)).lengths[0]
             try:
                 yield from recorder.take(training.spec)
             except BadData as error:

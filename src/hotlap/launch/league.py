@@ -69,26 +69,18 @@ def go_on(
     """One run, or all the roles that it holds or is one of."""
     if not (series := Series.with_roles(paths.anchored(run))):
         return (yield from resuming.go_on(request, launch, run, fork))
-    target = folder = RunFolder(series.path)
-    resuming.require_room_for_fork(folder, fork)
-    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
-        roles, folders = _Roles(launch, stack), list(map(RunFolder.existing, series.folders))
-        for own in folder, *folders:
-            original.enter_context(own.locked(to_read=fork is not None))
+    with contextlib.ExitStack() as stack:
+        destination = resuming.Destination(RunFolder(series.path), series.roles, fork, stack)
+        roles, folders = _Roles(launch, stack), list(destination.roles.values())
         saved = zip(folders, _in_common(folders), strict=True)
         resumed = [resuming.Resumption(request, *each, roles.session) for each in saved]
         roles.join()
         for each in resumed:
             each.restore()
         yield resumed[0].session.runner
-        if fork is not None:
-            folder.copy_to(target := stack.enter_context(RunFolder.new(fork, folder.path.name)))
-            original.close()
-            folders = [RunFolder(target.path / role) for role in series.roles]
-            for own in folders:
-                stack.enter_context(own.locked())
-        roles.folders = dict(zip(series.roles, folders, strict=True))
-        for each, own in zip(resumed, folders, strict=True):
+        target = destination.open()
+        roles.folders = destination.roles
+        for each, own in zip(resumed, roles.folders.values(), strict=True):
             each.record_in(own, speaks=each is resumed[0])
         return (yield from roles.run(target))
 

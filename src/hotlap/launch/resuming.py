@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotlap.config import resolver
@@ -21,29 +21,53 @@ from hotlap.runs.folder import RunFolder
 def go_on(
     request: Request, launch: LaunchOptions, run: paths.PathLike, fork: paths.PathLike | None = None
 ) -> Turns:
-    """With `fork`, a copy there goes on."""
-    target = folder = RunFolder.existing(run)
-    require_room_for_fork(folder, fork)
-    with contextlib.ExitStack() as stack, contextlib.ExitStack() as original:
-        original.enter_context(folder.locked(to_read=fork is not None))
+    """With `fork`, the run is copied there, and the copy continues."""
+    folder = RunFolder.existing(run)
+    with contextlib.ExitStack() as stack:
+        destination = Destination(folder, (), fork, stack)
         if role := configs.read_run(folder.config)[1].spec.reading.role:
             raise UsageError(f"{run} is the role {role}, which only trains beside the others.")
         open_session = functools.partial(Session, launch=launch, stack=stack)
         resumed = Resumption(request, folder, folder.checkpoint_to_resume(), open_session)
         resumed.restore()
         yield (session := resumed.session).runner
-        if fork is not None:
-            folder.copy_to(target := stack.enter_context(RunFolder.new(fork, session.plan.title)))
-            original.close()
-        resumed.record_in(target, launch.warns)
+        resumed.record_in(target := destination.open(), launch.warns)
         return (yield from session.run(target))
 
 
-def require_room_for_fork(folder: RunFolder, fork: paths.PathLike | None) -> None:
-    if fork is not None:
-        RunFolder(fork).require_free()
-        if paths.anchored(fork).resolve().is_relative_to(folder.path.resolve()):
-            raise UsageError("A run cannot be copied into itself. Choose --out beside it.")
+class Destination:
+    """Where a resumed run writes: its own folder, or with `fork` a copy of it.
+
+    The folder and those of its `roles` are locked at once. The copy is made only by `open`.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        roles: Sequence[str],
+        fork: paths.PathLike | None,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        if fork is not None:
+            RunFolder(fork).require_free()
+            if paths.anchored(fork).resolve().is_relative_to(folder.path.resolve()):
+                raise UsageError("A run cannot be copied into itself. Choose --out beside it.")
+        self._folder, self._fork, self._stack = folder, fork, stack
+        self.roles = {role: RunFolder.existing(folder.path / role) for role in roles}
+        self._locks = stack.enter_context(contextlib.ExitStack())
+        for own in folder, *self.roles.values():
+            self._locks.enter_context(own.locked(to_read=fork is not None))
+
+    def open(self) -> RunFolder:
+        if self._fork is None:
+            return self._folder
+        copy = self._stack.enter_context(RunFolder.new(self._fork, self._folder.path.name))
+        self._folder.copy_to(copy)
+        self._locks.close()
+        self.roles = {role: RunFolder(copy.path / role) for role in self.roles}
+        for own in self.roles.values():
+            self._stack.enter_context(own.locked())
+        return copy
 
 
 class Resumption:

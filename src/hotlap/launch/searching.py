@@ -30,7 +30,6 @@ from hotlap.search.simulator import Diverged, Node, Simulator
 from hotlap.search.starts import AlongRoutes, Starts, add_progress
 
 _FIRST_EPISODE = 50_000
-"""Among the seeds for training, far beyond those that its environments start from."""
 _FEWEST_TRIES, _FEWEST_EPISODES = 16, 4
 _MOST_LESSONS, _FEW = 4, 0.1
 
@@ -48,10 +47,7 @@ class _Teacher:
     def __init__(self, plan: Plan, explorers: Explorers, quiet: bool) -> None:
         self._plan, self._run, self._explorers, self._quiet = plan, plan.run, explorers, quiet
         self._at_once = max(plan.run.envs, _FEWEST_TRIES)
-        self._seeds = (
-            seeds.env_seeds(plan.run.seed, "train", 1, number)[0]
-            for number in itertools.count(_FIRST_EPISODE)
-        )
+        self._seeds = teacher_seeds(plan.run.seed)
         self._ends, self._episodes = list[Node](), list[Demonstration]()
         self._progress = dict[Hashable, float]()
         self._goal, self._steps = _goal_of(plan.run), 0
@@ -151,6 +147,11 @@ class _Teacher:
     def _say(self, text: str) -> None:
         if not self._quiet:
             terminal.say(text)
+
+
+def teacher_seeds(seed: int) -> Iterator[int]:
+    """For a teacher's episodes: training seeds, far beyond those of the training environments."""
+    return (seeds.env_seeds(seed, "train", 1, n)[0] for n in itertools.count(_FIRST_EPISODE))
 
 
 def taught(plan: Plan, model: Any, place: Placement, quiet: bool) -> Found:

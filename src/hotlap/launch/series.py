@@ -21,8 +21,8 @@ from hotlap.envs.base import HasRoles
 from hotlap.envs.copies import CannotBuild
 from hotlap.envs.opening import open_envs
 from hotlap.envs.source import Source
-from hotlap.launch import environments, jobs, league, resuming, session
-from hotlap.launch.jobs import Work
+from hotlap.launch import environments, league, resuming, session
+from hotlap.launch.scheduler import Scheduler, Work
 from hotlap.launch.session import LaunchOptions, Run
 from hotlap.media import notebook
 from hotlap.policy.scores import Estimate
@@ -37,10 +37,10 @@ _SECONDS_BETWEEN_LINES = 10
 def of_seeds(plan: Plan, launch: LaunchOptions, out: PathLike | None, count: Any, most: Any) -> Run:
     numbers = range(plan.run.seed, plan.run.seed + counted("seeds", count))
     try:
-        scheduler = jobs.Scheduler(plan, len(numbers), launch, most)
+        scheduler = Scheduler(plan, len(numbers), launch, most)
     except HasRoles as found:
         plan = league.for_role(plan, found.rules, found.rules.roles[0])
-        scheduler = jobs.Scheduler(plan, len(numbers), launch, most)
+        scheduler = Scheduler(plan, len(numbers), launch, most)
     with RunFolder.new(out, plan.title) as folder:
         series = Series.of_seeds(folder.path, numbers)
         with series.written():
@@ -76,13 +76,13 @@ def go_on(series: Series, request: Request, launch: LaunchOptions, most: Any) ->
         plan = plan_to_resume(file, record, request)
         if series.begun != series.folders:
             plan = dataclasses.replace(plan, origin=Origin.of_run(record))
-        scheduler = jobs.Scheduler(plan, len(series.runs), launch, most)
+        scheduler = Scheduler(plan, len(series.runs), launch, most)
         code: Any = {"env": scheduler.plan.source, "algo": type(plan.algo), "network": plan.network}
         return _side_by_side(series, folder, scheduler, request._replace(**code), launch.quiet)
 
 
 def _side_by_side(
-    series: Series, folder: RunFolder, scheduler: jobs.Scheduler, request: Request, quiet: bool
+    series: Series, folder: RunFolder, scheduler: Scheduler, request: Request, quiet: bool
 ) -> Run:
     """`request` is for the runs that have begun."""
     works = {
@@ -129,7 +129,7 @@ def _over_seeds(out: Path, runs: Sequence[Run]) -> Run:
     )
 
 
-def _progress(series: Series, scheduler: jobs.Scheduler, quiet: bool) -> Callable[..., None]:
+def _progress(series: Series, scheduler: Scheduler, quiet: bool) -> Callable[..., None]:
     """It speaks for runs that were told to be quiet only because there are several."""
     shown_at, curve = time.monotonic(), notebook.LiveCurve(series.path, quiet)
     if not quiet:

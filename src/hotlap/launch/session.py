@@ -19,8 +19,8 @@ from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.schedules import Span
 from hotlap.envs import goals
 from hotlap.launch import environments, placing, searching
+from hotlap.launch.experience import experience_of
 from hotlap.launch.imitation import Clone
-from hotlap.launch.offline import Offline
 from hotlap.media import notebook
 from hotlap.monitor.diagnosis import Diagnosis, for_equal_returns
 from hotlap.monitor.evaluator import Evaluator
@@ -174,12 +174,12 @@ class Session:
         if plan.teacher and not checkpoint:
             clone = Clone.of(plan, self._envs, model, place, quiet)
             model, spec = clone.model, clone.spec
-        offline = Offline.of(plan, self._envs) if plan.dataset else None
-        spec = offline.spec if offline else spec
         self._routes = clone.routes if clone else searching.stored_routes(plan, checkpoint)
         if self._routes:
             source = searching.starting_along(plan, self._routes)
             self._envs = environments.in_place_of(self._envs, source, plan, self._stack)
+        experience = experience_of(plan, spec, self._envs)
+        spec, self._fed_by = experience.spec, experience.label
         job = Job(
             algo=algo,
             network=plan.network,
@@ -190,15 +190,9 @@ class Session:
             first_step=step,
             address=address,
         )
-
-        def make(job: Job, model: Any) -> Runner:
-            return (offline or plan.kind).make(job, model, place, self._envs)
-
         try:
             with compilers.collecting() as choices:
-                grows = spec.rooms and not offline
-                growing = grows and GrowingRunner(make, job, model, self._envs, rooms)
-                self.runner = runner = growing or make(job, model)
+                self.runner = runner = experience.runner(job, model, place, rooms)
         except machine.TooLarge as error:
             name = "batch_size" if "batch_size" in plan.settings else "envs"
             raise error.with_remedy({name: plan.settings[name]}) from None
@@ -207,7 +201,7 @@ class Session:
         if clone:
             runner.demonstrate(clone.demonstrations)
         self._first_row, self._remarks = (clone.row, [str(clone)]) if clone else ({}, [])
-        self._remarks += offline.remarks if offline else []
+        self._remarks += experience.remarks
         evaluator = None
         if plan.run.eval_episodes:
             plan, envs = environments.for_evaluation(plan, self._envs, runner.close, self._stack)
@@ -311,10 +305,8 @@ class Session:
 
     def _introduction(self, folder: RunFolder) -> str:
         plan, run, spec = self.plan, self.plan.run, self.spec
-        workers = f" in {run.workers} {run.runner} workers" if run.workers else ""
-        fed_by = f"the dataset {plan.dataset}" if plan.dataset else f"{run.envs} envs{workers}"
         title = (
-            f"{type(plan.algo).__name__} on {plan.source.label}: {fed_by}, "
+            f"{type(plan.algo).__name__} on {plan.source.label}: {self._fed_by}, "
             f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
         facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}

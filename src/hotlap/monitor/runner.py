@@ -115,6 +115,26 @@ class Runner(abc.ABC):
         """End the threads and processes that it started."""
 
 
+class RunnerWrapper(Runner):
+    """Leaves to an inner runner whatever a subclass does not change."""
+
+    _runner: Any = None
+
+    @property
+    def step(self) -> int:  # type: ignore[override]
+        return self._runner.step
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
+
+    def demonstrate(self, shown: Demonstrations) -> None:
+        self._runner.demonstrate(shown)
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        return self._runner.paused()
+
+
 def wait_until(condition: Callable[[], bool]) -> None:
     time.sleep(_POLL_SECONDS)
     while not condition():

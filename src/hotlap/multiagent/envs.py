@@ -5,7 +5,6 @@ seats that are no rows are played by opponents, whose moves are part of the step
 """
 
 import contextlib
-import copy
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,11 +18,12 @@ from gymnasium.utils.env_checker import data_equivalence
 from hotlap.core.errors import FAILURES, RunError
 from hotlap.core.processes import ProcessPool, shares
 from hotlap.envs import copies
-from hotlap.envs.base import GAMES_TO_JUDGE, Envs, Options, Step
+from hotlap.envs.base import Options, Step
 from hotlap.envs.episodes import Episode, RunningEpisode
 from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 from hotlap.envs.tracker import TrackedEnvs
+from hotlap.multiagent.base import GameBatch, OpponentView
 from hotlap.multiagent.games import AgentStep, GamePool, Turn
 from hotlap.multiagent.roles import STATE
 from hotlap.multiagent.rules import rules_of
@@ -36,7 +36,7 @@ _MOST_DEALS = 1000
 _OVER = Turn({}, [], [], {})
 
 
-class MultiAgentEnvs(TrackedEnvs):
+class MultiAgentEnvs(GameBatch, TrackedEnvs):
     """The rows are of one role. All other seats play at random until a player is seated there."""
 
     _has_idled = True  # Agents may join in any step.
@@ -63,40 +63,22 @@ class MultiAgentEnvs(TrackedEnvs):
         self._seats_at = {row: seats for seats in self._roles.values() for row in seats.rows}
         self.role, team = seating.role.name, seating.rules.team_of(seating.role.name)
         self.other_roles = {role: role not in team for role in self._roles}
-        self.has_rivals_within, self.pool_size = (
-            seating.self_play,
-            options.pool_size * seating.self_play,
-        )
-        self._competes = seating.self_play or any(self.other_roles.values())
-        if self._competes:
-            self.defaults = {"eval_episodes": GAMES_TO_JUDGE}
+        has_rivals = seating.self_play or any(self.other_roles.values())
+        self._set_players(seating.players, seating.self_play, has_rivals, options.pool_size)
         self._games, self._shares = range(seating.games), shares(seating.games, self.workers or 1)
         source = source.portable() if workers else source
         pools = [partial(GamePool, source, seating, own) for own in self._shares]
         self._pool: Any = ProcessPool(pools, self.name) if workers else pools[0]()
-        self._turns, self._played = list[Turn](), list[int]()
-        self.seat_opponents(None)
+        self._turns = list[Turn]()
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
         unused = {"pool_size": not (self._competes or self._seating.rules.rivals_within)}
         unused["teams"] = not self._roles
         super().refuse_unused({name: x for name, x in chosen.items() if unused.get(name)})
 
-    def seat_partners(self, player: Any) -> None:
-        self.seat_opponents(None if self._seating.self_play else copy.copy(player))
-
-    def seat_opponents(self, opponents: Any, are_rivals: bool = False) -> None:
-        self._opponents, self.has_rivals = opponents, are_rivals or self._competes
-        if opponents and hasattr(self, "spec"):
-            opponents.begin(self._other_side)
-
     def seat_roles(self, players: Mapping[str, Any]) -> None:
         for role, seats in self._roles.items():
             seats.seat(players.get(role))
-
-    def has_repeated_itself(self) -> bool:
-        self._note_games()
-        return len(set(self._played)) <= self._seating.players < len(self._played) / 2
 
     def render(self) -> Clip:
         return self._ask("render", {0: ()})[0]
@@ -126,7 +108,7 @@ class MultiAgentEnvs(TrackedEnvs):
 
     def _reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> None:
         assert seeds
-        self._note_games()
+        self._earlier_games += self._game_hashes()
         self._rng, self._turns = np.random.default_rng(seeds[0]), [_OVER] * len(self._games)
         self._ended, self._joined = list[Episode](), dict[int, AgentStep]()
         self._answers, self._states = dict[int, AgentStep](), dict[int, Any]()
@@ -165,9 +147,12 @@ class MultiAgentEnvs(TrackedEnvs):
         )
         return super()._so_far(row)._replace(outcome=outcome)
 
-    def _note_games(self) -> None:
+    def _opponent_view(self) -> OpponentView | None:
+        return self._view if hasattr(self, "spec") else None
+
+    def _game_hashes(self) -> list[int]:
         played = (turn for turn in self._turns if turn is not _OVER and not self.options.autoreset)
-        self._played += [hash((turn.digest, *sorted(turn.scores.values()))) for turn in played]
+        return [hash((turn.digest, *sorted(turn.scores.values()))) for turn in played]
 
     def _turn_of(self, row: int) -> Turn:
         return self._turns[row // self._seating.rows_a_game]
@@ -187,7 +172,7 @@ class MultiAgentEnvs(TrackedEnvs):
         spec, total = self.spec, seating.total
         self._seen, self._masks = spec.observations.zeros(total), spec.all_legal(total)
         self._actions = spec.actions.decode(spec.actions.zeros(total))
-        self._other_side = _OtherSide(self)
+        self._view = _View(self)
         every = self._actions, *(seats.actions for seats in self._roles.values())
         self._action_of = [own[place : place + 1] for own in every for place in range(len(own))]
 
@@ -228,8 +213,8 @@ class MultiAgentEnvs(TrackedEnvs):
         while games := [game for game in games if min(turns[game].to_move, default=-1) >= first]:
             waiting, spare = self._waiting(games), slice(self.size, self._seating.total)
             if (asked := waiting[spare]).any():
-                side, others = self._other_side, self._opponents
-                theirs = others.act(side, asked) if others else side.random_actions(self._rng)
+                view, others = self._view, self._opponents
+                theirs = others.act(view, asked) if others else view.random_actions(self._rng)
                 self._actions[spare][asked] = theirs[asked]
             for seats in self._roles.values():
                 seats.choose(waiting, self._rng)
@@ -324,13 +309,9 @@ class MultiAgentEnvs(TrackedEnvs):
         return False
 
 
-class _OtherSide:
-    """What a player reads of a batch of environments, for the seats that are no rows."""
-
-    random_actions: Any = Envs.random_actions
-
+class _View(OpponentView):
     def __init__(self, envs: MultiAgentEnvs) -> None:
-        self.name, self.spec, self.size = envs.name, envs.spec, envs.opponent_seats
+        super().__init__(envs)
         self.observation = tuple(array[envs.size :] for array in envs._seen)
         self.mask = None if envs._masks is None else envs._masks[envs.size :]
         self._episodes = envs._episodes[envs.size :]

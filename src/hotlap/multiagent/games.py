@@ -15,6 +15,7 @@ from hotlap.core.errors import FAILURES, UsageError
 from hotlap.envs import copies
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source
+from hotlap.multiagent.base import MoveRecorder
 from hotlap.multiagent.rounds import MOST_ROUNDS, AtOnce, InTurn, News, Round
 from hotlap.multiagent.seating import Seating, as_played
 from hotlap.spaces.fields import BadData
@@ -69,7 +70,7 @@ class Game:
         env, self._source, self._seating = as_played(env), source, seating
         self.rounds = InTurn(env) if seating.takes_turns else AtOnce(env, seating)
         self._env = self.rounds.env
-        self._rows, self._clips = seating.rows_of(index), list[Clip]()
+        self._rows, self._recorder = seating.rows_of(index), MoveRecorder(source.renders)
         self._others = seating.rows_of_others(index)
         self._is_team = sum(row < seating.size for row in self._rows) > 1
         self._stops_with_its_row = not (self._is_team or seating.awaits_returns)
@@ -124,20 +125,21 @@ class Game:
             ):
                 turn = self.step_at_random(turn, rng)
             if own:
-                self._clips.clear()
+                self._recorder.clips.clear()
                 return next((step for step in own if not step.has_left), own[0])
         raise UsageError(
             f"The role {seating.role.name} had no move in {_GAMES_TO_MEET} random games."
         )
 
     def render(self) -> Clip:
-        """Every move since the last time, whoever made it."""
-        clips, self._clips = self._clips or [clip_of(self._env, self._source.label)], []
-        return Clip([frame for clip in clips for frame in clip.frames], clips[0].rate)
+        return self._recorder.take(self._draw)
 
     def save(self) -> dict[str, Any]:
         actions = np.frombuffer(bytes(self._log), np.uint8)
         return {"seed": self._seed, "rounds": self._rounds, "actions": actions}
+
+    def _draw(self) -> Clip:
+        return clip_of(self._env, self._source.label)
 
     def _turn(self, found: Round) -> Turn:
         for agent, reward in found.rewards.items():
@@ -150,8 +152,7 @@ class Game:
         self._to_move = {} if self._is_given_up() else dict(sorted(self._to_move.items()))
         while self._held and not self._to_move:
             self._pass_on(*self._held.popitem(), turn)
-        if self._source.renders:
-            self._clips.append(clip_of(self._env, self._source.label))
+        self._recorder.record(self._draw)
         if self._seating.has_state and not all(news.terminated for news in found.news):
             # A game that is over need have no state. The one before then stands in for it.
             with contextlib.suppress(*() if self._to_move else FAILURES):

@@ -1,15 +1,60 @@
 """Who plays against whom, from the scores of random games."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotlap.core.errors import UsageError, choose
+from hotlap.core.errors import FAILURES, UsageError, choose
 
 _NEARLY_ZERO_SUM = 0.1
 _BLOCK, _LARGEST, _STANDARD_ERRORS = 25, 12, 2.5
+_MOST_GAMES, _GAMES_IF_ZERO_SUM = 200, 20
+_MOVES, _MOVES_WITH_NO_REWARD, _MOVES_WITH_ROLES = 2000, 10_000, 20_000
+
+RandomGame = Iterator[tuple[Mapping[int, float], int]]
+"""After the reset and each round: every seat's score so far, and how many seats move next."""
+
+
+class Survey:
+    """Plays random games, up to a budget of moves. `games` has the scores after every round."""
+
+    def __init__(self, play: Callable[[int], RandomGame], in_turn: bool, has_roles: bool) -> None:
+        """`play` takes a seed."""
+        self.games, self._gain_together = list[list[Mapping[int, float]]](), False
+        with contextlib.suppress(*FAILURES):  # The run's own games will report the error.
+            self._play(play, in_turn, has_roles)
+
+    def shows_rivals(self, in_turn: bool) -> bool:
+        """Whether one player's gain is another's loss.
+
+        Players who take turns and never gain or lose together are taken to be rivals too, since
+        random play may seldom get as far as a win.
+        """
+        return (in_turn and not self._gain_together) or are_rivals(self._final_scores())
+
+    def _play(self, play: Callable[[int], RandomGame], in_turn: bool, has_roles: bool) -> None:
+        moves, has_rewards = 0, False
+        for seed in range(_MOST_GAMES):
+            self.games.append([{}])
+            for by_seat, moving in play(seed):
+                self.games[-1].append(by_seat)
+                scores = by_seat.values()
+                has_rewards |= any(scores)
+                self._gain_together |= sum(x > 0 for x in scores) > 1 or max(scores, default=0) < 0
+                most = _MOVES if has_rewards or in_turn else _MOVES_WITH_NO_REWARD
+                if moves > (_MOVES_WITH_ROLES if has_roles else most):
+                    return
+                moves += moving
+            may_stop = seed + 1 == _GAMES_IF_ZERO_SUM and not has_roles
+            if may_stop and cancel(self._final_scores(), centred=False):
+                return
+
+    def _final_scores(self) -> np.ndarray:
+        seats = sorted({seat for game in self.games for seat in game[-1]})
+        return np.array([[game[-1].get(seat, 0.0) for seat in seats] for game in self.games])
 
 
 def cancel(table: np.ndarray, centred: bool) -> bool:

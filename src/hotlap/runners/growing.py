@@ -1,27 +1,23 @@
 """Any runner, built again with more room whenever a list of entities outgrows `auto`."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from hotlap.core import seeds, terminal
-from hotlap.datasets.demonstrations import Demonstrations
 from hotlap.envs.base import Envs
-from hotlap.monitor.runner import IsDue, Progress, Runner
+from hotlap.monitor.runner import IsDue, Progress, Runner, RunnerWrapper
 from hotlap.roles.buffers import fit_to_memory
 from hotlap.runners.job import Job
 from hotlap.spaces.entities import ListTooLong
 
 
-class GrowingRunner(Runner):
+class GrowingRunner(RunnerWrapper):
     """The weights, the optimiser and the buffer carry over. The episodes under way start anew.
 
     A replay buffer that would no longer fit in RAM keeps its newest transitions.
     `rooms` are those of the lists in a checkpoint that is too old to say.
     """
-
-    _runner: Any = None
 
     def __init__(
         self,
@@ -34,14 +30,6 @@ class GrowingRunner(Runner):
         self._make, self.job, self._envs, self._rooms = make, job, envs, rooms
         self._build(model, None, job.spec.reading.room if job.spec != envs.spec else None)
         self.runs_in_background = self._runner.runs_in_background
-
-    @property
-    def step(self) -> int:  # type: ignore[override]
-        return self._runner.step
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
     def advance(self, is_due: IsDue) -> Progress:
         try:
@@ -61,12 +49,6 @@ class GrowingRunner(Runner):
                 saved["actor"]["envs"] = [None] * self._envs.size
             self._build(self.model, saved)
         return progress
-
-    def demonstrate(self, shown: Demonstrations) -> None:
-        self._runner.demonstrate(shown)
-
-    def paused(self) -> contextlib.AbstractContextManager[Any]:
-        return self._runner.paused()
 
     def save(self) -> dict[str, Any]:
         return self._runner.save() | {"rooms": self.job.spec.rooms}

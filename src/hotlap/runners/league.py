@@ -3,7 +3,6 @@
 Each role has games of its own, in which the other roles' policies take their seats.
 """
 
-import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from hotlap.core import seeds
 from hotlap.envs.base import Envs
-from hotlap.monitor.runner import IsDue, Progress, Runner
+from hotlap.monitor.runner import IsDue, Progress, Runner, RunnerWrapper
 from hotlap.policy.inputs import read_seats
 from hotlap.roles.opponents import Opponents
 from hotlap.roles.state import Packs, packing_of
@@ -54,7 +53,7 @@ class League:
             member.progress.steps = self.step - before
 
 
-class Member(Runner):
+class Member(RunnerWrapper):
     """One role's `runner`. The first to be advanced trains them all, and the others follow."""
 
     progress: Progress | None = None
@@ -67,14 +66,6 @@ class Member(Runner):
         self._guests: dict[str, _Guest] = {}
         self._weights: Packs | None = None
         league.members[str(job.spec.reading.role)] = self
-
-    @property
-    def step(self) -> int:  # type: ignore[override]
-        return self._runner.step
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
     @property
     def weights(self) -> Packs:
@@ -110,9 +101,6 @@ class Member(Runner):
         progress, self.progress = self.progress, None
         assert progress
         return progress
-
-    def paused(self) -> contextlib.AbstractContextManager[Any]:
-        return self._runner.paused()
 
     def save(self) -> dict[str, Any]:
         guests = {role: guest.save() for role, guest in self._guests.items()}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from hotlap.core import terminal
 from hotlap.core.errors import Diverged, RunError, UsageError, described
-from hotlap.launch.jobs import Scheduler, Work
+from hotlap.launch.scheduler import Scheduler, Work
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import trials
 from hotlap.tuning.study import Study, Trial

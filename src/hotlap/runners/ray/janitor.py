@@ -14,7 +14,7 @@ import psutil
 MARK = "HOTLAP_PRIVATE_RAY"
 """A variable that holds the folder, in the processes that Ray starts with."""
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class Janitor:
@@ -43,7 +43,7 @@ class Janitor:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _watch(self) -> None:
-        while not self._closing.wait(_SECONDS_BETWEEN_LOOKS):
+        while not self._closing.wait(_POLL_SECONDS):
             self._look()
 
     def _look(self) -> None:

@@ -34,7 +34,7 @@ from hotlap.runs.folder import RunFolder
 _PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
 """Roughly what a run needs, apart from its replay."""
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class Work(NamedTuple):
@@ -119,11 +119,10 @@ class Scheduler:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            host = self._on_a_cluster(stack) if self._on_nodes else self._here()
+            self._host = self._on_a_cluster(stack) if self._on_nodes else self._here()
             # On Linux a worker ends with the thread that started it, so the threads last too.
-            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(self.jobs))
+            self._pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(self.jobs))
             stack.callback(self._idle.close)
-            self._submit = lambda work, out, stop: pool.submit(host, work, out, stop)
             self._stack = stack.pop_all()
         return self
 
@@ -140,11 +139,39 @@ class Scheduler:
         """A work is taken only once it can begin. One that fails does not stop the others."""
         works = iter(works)
         if not self.in_this_thread:
-            return _side_by_side(works, self.jobs, self._submit, end, look, folder)
+            return self._in_parallel(folder, works, end, look)
         while group := dict(itertools.islice(works, self.jobs)):
             folder.require_in_place()
             _taking_turns({out: work.start(out) for out, work in group.items()}, end, look)
         return None
+
+    def _in_parallel(
+        self, folder: RunFolder, works: Iterator[Any], end: OnEnd, look: Callable[[], None]
+    ) -> None:
+        stop, running = Stop(threading.Event(), threading.Event()), dict[Any, Path]()
+        with StopRequest() as request:
+            try:
+                while True:
+                    free = 0 if request.signal else self.jobs - len(running)
+                    for out, work in itertools.islice(works, free):
+                        folder.require_in_place()
+                        running[self._pool.submit(self._host, work, out, stop)] = out
+                    if not running:
+                        break
+                    first = concurrent.futures.FIRST_COMPLETED
+                    for future in concurrent.futures.wait(running, _POLL_SECONDS, first).done:
+                        out = running.pop(future)
+                        if not stop.soon.is_set():
+                            end(out, future.exception() or future.result())
+                    if request.signal:
+                        stop.soon.set()
+                    look()
+            finally:
+                stop.soon.set()
+                stop.now.set()
+                concurrent.futures.wait(running)
+        if request.signal:
+            raise Interrupted(request.signal, folder.path)
 
     def _here(self) -> Host:
         cores, memory = machine.cores() // self.jobs, machine.usable_memory() // self.jobs
@@ -222,40 +249,6 @@ def _taking_turns(runs: Mapping[Path, Turns], end: OnEnd, look: Callable[[], Non
         end(out, outcomes[out])
 
 
-def _side_by_side(
-    works: Iterator[tuple[Path, Work]],
-    jobs: int,
-    submit: Callable[[Work, Path, Stop], concurrent.futures.Future],
-    end: OnEnd,
-    look: Callable[[], None],
-    folder: RunFolder,
-) -> None:
-    stop, running = Stop(threading.Event(), threading.Event()), dict[Any, Path]()
-    with StopRequest() as request:
-        try:
-            while True:
-                free = 0 if request.signal else jobs - len(running)
-                for out, work in itertools.islice(works, free):
-                    folder.require_in_place()
-                    running[submit(work, out, stop)] = out
-                if not running:
-                    break
-                first = concurrent.futures.FIRST_COMPLETED
-                for future in concurrent.futures.wait(running, _SECONDS_BETWEEN_LOOKS, first).done:
-                    out = running.pop(future)
-                    if not stop.soon.is_set():
-                        end(out, future.exception() or future.result())
-                if request.signal:
-                    stop.soon.set()
-                look()
-        finally:
-            stop.soon.set()
-            stop.now.set()
-            concurrent.futures.wait(running)
-    if request.signal:
-        raise Interrupted(request.signal, folder.path)
-
-
 def _in_a_thread(
     budget: machine.Budget, context: contextvars.Context, work: Work, out: Path, stop: Stop
 ) -> Any:
@@ -302,7 +295,7 @@ def _in_a_process(budget: machine.Budget, idle: Idle, work: Work, out: Path, sto
     process = idle.take() or _Process(budget, out.name)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         answer = pool.submit(process.run, recipe, out)
-        while concurrent.futures.wait([answer], _SECONDS_BETWEEN_LOOKS).not_done:
+        while concurrent.futures.wait([answer], _POLL_SECONDS).not_done:
             process.stops[...] = stop.soon.is_set()
             if stop.now.is_set():
                 process.kill()

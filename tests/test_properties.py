@@ -115,7 +115,7 @@ def test_replay_holds_the_newest_n_step_transitions_through_a_save(
     for t in range(length):
         if t == saved_at:
             arrays, saved, replay = {}, replay.save(), ReplayMemory(shape, 0.5)
-            replay.restore(stored.put_back(stored.take_out(saved, arrays), arrays))
+            replay.restore(stored.insert_arrays(stored.extract_arrays(saved, arrays), arrays))
         ends, valid = (terminated[t], truncated[t]), np.ones(envs, bool)
         step = Step(
             (seen[t],), None, np.float32(reward[t]), *ends, (seen[t] + 0.5,), None, valid, []

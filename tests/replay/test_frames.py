@@ -96,7 +96,7 @@ def test_a_restored_replay_goes_on_as_the_saved_one_does():
     envs = opened(lambda: gym.wrappers.FrameStackObservation(AnySpaces(GREY), 3), 2)
     shape = Shape(Layout(envs.spec), 300, True, 2, 3)
     first, second, arrays = fill(envs, 251, shape)[0], ReplayMemory(shape, 0.5), {}
-    second.restore(stored.put_back(stored.take_out(first.save(), arrays), arrays))
+    second.restore(stored.insert_arrays(stored.extract_arrays(first.save(), arrays), arrays))
     for _ in range(5):
         step = envs.step(np.zeros(2, int))
         for replay in (first, second):

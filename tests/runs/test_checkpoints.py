@@ -59,7 +59,7 @@ def test_a_run_whose_replay_is_lost_warms_up_again(whole, out, capsys):
     shutil.rmtree(Path(shutil.copytree(whole, out), "replay"))
     assert hotlap.resume(out, steps=208, quiet=True).updates == (200 - 16) // 4
     assert hotlap.resume(out, steps=240, quiet=True).updates == (240 - 2 * 16) // 4
-    assert "Step 200 goes on with an empty replay" in capsys.readouterr().err
+    assert "Step 200 goes on with an empty replay buffer" in capsys.readouterr().err
     replay = RunFolder(out).checkpoints.to_resume().state()["runner"]["buffer"]["replay"]
     waiting = sum(Window(*window).open.sum() for window in replay["windows"]["windows"])
     assert [len(rows) for _, rows in replay["storage"]["tables"][0]] == [40 - waiting]

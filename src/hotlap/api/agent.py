@@ -40,8 +40,8 @@ from hotlap.spaces.spec import Spec
 class Agent:
     """DQN, TD3 or SAC, for a simulator that owns the loop: `act`, `observe`, `learn`.
 
-    `steps` is the length of the algorithm's schedules. The agent can go on beyond it. The last
-    four arguments are the settings of those names.
+    `steps` is the length of the algorithm's schedules. The agent can train beyond it. The arguments
+    from `ignore` on are the run settings of those names.
     """
 
     _expected: Observation
@@ -73,7 +73,7 @@ class Agent:
             )
         run = RunSettings(**RunSettings.among(locals()))
         reading, given = run.reading(SpaceOptions(own_network=bool(network))), algorithm.changed()
-        # Masks may come at any time, so replay always has room for them.
+        # A mask may be passed in any call, so the replay buffer always has a column for masks.
         spec = Spec.of(observation_space, action_space, reading, given_as_argument)
         if picks and (key := _mask_key_in(copy.deepcopy(observation_space).sample(), spec)):
             reading = dataclasses.replace(reading, ignore=(*reading.ignore, key))
@@ -82,7 +82,7 @@ class Agent:
         if "imitation" in given:
             raise UsageError("imitation is for hotlap.train with imitate=. Leave it out.")
         if algorithm.her is True:
-            raise UsageError("An Agent cannot ask about other goals. For her, use hotlap.train.")
+            raise UsageError("An Agent has no compute_reward, which her needs. Use hotlap.train.")
         algorithm = fit_to_memory(algorithm.fit(spec, 1, given), spec, 1, given)
         self._start(algorithm, spec, code.network_of(network), run)
 
@@ -93,7 +93,7 @@ class Agent:
 
     @property
     def policy(self) -> Policy:
-        """With a copy of the present weights. It needs masks only if the agent has had them."""
+        """A policy with a copy of the current weights. It needs masks if the agent had them."""
         spec = dataclasses.replace(self._spec, mask=of_agent(self._mask_key, self._uses_masks))
         model, placement = self._learner.model, self._actor.placement
         return Policy(self._algo, spec, model, seed=self._run.seed, placement=placement)
@@ -106,7 +106,7 @@ class Agent:
         *,
         noise: float | None = None,
     ) -> Any:
-        """An action that explores, as in training, or else the best.
+        """An exploring action, as in training, or with `deterministic` the best one.
 
         `noise` is DQN's `epsilon` or TD3's `action_noise` for this call, also in the warm-up.
         """
@@ -135,7 +135,7 @@ class Agent:
         next_mask: Any = None,
         mask: Any = None,
     ) -> None:
-        """Keep a copy of one step. `next_observation` is the episode's own, also at its end.
+        """Store one transition. At an episode's end, `next_observation` is its final observation.
 
         `mask` is the one that `act` was given. Only DQN with `munchausen` needs it.
         """
@@ -158,9 +158,9 @@ class Agent:
     def learn(
         self, *, learning_rate: float | None = None, batch_size: int | None = None
     ) -> dict[str, float]:
-        """Take the gradient steps that are due. Returns their metrics: none if none was due.
+        """Take the gradient steps that are due, and return their metrics: empty if none was due.
 
-        The arguments stand in for the settings of their names, in this call alone.
+        The arguments override the settings of the same names, for this call only.
         """
         own = {} if learning_rate is None else self._rate("learning_rate", learning_rate)
         size = self._algo.batch_size
@@ -184,7 +184,7 @@ class Agent:
     def q_values(
         self, observation: Any, action: Any = None, *, both: bool = False
     ) -> np.ndarray | float:
-        """The value of `action`. With none: of every discrete action, or of the policy's own.
+        """The Q-value of `action`; without one, of every discrete action or of the policy's action.
 
         For TD3 and SAC that is the lower of two critics' values, or with `both`, the pair.
         """
@@ -197,7 +197,7 @@ class Agent:
         return q if q.ndim else float(q)
 
     def save(self, path: PathLike) -> None:
-        """Write all of the agent to a file, or to `agent.safetensors` in a folder that exists."""
+        """Write the whole agent to a file, or to `agent.safetensors` in an existing folder."""
         agent_file.write(path, self._state())
 
     def _state(self) -> dict[str, Any]:
@@ -214,7 +214,7 @@ class Agent:
             **self._actor.save_noise(),
             "model": arrays.name_arrays(self._learner.model),
         }
-        return state | self._roles()
+        return state | self._training_state()
 
     @classmethod
     @machine.sparing_the_gpu()
@@ -226,7 +226,7 @@ class Agent:
         network: code.NetworkLike | None = None,
         device: str = "auto",
     ) -> Self:
-        """The agent as it was saved. The user's own `algo` or `network` has to be given again."""
+        """Load a saved agent. The user's own `algo` or `network` has to be given again."""
         with tensors.in_use(path):
             saved, agent = agent_file.read(path), cls.__new__(cls)
             settings, spec = saved["settings"], Spec.from_dict(saved["spec"])
@@ -238,7 +238,7 @@ class Agent:
             own = code.network_of(network, saved["network"])
             fit_to_memory(algorithm, spec, 1, {"buffer_size"})
             agent._start(algorithm, spec, own, run, saved["model"])
-            stored.require_like(saved, agent._roles())
+            stored.require_like(saved, agent._training_state())
             agent._restore(saved)
         return agent
 
@@ -254,7 +254,7 @@ class Agent:
         self._start(algo, spec, self._network, self._run, saved["model"])
         self._restore(saved)
 
-    def _roles(self) -> dict[str, Any]:
+    def _training_state(self) -> dict[str, Any]:
         return {"buffer": self._buffer.save(), "learner": self._learner.save()}
 
     def _start(

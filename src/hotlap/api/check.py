@@ -34,7 +34,7 @@ _ENOUGH_STEPS, _ENOUGH_EPISODES = 500, 20
 
 
 class Finding(NamedTuple):
-    """An error would stop training. With a warning it runs, but may not do what is meant."""
+    """An error would stop training. With a warning, training runs but may not do what is meant."""
 
     level: Literal["error", "warning"]
     text: str
@@ -68,7 +68,7 @@ def check(
     roles: Sequence[str] | str | None = None,
     teams: Sequence[str] | str | None = None,
 ) -> Report:
-    """Play at random for a few seconds: what the trainer will see, and what is wrong.
+    """Play at random for a few seconds, and report what the trainer will see and what is wrong.
 
     Raises `UsageError` for an environment that cannot be built, or whose API is not Gymnasium's.
     """
@@ -97,7 +97,7 @@ def _report(source: Source, mask: str, reading: SpaceOptions) -> Report:
     except Exception as error:
         own = isinstance(error, HotlapError)
         text = str(error) if own else "".join(traceback.format_exception(error)).rstrip()
-        report.findings.insert(0, Finding("error", text, "Mend the environment at that step."))
+        report.findings.insert(0, Finding("error", text, "Fix the environment at that step."))
     return report
 
 
@@ -122,13 +122,14 @@ def _examine(source: Source, options: Options, facts: dict[str, str]) -> Iterato
         facts |= {**envs.facts, "action mask": str(spec.mask or "none")}
         facts["algorithms"] = ", ".join(code.fitting(spec))
         yield from envs.notices
-        if backend == "jax":  # Compiling its step would use up the time for playing.
+        # Compile the step first, so that compiling does not use up the survey's time.
+        if backend == "jax":
             envs.step(envs.random_actions(np.random.default_rng(0)))
             envs.reset(first)
         seen = Survey.of(envs, _SECONDS)
         facts |= _describe(seen, envs)
         yield from _warnings(seen, envs)
-        repeats, saved = survey.repeats(envs, first, _SECONDS / 4), _a_later_moment(envs)
+        repeats, saved = survey.repeats(envs, first, _SECONDS / 4), _save_in_a_later_episode(envs)
     facts["same seed"] = "gives the same episode" if repeats else "gives another episode"
     if not repeats:
         yield (
@@ -153,8 +154,8 @@ def _examine(source: Source, options: Options, facts: dict[str, str]) -> Iterato
                 yield f"Gymnasium's checker says: {text}", remedy
 
 
-def _a_later_moment(envs: Envs) -> list[dict[str, Any] | None]:
-    """Inside a later episode than the second, which two resets alone may bring back."""
+def _save_in_a_later_episode(envs: Envs) -> list[dict[str, Any] | None]:
+    """Save the state after the second episode, since two resets alone may reproduce that one."""
     ended = 0
     for step in survey.wander(envs, 2, _SECONDS / 2, 10_000):
         if (ended := ended + len(step.episodes)) > 2:
@@ -177,7 +178,7 @@ def _describe(seen: Survey, envs: Envs) -> dict[str, str]:
     if seen.legal_share:
         facts["legal actions"] = f"{np.mean(seen.legal_share):.0%} on average"
     facts["speed"] = f"{steps / seen.seconds:,.0f} steps/s, in one process"
-    # One environment in JAX by itself says nothing of what a step of a batch costs.
+    # The speed of a single JAX environment says nothing about that of a batch.
     if envs.backend != "jax" and (advice := presets.advice_on_steps(seen.seconds / max(steps, 1))):
         facts["advice"] = advice
     return facts

@@ -1,4 +1,4 @@
-"""Who takes the seats of a game's other roles, when one role is evaluated or played."""
+"""Which players control a game's other roles while one role is evaluated or played."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ def role_of(who: Any) -> str | None:
 
 
 def roles_in(who: Any) -> list[str]:
-    """Of a run that has several, or of a folder of seeds of those."""
+    """The roles of a run that has several, or of a folder of such runs' seeds; else empty."""
     series = Series.at(paths.anchored(who)) if isinstance(who, str | os.PathLike) else None
     return series.roles or roles_in(series.begun[0]) if series and series.begun else []
 
@@ -26,7 +26,7 @@ def roles_in(who: Any) -> list[str]:
 def partners_of(
     policy: Policy, path: Path, checkpoint: Any, load: Callable[[Path, int], Policy]
 ) -> dict[str, Policy]:
-    """Those beside the role's folder, as they were at the same step."""
+    """The policies of the role's teammates, loaded from the sibling folders at the same step."""
     role, rules = role_of(policy), policy.spec.reading.game
     if not (role and rules and Series.with_roles(path)):
         return {}
@@ -34,10 +34,10 @@ def partners_of(
     return {x: load(path.resolve().parent / x, step) for x in rules.team_of(role) if x != role}
 
 
-def cast(
+def assign_roles(
     envs: Envs, who: Any, opponent: Any, partners: Mapping[str, Policy]
 ) -> tuple[Any, dict[str, Any]]:
-    """The opponent in the other seats of the role itself, if any, and a player for each other role.
+    """The opponent for the role's own other seats, if any, and a player for each other role.
 
     The `opponent` takes the rivals' seats, or the partners' if there are no rivals. As a dict by
     role, it also takes those of any partner that is not among the `partners`.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hotlap.api.agent import Agent
-from hotlap.api.eval_roles import cast, partners_of, role_of, roles_in
+from hotlap.api.eval_roles import assign_roles, partners_of, role_of, roles_in
 from hotlap.api.load import load, require_role
 from hotlap.config import arguments, trust
 from hotlap.core import limits, paths, seeds, terminal, usercode
@@ -48,16 +48,16 @@ _EPISODES_AT_ONCE: Any = 10
 
 
 class EvalSetup:
-    """A run folder brings its policy, its environment and its settings. `given` overrides those.
+    """The policy, environment and settings of an evaluation: a run's own, overridden by `given`.
 
-    That holds the arguments of `evaluate` or `play`, by name.
+    `given` holds the arguments of `evaluate` or `play`, by name.
     """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         policy, file, path = as_policy(given["policy"]), configs.Config(), None
         opening = {name: given[name] for name in ("checkpoint", "algo", "network")}
         if isinstance(policy, str | os.PathLike) and policy != "random":
-            path, file = stored(policy, given["role"])
+            path, file = open_stored(policy, given["role"])
         elif any(value is not None for value in opening.values()):
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
         if given["env"] is None and file.env is None:
@@ -83,7 +83,7 @@ class EvalSetup:
         self._trust, self._recorded = given["trust"], _wrappers_of(self.subject) or Wrappers()
         asked = given.get("wrapper"), given.get("wrapper_args")
         source = arguments.wrapped(source, self._recorded, *asked, self._trust)
-        self.opponent = _opened(given["opponent"], file, given)
+        self.opponent = _load_opponents(given["opponent"], file, given)
         if isinstance(self.opponent, dict) and not roles_in(given["opponent"]):
             self._partners = {k: x for k, x in self._partners.items() if k not in self.opponent}
         self._opponents = (
@@ -124,7 +124,7 @@ class EvalSetup:
         return scores
 
     def play(self, who: Any, player: Player, turn: int = 0, **watch: Any) -> Scores:
-        """Each `turn` has episodes of its own. With `watch=`, they are rendered for that."""
+        """Each `turn` plays different episodes. With `watch=`, the environment is rendered."""
         run, given = self.settings, [self.player(x, 1) for x in self._opponents if x is not None]
         # A function may keep a state of its own, so it sees one episode at a time.
         has_function = any(isinstance(each, FunctionPlayer) for each in (player, *given))
@@ -137,7 +137,7 @@ class EvalSetup:
             return RandomOpening(one, moves, run.seed, side) if given and moves else one
 
         def once(envs: Envs) -> Scores:
-            opponent, roles = cast(envs, who, self.opponent, self._partners)
+            opponent, roles = assign_roles(envs, who, self.opponent, self._partners)
             rival = None if opponent is None else opening(self.player(opponent, 1), 1)
             others = {
                 role: opening(self.player(each, 1, place), 2 + place)
@@ -162,7 +162,8 @@ class EvalSetup:
     def _open(self, who: Any, size: int, renders: bool) -> Envs:
         run = self.settings
         spec = next((p.spec for p in (who, self.subject) if isinstance(p, Policy)), None)
-        if spec and not isinstance(who, Policy):  # It is not held to a dataset's range of actions.
+        # A baseline is not limited to the range of actions in the policy's dataset.
+        if spec and not isinstance(who, Policy):
             spec = dataclasses.replace(spec, reading=dataclasses.replace(spec.reading, logged=None))
         if run.max_entities != "auto":
             if spec is None:
@@ -187,7 +188,7 @@ class EvalSetup:
             return environments.open_like(spec, source, 1, *rest)
 
     def _source_for(self, who: Any) -> Source:
-        """A baseline that was trained with other wrappers plays through those."""
+        """The environment for a player. One that was trained with other wrappers gets those."""
         own = _wrappers_of(who)
         if own is None or own in (self._recorded, self.source.wrappers):
             return self.source
@@ -219,34 +220,36 @@ def as_policy(who: Any) -> Any:
     return who.policy if isinstance(who, Agent) else who
 
 
-def stored(run: PathLike, role: str | None = None) -> tuple[Path, configs.Config]:
-    """Of a run folder, or of an Agent's file."""
+def open_stored(run: PathLike, role: str | None = None) -> tuple[Path, configs.Config]:
+    """The path and the config of a run folder, or of an Agent's file."""
     if (path := paths.anchored(run)).is_file():
         return path, agent_file.read_config(path)
     folder = RunFolder.existing(run, role)
     return folder.path, configs.read_run(folder.config)[0]
 
 
-def _opened(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
-    """A run becomes its policy. Code that was named for the run of `file` serves it too.
+def _load_opponents(opponent: Any, file: configs.Config, given: Mapping[str, Any]) -> Any:
+    """Load the opponent, with the user's `algo` and `network` if it shares them with `file`.
 
-    Whatever has a role, or several, becomes a dict of players by role.
+    An opponent that has one role or several is returned as a dict of players by role.
     """
     series = isinstance(opponent, str | os.PathLike) and Series.at(paths.anchored(opponent))
     if series and series.roles:
         opponent = dict(zip(series.roles, series.folders, strict=True))
     if isinstance(opponent, Mapping):
-        return {role: _one(each, file, given, role) for role, each in opponent.items()}
-    one = _one(opponent, file, given, None)
+        return {role: _load_opponent(each, file, given, role) for role, each in opponent.items()}
+    one = _load_opponent(opponent, file, given, None)
     return {role_of(one): one} if role_of(one) else one
 
 
-def _one(opponent: Any, file: configs.Config, given: Mapping[str, Any], role: str | None) -> Any:
+def _load_opponent(
+    opponent: Any, file: configs.Config, given: Mapping[str, Any], role: str | None
+) -> Any:
     if not isinstance(opponent, str | os.PathLike) or opponent == "random":
         return as_policy(opponent)
     if ":" in str(opponent) and not paths.anchored(opponent).exists():
         return opponent
-    path, theirs = stored(opponent, role)
+    path, theirs = open_stored(opponent, role)
     shared = {k: given[k] for k in ("algo", "network") if getattr(theirs, k) == getattr(file, k)}
     checkpoint = given["checkpoint"] if given.get("is_own_opponent") else None
     return load(path, checkpoint, device=given["device"], **shared)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotlap.api.eval_roles import role_of, roles_in
-from hotlap.api.eval_setup import EvalSetup, OpponentLike, PolicyLike, as_policy, stored
+from hotlap.api.eval_setup import EvalSetup, OpponentLike, PolicyLike, as_policy, open_stored
 from hotlap.api.load import load
 from hotlap.config import code
 from hotlap.core import paths, terminal
@@ -56,13 +56,16 @@ def evaluate(
     folder, which brings its own environment and evaluation settings, `sample` among them.
     `baseline` plays the same episodes: any of those, or "FILE.py:function". The result is `Scores`.
     With a list of policies, or a folder of seeds on either side, it is a `Comparison`.
+
     An episode is cut at `eval_max_steps`: by default the environment's time limit, or else 10,000.
     It is also cut after `eval_max_repeats` equal actions in a row, if that is given.
-    `max_entities` makes room for longer lists. `device` is where a run folder's policy is put.
+
     In a game, `opponent` takes the other seats: a run folder, or anything that a baseline may be.
-    If the game has several roles, it scores the `role`; with none, a run gives a dict of them all.
-    A trained policy brings its wrappers and its `frame_stack`; `wrapper` replaces the former.
-    `trust` lets a run that you did not train import the environment and the wrappers that it names.
+    `role` is the role to score. Without it, a run with roles gives a dict of results by role.
+
+    A trained policy brings its wrappers and its `frame_stack`; `wrapper` replaces the wrappers.
+    `max_entities` allows longer lists. `device` is where a run folder's policy runs. `trust` lets a
+    run that you did not train import the environment and the wrappers that it names.
     """
     given, is_list = dict(locals()), isinstance(policy, list | tuple)
     named: list[Any] = [*policy] if is_list else [policy]  # type: ignore[misc]
@@ -87,20 +90,22 @@ def evaluate(
 
 
 def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
-    """A stored run plays as it would alone. Any other player takes the place of the first."""
-    first = EvalSetup(_for(players[0], given, len(players) == 1))
+    """Score each player: a run folder with its own setup, and any other with the first's."""
+    first = EvalSetup(
+        _arguments_for(players[0], given) if players[1:] else {**given, "policy": players[0]}
+    )
     turns = [(first, first.subject)]
     for who in players[1:]:
-        if _is_stored(who) and paths.anchored(who).is_file():  # An Agent's names no environment.
-            own_code = _for(who, given, False)
+        if _is_stored(who) and paths.anchored(who).is_file():  # An Agent's file has no environment.
+            own_code = _arguments_for(who, given)
             opening = {name: own_code[name] for name in ("algo", "network", "device")}
             turns.append((first, load(who, **opening)))
         elif _is_stored(who):
-            turns.append((own := EvalSetup(_for(who, given, False)), own.subject))
+            turns.append((own := EvalSetup(_arguments_for(who, given)), own.subject))
             _require_same_task(first, own, f"{_name(players[0], 0)} and {_name(who, 0)}")
         else:
             turns.append((first, as_policy(who)))
-            first.player(turns[-1][1])  # One that cannot play is refused before any does.
+            first.player(turns[-1][1])  # Refuse an invalid player before any episode is played.
     if any(own.source.wrappers != first.source.wrappers for own, _ in turns):
         terminal.say("Their wrappers differ. If those change rewards, the returns do not compare.")
     played = [(own.score(who), own.opening_moves) for own, who in turns]
@@ -111,17 +116,17 @@ def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
     return [scores if had == moves else own.score(who) for (own, who), (scores, had) in pairs]
 
 
-def _for(who: Any, given: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
-    """Among several, the user's own code goes to the runs that were trained with such."""
-    if is_alone or not _is_stored(who):
+def _arguments_for(who: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for one of several players. `algo` and `network` go to runs that need them."""
+    if not _is_stored(who):
         return {**given, "policy": who}
-    file = stored(who, given["role"])[1]
+    file = open_stored(who, given["role"])[1]
     needs = {"algo": file.algo not in code.ALGORITHMS, "network": file.network}
     return {**given, "policy": who} | {name: None for name in needs if not needs[name]}
 
 
 def _require_same_task(first: EvalSetup, other: EvalSetup, both: str) -> None:
-    """A game's controls and pictures belong to the policy, and may differ."""
+    """Refuse two runs on different tasks. A game's action set and image format may differ."""
 
     def terms(setup: EvalSetup) -> dict[str, Any]:
         source = setup.source
@@ -135,7 +140,7 @@ def _require_same_task(first: EvalSetup, other: EvalSetup, both: str) -> None:
     for flag in (flag for flag in mine | theirs if mine.get(flag) != theirs.get(flag)):
         raise UsageError(
             f"{both} would not play the same episodes: {flag} is {mine.get(flag, 'not given')} for "
-            f"one, and {theirs.get(flag, 'not given')} for the other. Give it, to hold for all."
+            f"one, and {theirs.get(flag, 'not given')} for the other. Give that flag to set both."
         )
 
 

@@ -37,12 +37,12 @@ def export(
     value: bool = False,
     max_entities: int | str | None = None,
 ) -> Path:
-    """Write a policy as a file that acts as `policy.act` does: by default in the run.
+    """Write a policy as a file that acts as `policy.act` does. By default it goes in the run.
 
-    `run` may also be the file of an `Agent`, and then the default is beside it. `role` is for a
-    game that has several.
-    `format` is "onnx", "c" or "numpy", and by default follows the suffix of `out`.
-    `probabilities` and `value` add outputs of those names. Each list has `max_entities` rows.
+    `run` may also be the file of an `Agent`, and then the default is beside that file. `role`
+    chooses one of a game's roles. `format` is "onnx", "c" or "numpy", and by default follows the
+    suffix of `out`. `probabilities` and `value` add outputs of those names. Each list of entities
+    has `max_entities` rows.
     """
     path = None if out is None else paths.anchored(out)
     format = _format(format, path)
@@ -98,8 +98,8 @@ def _format(asked: str | None, path: Path | None) -> str:
 
 def _onnx(traced: Trace) -> bytes:
     try:
-        importlib.import_module("flax.nnx")  # Without it, jax2onnx would fail in a riddle.
-        from hotlap.exporting.onnx_graph import graph_of  # It is slow to import, and an extra.
+        importlib.import_module("flax.nnx")  # If this fails, jax2onnx's error is obscure.
+        from hotlap.exporting.onnx_graph import graph_of  # Slow to import, and optional.
     except ImportError as error:
         raise UsageError(
             f"jax2onnx and Flax do not work with this JAX: {error}. "

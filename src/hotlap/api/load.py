@@ -55,7 +55,7 @@ def load(
     model = sizing.build(
         lambda rng: algorithm.build(spec, rng, own), settings.seed, sizing.ACTING_COPIES
     )
-    # A run that was trained natively has to open where the native compiler is not to be had.
+    # A run trained with compiler=native must still load where that compiler is unavailable.
     compiler = "xla" if settings.compiler == "xla" else "auto"
     how: dict[str, Any] = settings.arithmetic | {"compiler": compiler}
     placement = devices.choose(device, "auto", model, **how)

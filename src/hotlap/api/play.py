@@ -54,10 +54,10 @@ def play(
 ) -> Scores | None:
     """Show episodes in a window, or write them to `video`: an .mp4 or a .gif.
 
-    `policy` and the episodes are those of `evaluate`. With `random`, it is an environment instead.
-    `follow` plays a run's newest checkpoint, again and again while the run is training; in a
-    video, each once. Returns the scores last played, or None if the window was closed before.
-    With no `role`, all the roles of a run play, and the scores are the first one's.
+    `policy` and the episodes are those of `evaluate`. With `random`, `policy` is an environment
+    instead. `follow` plays a run's newest checkpoint repeatedly while the run is training; in a
+    video, it plays each checkpoint once. With no `role`, all the roles of a run play, and the
+    scores are the first role's. Returns the last scores, or None if the window was closed first.
     """
     given = dict(locals())
     stored = paths.anchored(policy) if isinstance(policy, str | os.PathLike) else None
@@ -95,7 +95,7 @@ def play(
 
 
 def _newest(given: Mapping[str, Any], repeats: bool) -> Iterator[EvalSetup]:
-    """The newest checkpoint each time, until training has ended and its last has been played."""
+    """Yield the newest checkpoint's setup, until training has ended and the last was played."""
     run, shown = given["policy"], None
     while True:
         training, folder = RunFolder(run).is_busy(), RunFolder.existing(run, given["role"])

@@ -47,11 +47,11 @@ def plot(
     x: str = "steps",
     csv: PathLike | None = None,
 ) -> list[Result]:
-    """Draw the runs' learning curves, with those of one configuration as one, and compare them.
+    """Draw learning curves, one for each configuration over its seeds, and compare them.
 
-    Each is a run, or a folder of runs. `metric` is any key of metrics.jsonl: by default the
-    evaluations' return if every run has it, else that in training, else the TD error on a
-    dataset's held-out episodes. `x` is steps or time.
+    Each path is a run, or a folder of runs. `metric` is any key of metrics.jsonl: by default the
+    evaluation return if every run has it, else the training return, else the TD error on a
+    dataset's held-out episodes. `x` is "steps" or "time".
     """
     charts.require_kind(picture := paths.anchored(out))
     x = choose(x, _AXES, "x axis")
@@ -92,10 +92,9 @@ def _metric(asked: str | None, records: Sequence[LoggedRun]) -> str:
     if asked is None:
         is_evaluated = all("eval/return" in keys for keys in logged if keys)
         asked = "eval/return" if is_evaluated else "episode/return"
-        asked = (
-            "held_out/td_error" if asked not in known and "held_out/td_error" in known else asked
-        )
-    meant = [
-        g + asked for g in ("", "eval/", "episode/", "held_out/", "train/") if g + asked in known
-    ]
-    return meant[0] if meant else choose(asked, known, "logged metric")
+        if asked not in known and "held_out/td_error" in known:
+            asked = "held_out/td_error"
+    for group in ("", "eval/", "episode/", "held_out/", "train/"):
+        if group + asked in known:
+            return group + asked
+    return choose(asked, known, "logged metric")

@@ -40,13 +40,13 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     **settings: Any,
 ) -> session.Run:
-    """Go on from a run's last checkpoint, to its own length or to `steps` in total.
+    """Continue a run from its last checkpoint, to its own length or to `steps` in total.
 
-    Settings change from here on, and are recorded with their step. With `out`, a copy goes on
-    and the run itself stays as it is. `env`, `algo` and `network` name the user's own code again,
-    and so do `wrapper`, and `imitate` for a run or a seed that was stopped before it had cloned.
-    `dataset` says where the run's own is now, if it has moved.
-    `trust` lets a run that you did not train import the environment that it names.
+    Changed settings apply from here on, and are recorded with their step. With `out`, a copy of the
+    run continues and the original is left unchanged. `env`, `algo`, `network` and `wrapper` name
+    the user's own code again. So does `imitate`, for a run or a seed that was stopped before it had
+    cloned. `dataset` gives the new path of the run's dataset, if that has moved. `trust` lets a run
+    that you did not train import the environment that it names.
     """
     request, several = Request.of(locals()), Series.at(anchored(run))
     several = None if several and several.roles else several

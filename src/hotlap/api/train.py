@@ -53,10 +53,10 @@ def train(
 ) -> session.Run:
     """Train a policy, and keep it in a new run folder.
 
-    `env` is a Gymnasium id, a class, a factory or a vector environment. `algo` as a name takes
-    the environment's preset; as an object it is used as given. Any setting of the algorithm or
-    the run can be a keyword or an entry of `set`. Defaults give way to the preset, that to the
-    `config` file, and that to the arguments. `address` is that of a Ray cluster to train on.
+    `env` is a Gymnasium id, a class, a factory or a vector environment. `algo` as a name takes the
+    environment's preset; as an object it is used as given. Any setting of the algorithm or the run
+    can be a keyword or an entry of `set`. The preset overrides the defaults, the `config` file
+    overrides the preset, and the arguments override all. `address` is a Ray cluster to train on.
     `trust` lets the `config` of someone else's run import the environment that it names.
 
     `wrapper` is a class or a function that takes an environment, "MODULE_OR_FILE:NAME", or a list
@@ -71,7 +71,7 @@ def train(
     A list of environments is a curriculum: a run for each, from the weights of the one before.
     `seeds` makes that many runs, `jobs` at a time. `callback` is called with each `Event`.
 
-    Raises `UsageError`, before any folder is made, for input that cannot be obeyed.
+    Raises `UsageError` for invalid input, before any folder is made.
     """
     if jobs is not None and seeds is None:
         raise UsageError("--jobs is how many of --seeds run at once. For one run, see --workers.")

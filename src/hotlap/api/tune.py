@@ -67,10 +67,11 @@ def tune(
 ) -> report.Tuning:
     """Search for better settings, check the best on fresh seeds, and write them for `config=`.
 
-    `search` gives settings a range such as "log(1e-4, 1e-2)", "uniform(0, 1)" or "choice(4, 8)",
-    or a list of choices. Without it, the algorithm's own ranges are searched. There are 50
-    `trials`, or as many as fit in `max_seconds`. The best is compared with the defaults on
-    `seeds` fresh seeds. If `out` holds this search already, it goes on. The rest is as in `train`.
+    `search` gives settings a range such as "log(1e-4, 1e-2)", "uniform(0, 1)" or "choice(4, 8)", or
+    a list of choices. Without it, the algorithm's own ranges are searched. There are 50 `trials`,
+    or as many as fit in `max_seconds`. The best is compared with the defaults on `seeds` fresh
+    seeds. If `out` holds this search already, the search continues. The other arguments are those
+    of `train`.
     """
     started = time.monotonic()
     plan = plan_to_train(Request.of(locals() | {"max_seconds": None}))
@@ -132,7 +133,7 @@ def _optuna_quiet() -> Iterator[None]:
 
 
 def _terms(plan: Plan, space: Mapping[str, ranges.Range]) -> dict[str, str]:
-    """All that a trial's score depends on."""
+    """Everything that a trial's score depends on, which must not change when a search continues."""
     idle = tagged("upkeep", RunSettings) - tagged("score", RunSettings) - {"seed", "max_seconds"}
     terms = {k: v for k, v in plan.as_config().flat().items() if k not in idle | {"workers"}}
     terms |= {f"the range of {k}": list(x.choices) or x.distribution for k, x in space.items()}

@@ -33,7 +33,7 @@ class _Group(click.Group):
 
 
 class _Command(click.Command):
-    """`show` has the name and the arguments of a public function. It returns any `--json`."""
+    """A subcommand. `show` has a public function's name and arguments, and returns the JSON."""
 
     def __init__(self, name: str, show: Callable[..., Any], owns_process: bool) -> None:
         super().__init__(name, help=show.__doc__)

@@ -24,12 +24,12 @@ def train(env: Any = (None,), **given: Any) -> Json:
 
 
 def resume(**given: Any) -> Json:
-    """Go on from a run's last checkpoint."""
+    """Continue a run from its last checkpoint."""
     return _report(hotlap.resume, given, given.get("env"))
 
 
 def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str | None) -> Json:
-    """Do the training, then say where the run is and what to type next."""
+    """Train, then print where the run is and which command to run next."""
     is_id = env and not env.rpartition(":")[2].strip().isidentifier()
     again = _own_code(given | {"env": None if is_id else env}, "env", "algo", "network")
     try:
@@ -51,25 +51,23 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
 
 
 def _own_code(given: Json, *names: str) -> list[str]:
-    """The flags that name the user's code, which a later command needs again."""
+    """The flags that name the user's own code, which a later command must be given again."""
     named = [name for name in names if ":" in str(given.get(name))]
     return [word for name in named for word in (f"--{name}", given[name])]
 
 
 def _run_as_text(run: "hotlap.Run") -> str:
-    told = run.score and run.score.describe("seed" if run.runs else "episode")
-    score = f". The last weights' mean return on fresh episodes is {told}" if told else ""
-    if run.held_out and not told:
-        score = (
-            f". On held-out episodes: {terminal.numbers(run.held_out)}.\nThat is not a measured "
-            "return: the policy may do worse than the log. `hotlap eval RUN --env ENV` measures it"
+    text, unit = f"{run.steps:,} steps in {run.seconds:.1f} s.", "seed" if run.runs else "episode"
+    if run.score:
+        text += f" The last weights' mean return on fresh episodes is {run.score.describe(unit)}."
+    elif run.held_out:
+        text += (
+            f" On held-out episodes: {terminal.numbers(run.held_out)}.\nThat is not a measured "
+            "return: the policy may do worse than the log. `hotlap eval RUN --env ENV` measures it."
         )
-    each = [(role, own.score) for role, own in run.roles.items() if own.score]
-    roles = [f"\n  {role}: {x.describe('seed' if run.runs else 'episode')}" for role, x in each]
-    score += ". The last weights' mean returns, with any rivals playing at random" * bool(each)
-    return (
-        f"{run.steps:,} steps in {run.seconds:.1f} s{score}{':' if each else '.'}{''.join(roles)}"
-    )
+    if roles := [f"\n  {k}: {x.score.describe(unit)}" for k, x in run.roles.items() if x.score]:
+        text += " The last weights' mean returns, with any rivals playing at random:"
+    return text + "".join(roles)
 
 
 def _run_as_json(run: "hotlap.Run") -> Json:
@@ -187,7 +185,7 @@ def _scores_as_json(scores: "hotlap.Scores") -> Json:
 
 
 def _say_which_checkpoint(run: str, given: Json) -> None:
-    from hotlap.runs.folder import RunFolder  # It is slow to import, and --help has no use for it.
+    from hotlap.runs.folder import RunFolder  # Slow to import, and --help does not need it.
 
     if Path(run).expanduser().is_file():
         return
@@ -205,7 +203,7 @@ def _say_who_rivals_were(scores: "hotlap.Scores", given: Json) -> None:
 
 
 def play(**given: Any) -> None:
-    """Watch a policy in a window, or film it."""
+    """Watch a policy in a window, or record a video."""
     if (scores := hotlap.play(**given)) and not given["follow"]:
         cut = f" ({len(scores.cut)} cut short)" if scores.cut else ""
         say(f"Played {len(scores.returns)}{cut}: {scores.describe()}")
@@ -215,7 +213,7 @@ def play(**given: Any) -> None:
 
 
 def check(**given: Any) -> Json:
-    """Show what the trainer will see of an environment, and what is wrong with it."""
+    """Describe an environment, and find what is wrong with it."""
     report = hotlap.check(**given)
     width = max(15, *(len(name) + 2 for name in report.facts))
     lines = [f"{name:<{width}}{fact}" for name, fact in report.facts.items()]

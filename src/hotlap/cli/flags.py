@@ -1,4 +1,4 @@
-"""A command's flags are the parameters of its function. This adds help where no setting has it."""
+"""A command's flags, built from its function's parameters, and their help texts."""
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,11 +24,11 @@ _HELP = {
     "algo": ("FILE.py:Class", "Your algorithm, if the run has one."),
     "network": ("FILE.py:Class", "Your own Equinox network."),
     "trust": ("", "Let a run that you did not train import the code that it names."),
-    "resume.steps": ("TOTAL", "A new length for the run."),
+    "resume.steps": ("TOTAL", "The run's new total of steps."),
     "seeds": ("N", "Run this many seeds, from --seed up."),
-    "jobs": ("N", "Seeds at once; by default, all that fit."),
+    "jobs": ("N", "Seeds to train at once; by default, as many as fit."),
     "address": ("HOST:PORT", "A Ray cluster to train on."),
-    "preset": ("NAME|none", "By default, the ENV's own."),
+    "preset": ("NAME|none", "Tuned settings; by default, the environment's own."),
     "config": ("FILE.toml", "Settings from a file."),
     "set": ("KEY=VALUE", "A setting. May be repeated."),
     "env_args": ("KEY=VALUE", "An argument of the environment."),
@@ -36,34 +36,34 @@ _HELP = {
     "wrapper": ("MODULE_OR_FILE:NAME", "Wrap the environment. May be repeated; or none."),
     "wrapper_args": ("KEY=VALUE", "For the wrapper that takes it; or NAME.KEY=VALUE."),
     "metrics": ("KEY:last|sum|mean|max", "A number from info, for each episode."),
-    "init_from": ("RUN", "Start from its weights."),
-    "imitate": ("FILE.py:function|minari:ID|FILE.npz|search", "Clone this first; or none."),
+    "init_from": ("RUN", "Start from this run's weights."),
+    "imitate": ("FILE.py:function|minari:ID|FILE.npz|search", "A teacher to clone first; or none."),
     "dataset": ("FILE.npz|minari:ID", "Learn from these episodes alone, with IQL; or none."),
     "resume.dataset": ("FILE.npz|minari:ID", "Where the run's dataset is now."),
     "train.out": ("DIR", "The new run folder; else one in runs/."),
-    "resume.out": ("FORK", "Go on in a copy, and leave the run."),
+    "resume.out": ("FORK", "Continue in a copy, and leave the run unchanged."),
     "export.out": ("FILE.onnx|.h|.py", "By default, a file named policy in the run."),
     "format": ("onnx|c|numpy", "By default, what the file's name ends in; else onnx."),
     "tune.env": ("ENV", "As for train."),
     "tune.algo": ("NAME", "As for train."),
-    "tune.out": ("DIR", "The search's folder. If it has one already, that goes on."),
+    "tune.out": ("DIR", "The search's folder. An unfinished search there is continued."),
     "trials": ("N", "The most settings to try."),
-    "tune.max_seconds": ("S", "The time for the search and its check."),
+    "tune.max_seconds": ("S", "The time limit for the search and the check on fresh seeds."),
     "search": ("KEY=log(A,B)|uniform(A,B)|choice(A,B,C)", "Search this setting. May be repeated."),
     "tune.seeds": ("N", "Fresh seeds on which the best few are checked."),
-    "tune.jobs": ("N", "Trials at once; by default, all that fit."),
-    "plot.out": ("FILE.png|.svg", "The picture."),
+    "tune.jobs": ("N", "Trials to run at once; by default, as many as fit."),
+    "plot.out": ("FILE.png|.svg", "The chart's file."),
     "quiet": ("", "Show no progress."),
     "episodes": ("N", "Episodes to play."),
     "checkpoint": ("best|last|first|STEP", "By default the best, if there is one."),
-    "sample": ("", "Sample the actions; by default as the run did."),
+    "sample": ("", "Sample the actions; by default, as the run's evaluations did."),
     "baseline": ("random|RUN|FILE.py:function", "Compare on the same episodes."),
     "opponent": ("random|RUN|FILE.py:function", "Who takes a game's other seats."),
-    "role": ("NAME", "Which one, in a game with several roles."),
+    "role": ("NAME", "The role to use, in a game with several."),
     "teams": ("ROLE+ROLE,...", "Which roles win together."),
     "roles": ("auto|shared|PREFIX,...", "Which agents of a game share a policy."),
-    "max_entities": ("N", "Room for lists this long."),
-    "video": ("FILE.mp4|.gif", "Write a video; no window."),
+    "max_entities": ("N", "Accept lists of entities up to this length."),
+    "video": ("FILE.mp4|.gif", "Write a video, and open no window."),
     "random": ("", "Play an environment at random."),
     "follow": ("", "Watch a run as it learns."),
     "show_observation": ("", "Show the policy's own frames beside the game."),
@@ -74,10 +74,10 @@ _HELP = {
     "metric": ("KEY", "Any logged metric; else the return."),
     "x": ("steps|time", "The horizontal axis."),
     "csv": ("FILE.csv", "Write the table here too."),
-    "probabilities": ("", "Give those of the choices too."),
-    "value": ("", "Give the expected return too."),
+    "probabilities": ("", "Add an output with each choice's probability."),
+    "value": ("", "Add an output with the expected return."),
 }
-"""What stands for the value, which a switch lacks, and the help. A key may name its function."""
+"""Each flag's metavar, empty for a switch, and its help. `function.name` wins over `name`."""
 
 _REPEATED = {"set": "--set", "search": "--search", "metrics": "--metric"}
 _REPEATED |= {"env_args": "--env-arg", "eval_env_args": "--eval-env-arg"}
@@ -120,7 +120,7 @@ def _of_setting(name: str) -> tuple[str, str]:
 
 
 def _defaults_of(function: str) -> dict[str, Any]:
-    """`...` stands for none. The source is read and not imported, so --help waits for no JAX."""
+    """Each parameter's default, or `...`. The source is parsed, so that --help imports no JAX."""
     source = resources.files("hotlap.api").joinpath(f"{function}.py").read_text("utf-8")
     functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
     own = next(node.args for node in functions if node.name == function)

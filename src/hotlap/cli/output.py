@@ -37,14 +37,14 @@ def _flush() -> None:
 
 
 def _hand_over_stdout() -> None:
-    """A library may still print as the process ends, which is after the JSON."""
+    """Send to standard error whatever a library prints at exit, which is after the JSON."""
     with contextlib.suppress(OSError, ValueError):
         _flush()
         os.dup2(2, 1)
 
 
 def print_json(data: Mapping[str, Any]) -> None:
-    """With null for what is not finite."""
+    """Print `data` as JSON, with null for NaN and infinities."""
     print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None)))
 
 

@@ -1,6 +1,7 @@
-"""A second signal ends the command, even while an environment keeps Python from handling any.
+"""Kill the command after a second signal, even if an environment is stuck in C code.
 
-Python notes each signal in a pipe, from C. This file, run as a process of its own, reads that pipe.
+Python's C handler writes each signal to a pipe. This file runs as a separate process, and reads
+that pipe.
 """
 
 import os
@@ -9,8 +10,8 @@ import signal
 import sys
 import time
 
-_TWICE_OVER = 0.3
-"""Seconds within which two are one signal, sent both to the process and to its group."""
+_SAME_SIGNAL_SECONDS = 0.3
+"""Signals this close count as one, which was sent both to the process and to its group."""
 
 _SECONDS_TO_END = 8
 
@@ -35,7 +36,7 @@ def _watch(command: int) -> None:
             return
         if signal.SIGINT in numbers or signal.SIGTERM in numbers:
             first = first or time.monotonic()
-            if deadline is None and time.monotonic() > first + _TWICE_OVER:
+            if deadline is None and time.monotonic() > first + _SAME_SIGNAL_SECONDS:
                 deadline = time.monotonic() + _SECONDS_TO_END
     os.kill(command, signal.SIGKILL)
 

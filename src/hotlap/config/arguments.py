@@ -20,7 +20,7 @@ Arguments = Mapping[str, Any]
 
 
 def of_preset(tuned: Arguments, source: Source, origin: Config | None) -> Arguments:
-    """Where the run of `--init-from` had other controls or pictures, its arguments are all kept."""
+    """The preset's arguments; or the `--init-from` run's values, if a fixed one differs there."""
     if not (origin and source.arguments):
         return tuned
     about, theirs = declared(source.arguments), origin.env_args
@@ -31,7 +31,7 @@ def of_preset(tuned: Arguments, source: Source, origin: Config | None) -> Argume
 
 
 def for_source(file: Config, source: Source) -> Config:
-    """Without the arguments that were recorded for another environment, and do not fit this."""
+    """Drop the arguments that were recorded for another environment and that this one lacks."""
     recorded = {*file.env_args, *file.eval_env_args} if file.env not in (None, source.name) else ()
     parameters = source.parameters() if recorded else None
     dropped = set(recorded).difference(recorded if parameters is None else parameters)
@@ -59,7 +59,7 @@ def wrapped(
     given_args: Arguments | None,
     is_trusted: bool,
 ) -> Source:
-    """Wrappers that are given replace all the recorded ones. A plan's own source has its own."""
+    """Add wrappers, unless `source` has them already. Given ones replace all the recorded ones."""
     if source.wrappers is not None:
         return source
     own = trust.wrappers(recorded, is_trusted) if given is None else Wrappers.of(given)
@@ -71,7 +71,7 @@ def wrapped(
 def over(
     recorded: Arguments, given: Arguments | None, keyword: str, beneath: Arguments
 ) -> Arguments:
-    """A dotted key changes a recorded table, or else the one `beneath`."""
+    """Merge `given` over `recorded`. A dotted key patches a recorded table, or one in `beneath`."""
     patched = Patch(given or {}).over({**beneath, **recorded})
     merged = {key: patched[key] for key in (*recorded, *(given or ()))}
     for key, value in merged.items():

@@ -24,7 +24,7 @@ AlgoLike = str | type[Algorithm] | Algorithm
 NetworkLike = str | Network
 
 FROM_SCRATCH: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, A3C, DQN, PQN, TD3, SAC)}
-"""Those that need nothing but an environment."""
+"""The algorithms that need only an environment, and no dataset."""
 ALGORITHMS = FROM_SCRATCH | {IQL.name: IQL}
 BUILT_IN.update(ALGORITHMS.values())
 
@@ -49,7 +49,7 @@ def algorithm_class(given: AlgoLike | None, recorded: str | None = None) -> type
 
 
 def recorded_class(given: AlgoLike | None, config: Config) -> type[Algorithm]:
-    """The class of an existing run. `given` says where the code is; it changes no setting."""
+    """The algorithm class of an existing run. `given` supplies the code, and changes no setting."""
     cls = algorithm_class(given, config.algo)
     if config.algo in ALGORITHMS and not issubclass(cls, ALGORITHMS[config.algo]):
         raise UsageError(f"The run was trained with {config.algo}, not {cls.__name__}.")
@@ -64,7 +64,7 @@ def recorded_class(given: AlgoLike | None, config: Config) -> type[Algorithm]:
 
 
 def fitting(spec: Spec, names: Iterable[str] = FROM_SCRATCH) -> Iterator[str]:
-    """Those of these algorithms that can train on such spaces."""
+    """The algorithms among `names` that can train on these spaces."""
     for name in names:
         try:
             ALGORITHMS[name]().fit(spec, 8, frozenset())

@@ -1,7 +1,7 @@
 """Larger batches for environments in JAX on a GPU, as far as a run's steps allow.
 
-A GPU takes about as long for thousands of rows as for ten. But a run learns by its updates, so
-each rule keeps enough of those, and a short run stays as it would be on a CPU.
+A GPU takes about as long for a batch of thousands as for a batch of ten. But learning needs enough
+updates, so each rule keeps a minimum of them, and a short run keeps its CPU settings.
 """
 
 from collections.abc import Mapping, Set
@@ -17,13 +17,19 @@ _STEPS_EACH_IN_REPLAY, _WARM_UP_EACH = 4000, 64
 
 
 def scaled(algorithm: str, now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
-    """`now` are the settings on a CPU. The user's are `chosen`; `tuned` has a preset's too."""
-    rule = _RULES.get(algorithm)
-    return rule(now, tuned, chosen) if rule else {}
+    """The settings to change. `now` has those for a CPU.
+
+    `chosen` names the settings that the user set, and `tuned` also those that a preset set.
+    """
+    if algorithm in ("ppo", "pqn"):
+        return _with_epochs(now, tuned, chosen)
+    if algorithm in ("dqn", "td3", "sac"):
+        return _from_replay(now, tuned)
+    return _with_one_update(now) if algorithm == "a3c" else {}
 
 
 def _with_epochs(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
-    """Shorter rollouts of more environments, in fewer and larger steps at twice the rate."""
+    """More environments, shorter rollouts, fewer and larger minibatches, and twice the rate."""
     rate = schedules.parse(now["learning_rate"])
     new: dict[str, Any] = {
         "n_steps": min(now["n_steps"], _ROLLOUT_LENGTH),
@@ -38,13 +44,13 @@ def _with_epochs(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
     return new | {"envs": envs, "batch_size": size} if size > now["batch_size"] else {}
 
 
-def _with_one_update(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
+def _with_one_update(now: Values) -> Values:
     most = _power_of_two(now["steps"] / _LEAST_SINGLE_UPDATES / now["n_steps"])
     return {} if now["whole_episodes"] else {"envs": max(now["envs"], min(most, _MOST_ENVS))}
 
 
-def _from_replay(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
-    """More environments, for as many updates. Only a long run gets fewer, of twice the size."""
+def _from_replay(now: Values, tuned: Set[str]) -> Values:
+    """More environments for the same updates. A long run also gets fewer, larger batches."""
     most = _power_of_two(min(now["steps"], now["buffer_size"]) / _STEPS_EACH_IN_REPLAY)
     envs = now["envs"] if "envs" in tuned else max(now["envs"], min(most, _MOST_ENVS))
     new = {
@@ -61,10 +67,3 @@ def _from_replay(now: Values, tuned: Set[str], chosen: Set[str]) -> Values:
 
 def _power_of_two(most: float) -> int:
     return 1 << max(int(most).bit_length() - 1, 0)
-
-
-_RULES = {
-    **dict.fromkeys(["ppo", "pqn"], _with_epochs),
-    **dict.fromkeys(["dqn", "td3", "sac"], _from_replay),
-    "a3c": _with_one_update,
-}

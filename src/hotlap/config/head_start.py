@@ -1,4 +1,4 @@
-"""What a new run starts from, other than random weights: another run's, or a teacher."""
+"""Warm starts: the weights of another run (`--init-from`), or a teacher (`--imitate`)."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ SEARCH = "search"
 
 
 def log_named(given: Any) -> str | None:
-    """The name that a run records, if this is minari:ID or an .npz file."""
+    """The name to record for minari:ID or an .npz file; None for anything else."""
     text = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else ""
     if text.lower().startswith(MINARI):
         return MINARI + text[len(MINARI) :].strip()
@@ -32,13 +32,13 @@ def log_named(given: Any) -> str | None:
 
 
 def is_outside_minari(name: str) -> bool:
-    """Minari runs any code that a dataset names, and this one may be in a run's archive."""
-    dataset = PureWindowsPath(name.removeprefix(MINARI))  # It knows either slash.
+    """Whether a Minari id leads outside Minari's folder. Minari runs code that a dataset names."""
+    dataset = PureWindowsPath(name.removeprefix(MINARI))  # It parses both kinds of slash.
     return name.startswith(MINARI) and bool(dataset.anchor or ".." in dataset.parts)
 
 
 class Origin(NamedTuple):
-    """The run that `--init-from` names, read whole, so that it can go to another machine."""
+    """The run that `--init-from` names, read into RAM so that it can be sent to another machine."""
 
     name: str
     config: configs.Config
@@ -46,7 +46,7 @@ class Origin(NamedTuple):
     weights: Checkpoint
     recorded_as: str
     roles: Mapping[str, "Origin"] = {}
-    """If it is one role of a game: all of them."""
+    """For one role of a game: the origins of all that game's roles."""
     is_every_role: bool = False
 
     @classmethod
@@ -67,7 +67,7 @@ class Origin(NamedTuple):
         return cls(str(folder.path), config, record, weights, str(weights.path.resolve()))
 
     def for_role(self, role: str) -> "Origin":
-        """One policy serves as the start of every role."""
+        """The origin of one role. A run with a single policy is the origin of every role."""
         if not self.roles:
             return self
         own = self.roles[choose(role, self.roles, "role, in the run of --init-from, called")]
@@ -111,7 +111,10 @@ class Origin(NamedTuple):
 
 
 class Teacher(NamedTuple):
-    """`name` is what a run records. It has a `function` only if it `is_named` by the user."""
+    """What `--imitate` names. A run records `name`.
+
+    `is_named` says that the user gave it in this call. Only then does it have a `function`.
+    """
 
     name: str
     function: Callable[..., Any] | str | None = None
@@ -139,7 +142,7 @@ class Teacher(NamedTuple):
         return None if isinstance(given, str) and given.strip().lower() == "none" else cls.of(given)
 
     def require_named(self) -> None:
-        """A run cannot choose code."""
+        """Refuse a teacher that would run code which only a file has named."""
         if (self.kind == "function" or is_outside_minari(self.name)) and not self.is_named:
             raise UsageError(
                 f"This run imitates {self.name}, and a file alone cannot have code run. Name it "
@@ -152,6 +155,6 @@ class Teacher(NamedTuple):
         return "logged" if is_logged else SEARCH if self.name == SEARCH else "function"
 
     def loaded(self) -> Self:
-        """With the code itself, for a machine that lacks the user's file."""
+        """This teacher with its function loaded, for a machine that lacks the user's file."""
         is_text = isinstance(self.function, str)
         return self._replace(function=usercode.load(self.name)) if is_text else self

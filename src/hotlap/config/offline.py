@@ -1,4 +1,4 @@
-"""`--dataset`: which log a run learns from, and what does not go with one."""
+"""`--dataset`: which dataset a run learns from, and which settings conflict with it."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ _OF_AN_ENVIRONMENT = {"workers", "backend", "metrics"}
 
 
 def chosen(given: paths.PathLike | None, recorded: str | None) -> str | None:
-    """Its name as a run records it."""
+    """The dataset's name as a run records it, or None for no dataset."""
     if (asked := recorded if given is None else given) is None or str(asked).lower() == "none":
         return None
     if (name := log_named(asked)) is None:
@@ -31,12 +31,12 @@ def chosen(given: paths.PathLike | None, recorded: str | None) -> str | None:
     return name
 
 
-def in_place_of_an_environment(name: str) -> Source:
+def stand_in_source(name: str) -> Source:
     return Source(name if name.startswith(MINARI) else paths.anchored(name).stem, None)
 
 
 def require_fit(plan: "Plan", origin: Config | None) -> None:
-    """`origin` is the run that is resumed, or whose weights this one starts from."""
+    """Refuse what does not go with IQL or a dataset. `origin` is the resumed or initial run."""
     algo = plan.algo
     if origin and origin.algo in ALGORITHMS and (origin.algo == IQL.name) != isinstance(algo, IQL):
         raise UsageError(

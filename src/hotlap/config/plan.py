@@ -51,7 +51,7 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """From a function's arguments by name. No setting may be given twice."""
+        """Build it from a function's arguments by name. No setting may be given twice."""
         merged = RunSettings.among(given)
         for name, value in (*(given["set"] or {}).items(), *given["settings"].items()):
             if name in merged and merged[name] != value:
@@ -64,7 +64,7 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan(Resolved):
-    """The settings, and all else that a run is made of. `origin` has its first weights."""
+    """A run's settings, environment, network and teacher. `origin` has its initial weights."""
 
     source: Source
     eval_env_args: Mapping[str, Any]
@@ -76,7 +76,7 @@ class Plan(Resolved):
     origin: Origin | None = None
 
     def knowing(self, *more: Layer, **facts: Any) -> Self:
-        """Resolved anew, with further layers or facts."""
+        """This plan resolved again, with further layers or facts."""
         layers, known = [*self.layers, *more], self.facts._replace(**facts)
         return dataclasses.replace(self, **vars(resolver.resolve(type(self.algo), layers, known)))
 
@@ -102,16 +102,17 @@ class Plan(Resolved):
 
     @property
     def has_evaluation_budget(self) -> bool:
-        """Not if the user has said how much to evaluate, or waits for what an evaluation shows.
+        """Whether evaluation is limited to a share of the run's steps.
 
-        Nor with a dataset, where the run's steps are no measure of what an environment's cost.
+        It is not if the user has set how much to evaluate, or has set `stop_at` or `keep_first`.
+        Nor is it with a dataset, where the run's steps are gradient steps.
         """
         is_open = self.asked["eval_every"] == self.asked["eval_episodes"] == "auto"
         return is_open and not (self.run.stop_at or self.run.keep_first or self.dataset)
 
     @property
     def evaluation_terms(self) -> str:
-        """Two scores can be compared if they were earned on the same terms."""
+        """A digest of the evaluation's settings. Two scores are comparable if theirs are equal."""
         source, own = self.eval_source, self.wrappers
         rules = {name: getattr(self.run, name) for name in tagged("score", RunSettings)}
         terms = (
@@ -127,7 +128,7 @@ class Plan(Resolved):
         about = declared(RunSettings) | declared(type(self.algo))
         worked_out = [name for name, set_by in self.set_by.items() if set_by is SetBy.SPACES]
         passed_on = {k for k, set_by in self.set_by.items() if SetBy.DEFAULT < set_by <= SetBy.RUN}
-        # A later run works a value out anew, unless exactness depends on it.
+        # A resume computes automatic values again, except those that an exact resume depends on.
         kept = {"threads", *(name for name in about if about[name].fixed)}
         automatic = {name: self.asked[name] for name in worked_out if name not in kept}
         return Config(
@@ -160,7 +161,8 @@ def plan_to_train(request: Request) -> Plan:
     if origin and not (recorded.names or file.is_of_a_run):
         theirs, is_own = origin.config.wrappers, False
         recorded = Wrappers(theirs.names, {**theirs.args, **recorded.args})
-    source = _wrapped(source, recorded, request._replace(trust=request.trust or is_own))
+    asked = request.wrapper, request.wrapper_args
+    source = arguments.wrapped(source, recorded, *asked, request.trust or is_own)
     request, before = request._replace(env=source), origin and origin.config
     if request.dataset and not (request.algo or file.algo):
         request = request._replace(algo="iql")
@@ -176,7 +178,7 @@ def plan_to_train(request: Request) -> Plan:
 
 
 def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
-    """A run's file has all that its preset gave it."""
+    """No preset is applied, because the run's file already has the preset's values."""
     if request.imitate is not None and record.imitate is None:
         raise UsageError("Only a new run can imitate. Use train, with --init-from this one.")
     request = request._replace(dataset=offline.chosen(request.dataset, file.dataset))
@@ -197,14 +199,20 @@ def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
 def make_plan(
     file: Config, request: Request, origin: Config | None = None, teacher: Teacher | None = None
 ) -> Plan:
-    """It reads no run, and builds no environment. `origin` is the run of `--init-from`."""
+    """Resolve a plan without reading a run or building an environment.
+
+    `origin` is the config of the `--init-from` run.
+    """
     assert request.env is not None
-    source = _wrapped(resolving.resolve(request.env), file.wrappers, request)
+    asked = request.wrapper, request.wrapper_args, request.trust
+    source = arguments.wrapped(resolving.resolve(request.env), file.wrappers, *asked)
     named, name = _recorded_algorithm(file, origin), request.preset or file.preset
     if origin and origin.preset == presets.SAMPLE_EFFICIENT and request.algo in (None, origin.algo):
-        name = name or origin.preset  # No environment names it, and the weights have its shapes.
+        # The weights have this preset's shapes, and no environment id selects it.
+        name = name or origin.preset
     cls, preset = _algorithm_and_preset(request.algo, name, named, source)
-    # A run's file says whether it imitated, and weights for this very task need no teacher.
+    # The preset's teacher is not used if a run's file says whether to imitate, or if the initial
+    # weights were trained on this same environment.
     is_settled = (
         request.imitate
         or request.dataset
@@ -264,12 +272,8 @@ def make_plan(
 
 def _environment(request: Request, file: Config, is_trusted: bool) -> Source:
     if request.dataset and request.env is None and file.env is None:
-        return offline.in_place_of_an_environment(str(request.dataset))
+        return offline.stand_in_source(str(request.dataset))
     return trust.environment(request.env, file, is_trusted)
-
-
-def _wrapped(source: Source, recorded: Wrappers, asked: Request) -> Source:
-    return arguments.wrapped(source, recorded, asked.wrapper, asked.wrapper_args, asked.trust)
 
 
 def _recorded_algorithm(file: Config, origin: Config | None) -> str | None:
@@ -277,7 +281,7 @@ def _recorded_algorithm(file: Config, origin: Config | None) -> str | None:
 
 
 def _to_choose_from(file: Config, request: Request, origin: Config | None) -> list[str]:
-    """The algorithms of a preset for any environment, unless something names the algorithm."""
+    """The candidates of a preset that suits any environment; empty if the algorithm is named."""
     name = request.preset or file.preset or "none"
     if request.algo or _recorded_algorithm(file, origin) or name.lower() == "none":
         return []
@@ -286,7 +290,7 @@ def _to_choose_from(file: Config, request: Request, origin: Config | None) -> li
 
 
 def _spaces(file: Config, request: Request, teacher: Teacher | None) -> Spec:
-    """Of a copy of the environment that is built for this, by the run's own settings alone."""
+    """The spaces of a temporary copy of the environment, built with the run settings only."""
     file = dataclasses.replace(file, settings=RunSettings.among(file.settings))
     plan = make_plan(file, request._replace(set=RunSettings.among(request.set)), None, teacher)
     return spaces_of(plan.source, plan.options)
@@ -295,7 +299,7 @@ def _spaces(file: Config, request: Request, teacher: Teacher | None) -> Spec:
 def _algorithm_and_preset(
     algo: code.AlgoLike | None, name: str | None, recorded: str | None, source: Source
 ) -> tuple[type[Algorithm], presets.Preset | None]:
-    """With no algorithm given or recorded, it is the preset's first. A setting never chooses it."""
+    """With no algorithm given or recorded, use the preset's first. A setting never chooses it."""
     if isinstance(algo, Algorithm):
         if name is not None and name.lower() not in ("none", algo.preset):
             raise UsageError(
@@ -321,12 +325,13 @@ def _layers(
 ) -> list[Layer]:
     tuned, own, flags = preset.settings(cls.name) if preset else {}, {}, dict(request.set)
     if isinstance(algo := request.algo, Algorithm):
-        # An object is used as it is. Its user chose what differs from its defaults or its preset.
+        # An algorithm object is used as given. Values that differ from its defaults, or from its
+        # preset, count as chosen by the user.
         own = {name: value for name, value in algo.as_dict().items() if name not in tuned}
         usual = cls.from_preset(algo.preset).as_dict() if algo.preset else {}
         changed = [k for k in usual if usual[k] != getattr(algo, k)] if usual else algo.changed()
         flags = {name: getattr(algo, name) for name in changed} | flags
-    # A setting that the run is too old to have recorded comes from no preset or default of today.
+    # A setting that was added after the run was made gets its old value, not today's default.
     tuned |= {k: v for k, v in file.settings_for(cls).items() if k not in file.settings}
     if request.network or file.network:
         tuned = {k: v for k, v in tuned.items() if k not in tagged("encoder", cls)}

@@ -20,7 +20,7 @@ _ENVS_OF_THE_ACTORS = 16
 
 
 class SetBy(enum.IntEnum):
-    """Where a value comes from. A later one is less open to being changed or passed over."""
+    """Where a value comes from. Later members take precedence, and are checked more strictly."""
 
     DEFAULT = enum.auto()
     SPACES = enum.auto()
@@ -30,7 +30,7 @@ class SetBy(enum.IntEnum):
     """A preset's table for a GPU, or the sizes that suit environments in JAX on one."""
     INIT_FROM = enum.auto()
     RUN = enum.auto()
-    """Recorded by a run that had it from a preset. It is obeyed, but may have no effect."""
+    """A run recorded it from a preset. It applies, but is not refused for having no effect."""
     RESUMED = enum.auto()
     """Chosen for the run that is being resumed. It is kept, and is not refused again."""
     FILE = enum.auto()
@@ -41,7 +41,7 @@ Layer = tuple[SetBy, Mapping[str, Any]]
 
 
 class Facts(NamedTuple):
-    """What settings depend on. The last three are known once the environments are open."""
+    """What the settings depend on. The last three are known once the environments are open."""
 
     cores: int = 1
     backend: str = "gymnasium"
@@ -50,22 +50,22 @@ class Facts(NamedTuple):
     """A "function", "logged" episodes, or the "search"."""
     is_offline: bool = False
     for_gpu: Mapping[str, Any] | None = {}
-    """The preset's table. None for an algorithm that is given as an object, and used as it is."""
+    """The preset's GPU table. None for an algorithm object, which is used as given."""
     device: str | None = None
     """Once it is chosen, "cpu" or "gpu"."""
     gpus: int = 1
-    """Of this machine, for workers that each take one."""
+    """The GPUs of this machine, for workers that take one each."""
     seeds: int = 1
     spec: Spec | None = None
     defaults: Mapping[str, Any] = {}
-    """The values that suit the environments better than the usual ones."""
+    """Defaults that the environments recommend in place of the usual ones."""
     opened: Mapping[str, Any] = {}
-    """The `envs` and `workers` that there turned out to be."""
+    """The `envs` and `workers` that were actually opened."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Resolved:
-    """`asked` is what the layers came to, before any value was worked out."""
+    """The resolved settings. `asked` is the merged layers, before any `auto` was replaced."""
 
     algo: Algorithm
     run: RunSettings
@@ -88,7 +88,7 @@ class Resolved:
 
     @property
     def given(self) -> set[str]:
-        """The settings that the user chose: these are obeyed or refused."""
+        """The settings that the user chose. Each takes effect or is refused."""
         return chosen(self.layers, SetBy.FILE)
 
 
@@ -103,7 +103,7 @@ def chosen(layers: Sequence[Layer], least: SetBy) -> set[str]:
 
 
 def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Resolved:
-    """Raises `UsageError` for a chosen value that cannot be obeyed, or would have no effect."""
+    """Raises `UsageError` for a user's value that is impossible, or would have no effect."""
     layers = _for_device(cls, [layer for layer in layers if layer[0] != SetBy.GPU], facts)
     algo, run = split_settings(cls, merged(layers)[0])
     asked = run.as_dict() | algo.as_dict()
@@ -125,7 +125,7 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
     run = _with_workers(run, kind, facts, "envs" in chosen(layers, SetBy.RUN), cls.__name__)
     if facts.spec:
         run = dataclasses.replace(run, **facts.opened, precision=_precision(run, facts.spec))
-        run = run.settled()
+        run = run.without_auto()
         if facts.is_offline and run.held_out == "auto":
             run = dataclasses.replace(run, held_out=0 if run.eval_episodes else HELD_OUT)
         algo = for_imitation(algo, kept) if facts.teacher else algo
@@ -138,7 +138,7 @@ def resolve(cls: type[Algorithm], layers: Sequence[Layer], facts: Facts) -> Reso
 
 
 def _for_device(cls: type[Algorithm], layers: list[Layer], facts: Facts) -> list[Layer]:
-    """With a GPU's layer just above the preset's, so that all that the user set wins over it."""
+    """Insert the GPU's layer just above the preset's, so that the user's settings override it."""
     if facts.device != "gpu" or facts.for_gpu is None:
         return layers
     algo, run = split_settings(cls, merged(layers)[0])
@@ -169,7 +169,7 @@ def split_settings(
 
 
 def refuse_fixed(now: Resolved, before: Mapping[str, Any]) -> None:
-    """For a resume of a run whose settings were `before`."""
+    """On resume, refuse a change to a fixed setting. `before` has the run's earlier settings."""
     about = declared(RunSettings) | declared(type(now.algo))
     for name, value in now.settings.items():
         fixed_if = about[name].fixed_if
@@ -181,9 +181,10 @@ def refuse_fixed(now: Resolved, before: Mapping[str, Any]) -> None:
 
 
 def _precision(run: RunSettings, spec: Spec) -> Any:
-    """TF32 is JAX's default on a GPU, and pays for convolutions and for a loop's large batches.
+    """TF32, JAX's default on a GPU, speeds up convolutions and a compiled loop's large batches.
 
-    Any other network is mostly small, gains nothing by it, and in float32 can act natively.
+    Other networks are usually small and gain nothing. In float32 they can act with the native
+    compiler.
     """
     if run.precision not in ("auto", "tf32"):
         return run.precision
@@ -194,7 +195,7 @@ def _precision(run: RunSettings, spec: Spec) -> Any:
 def _with_workers(
     run: RunSettings, kind: Kind, facts: Facts, has_chosen_envs: bool, algo: str
 ) -> RunSettings:
-    """With a number of workers and of environments. Refuses what the runner cannot do."""
+    """Choose the numbers of workers and environments. Refuses what the runner cannot do."""
     envs, workers, equally = run.envs, run.workers, kind.equal_shares
     if run.is_distributed and workers == 0:
         raise UsageError(f"The {run.runner} runner needs a worker. Or use --runner sync.")

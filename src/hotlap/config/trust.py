@@ -1,8 +1,8 @@
-"""Whether a run may have the code that it names imported.
+"""Whether the code that a run names may be imported.
 
-It may if this user has trained with that code and those arguments, or has said `--trust`. Each
-such case leaves an empty file in the user's own folder. So no archive can bring the proof along,
-and a run that is moved keeps it.
+It may if this user has trained with that code and those arguments, or has given `--trust`. Either
+leaves an empty marker file in the user's state folder. So an archive cannot bring a marker along,
+and a run stays trusted when it is moved.
 """
 
 import contextlib
@@ -25,14 +25,14 @@ from hotlap.runs.config import Config, stored_arguments
 
 
 def environment(given: EnvLike | Source | None, file: Config, trust: bool) -> Source:
-    """The one that the user names, or else the file's."""
+    """The environment that the user names, or else the file's, if that is trusted."""
     if given is not None:
         return resolving.resolve(given)
     if file.env is None:
         raise UsageError("Name an environment, as in: hotlap train CartPole-v1")
     if trust:
         remember(file)
-    elif (proof := _proof(file)) and not os.path.isfile(proof):  # noqa: PTH113  (It never raises.)
+    elif (marker := _marker(file)) and not os.path.isfile(marker):  # noqa: PTH113  (It never raises.)
         raise UsageError(
             f"This run names the code {file.env}, and there is no record that you trained it. "
             "Importing that code runs it. If you trust the run, add --trust (trust=True in "
@@ -42,7 +42,7 @@ def environment(given: EnvLike | Source | None, file: Config, trust: bool) -> So
 
 
 def wrappers(recorded: Wrappers, trust: bool) -> Wrappers:
-    """With their code. A function is called only if this user has trained with it."""
+    """Import the recorded wrappers. A function is loaded only if this user has trained with it."""
     if recorded.code:
         return recorded
     again = terminal.command(*(word for name in recorded.names for word in ("--wrapper", name)))
@@ -51,8 +51,8 @@ def wrappers(recorded: Wrappers, trust: bool) -> Wrappers:
             f"The wrapper {name} cannot be imported. Give all the run's wrappers again, with "
             "--wrapper FILE.py:NAME (wrapper= in Python)."
         )
-    proof = _proof_of_wrappers(recorded)
-    is_known = not proof or os.path.isfile(proof)  # noqa: PTH113
+    marker = _marker_of_wrappers(recorded)
+    is_known = not marker or os.path.isfile(marker)  # noqa: PTH113
     if not (is_known or trust):
         raise UsageError(
             "This run names wrappers, and there is no record that you trained it. Importing their "
@@ -69,26 +69,30 @@ def wrappers(recorded: Wrappers, trust: bool) -> Wrappers:
                 f"{name} is not a gymnasium.Wrapper subclass, so a file alone cannot have it run. "
                 f"Name it again with {again} (wrapper= in Python)."
             )
-    _leave(proof)
+    _create(marker)
     return dataclasses.replace(Wrappers.of(recorded.names), args=recorded.args)
 
 
 def remember(file: Config) -> None:
-    """Its wrappers count only if they have their code: if they were named, or passed above."""
-    _leave(_proof(file))
-    _leave(_proof_of_wrappers(file.wrappers) if file.wrappers.code else None)
+    """Mark the file's code as trusted. Wrappers count only if their code is loaded already."""
+    _create(_marker(file))
+    if file.wrappers.code:
+        _create(_marker_of_wrappers(file.wrappers))
 
 
-def _leave(proof: Path | None) -> None:
-    """With no folder to write in, the run needs `--trust` each time."""
+def _create(marker: Path | None) -> None:
+    """Create the marker. If that fails, the run needs `--trust` each time."""
     with contextlib.suppress(OSError):
-        if proof:
-            proof.parent.mkdir(0o700, parents=True, exist_ok=True)
-            proof.touch()
+        if marker:
+            marker.parent.mkdir(0o700, parents=True, exist_ok=True)
+            marker.touch()
 
 
-def _proof(file: Config) -> Path | None:
-    """None if it needs none. Where a module is found counts too: another may have its name."""
+def _marker(file: Config) -> Path | None:
+    """The environment's marker, or None if it needs no trust.
+
+    The module's location is part of the key, because another module may have the same name.
+    """
     place = (file.env or "").rpartition(":")[0]
     if not place or usercode.is_library(place):
         return None
@@ -96,7 +100,7 @@ def _proof(file: Config) -> Path | None:
     return _file_for([file.env, usercode.locate(place), arguments])
 
 
-def _proof_of_wrappers(own: Wrappers) -> Path | None:
+def _marker_of_wrappers(own: Wrappers) -> Path | None:
     if all(map(_is_harmless, own.names)):
         return None
     places = [usercode.locate(usercode.split(name)[0]) for name in own.names]
@@ -104,7 +108,7 @@ def _proof_of_wrappers(own: Wrappers) -> Path | None:
 
 
 def _is_harmless(wrapper: str) -> bool:
-    """Gymnasium's own classes, but for those that render: RecordVideo writes where it is told."""
+    """Gymnasium's classes are, except those that render: RecordVideo writes to any given path."""
     place, name = usercode.split(wrapper)
     found = vars(gym.wrappers).get(name) if place == GYMNASIUM else None
     is_wrapper = isinstance(found, type) and issubclass(found, gym.Wrapper)

@@ -1,4 +1,4 @@
-"""The ways in which a command ends badly. Each has its own exit status."""
+"""Hotlap's exceptions, each with its exit status, and suggestions for misspelt names."""
 
 import contextlib
 import difflib
@@ -26,7 +26,7 @@ class RunError(HotlapError, RuntimeError):
 
 
 class Diverged(RunError):
-    """The run's numbers are no longer finite."""
+    """A loss or a weight has become NaN or infinite."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -39,7 +39,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 FAILURES = Exception, SystemExit
-"""What the user's code may raise. A call of `sys.exit` in it must not pass for a run's success."""
+"""What to catch around the user's code. Its `sys.exit` must not look like a successful run."""
 
 
 def described(error: BaseException) -> str:
@@ -57,7 +57,7 @@ def no_exit(name: str) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    """A sentence that suggests the choice nearest to a misspelt word, or else lists them all."""
     by_folded = {choice.casefold(): choice for choice in choices}
     if near := difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[near[0]]}?"
@@ -65,7 +65,7 @@ def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> 
 
 
 def choose(word: str, choices: Collection[str], what: str, otherwise: str | None = None) -> str:
-    """The choice that `word` is, whatever its case."""
+    """The choice that equals `word`, ignoring case. Raises `UsageError` if there is none."""
     for choice in choices:
         if choice.casefold() == word.casefold():
             return choice

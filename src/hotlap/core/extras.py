@@ -6,7 +6,7 @@ from hotlap.core.errors import UsageError
 
 
 def require(extra: str, needed_by: str, module: str | None = None) -> None:
-    """`module` is one that the extra brings, if none has its name."""
+    """Refuse if the extra is not installed. `module` is what to look for, by default its name."""
     if importlib.util.find_spec(module or extra) is None:
         raise UsageError(
             f"{needed_by} needs Hotlap's {extra} extra. In Hotlap's folder, run: "

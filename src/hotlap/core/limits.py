@@ -1,4 +1,4 @@
-"""The most that Hotlap reads or builds. A file that asks for more is refused, and quickly."""
+"""Limits on what Hotlap reads or builds, so that an oversized file or setting fails at once."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,18 +8,18 @@ from hotlap.core.errors import UsageError
 TOML_BYTES = 4 * 2**20
 JSON_BYTES = 64 * 2**20
 NESTING = 32
-"""Tables and lists within one another."""
+"""The depth of nested tables and lists."""
 
 VALUES = 2**24
-"""In one observation or one action, with choices counted as one-hot."""
+"""Numbers in one observation or one action, with discrete values counted as one-hot."""
 WEIGHTS = 2**27
-"""In one layer."""
+"""Weights in one layer."""
 WIDTH = 8192
 LAYERS = 32
 COUNT = 2**20
 """Environments, episodes, samples in a batch, and the like."""
 SAMPLES = 2**27
-"""In all the gradient steps on one rollout."""
+"""Samples in all the gradient steps on one rollout."""
 
 
 def require(amount: int, most: int, what: str) -> None:

@@ -1,4 +1,4 @@
-"""What this process may use of its machine: within its container, its job and its own limits."""
+"""The cores, RAM and GPU memory that this process may use, within its container's limits."""
 
 import contextlib
 import contextvars
@@ -21,11 +21,11 @@ class Budget(NamedTuple):
     cores: int
     memory: int = 2**63
     gpu: float = 1
-    """The share of a GPU's memory. Jobs that start together would each find all of it free."""
+    """The fraction of a GPU's memory. Jobs that start together would each see all of it as free."""
 
 
 share = contextvars.ContextVar("share", default=Budget(2**31))  # noqa: B039  (It is immutable.)
-"""What one of several jobs keeps to."""
+"""The budget of the current job, when several jobs share the machine."""
 
 
 def cores() -> int:
@@ -35,7 +35,7 @@ def cores() -> int:
 
 
 def usable_memory() -> int:
-    """The bytes that this process can still take."""
+    """The bytes of RAM that this process can still allocate."""
     process = psutil.Process()
     used = process.memory_info()
     free = [psutil.virtual_memory().available, share.get().memory - used.rss]
@@ -49,7 +49,7 @@ def usable_memory() -> int:
 
 
 def require_memory(needed: float, what: str, sizes: dict[str, int] | None = None) -> None:
-    """`sizes` are the settings that `needed` grows with."""
+    """Refuse if `needed` bytes do not fit in RAM. `sizes` are the settings that it grows with."""
     if needed > (usable := usable_memory()):
         text = f"{what} would need {needed / 1e9:,.1f} GB of RAM; {usable / 1e9:,.1f} GB is free."
         error = TooLarge(text, usable / needed)
@@ -77,14 +77,14 @@ def processor() -> str:
 
 @contextlib.contextmanager
 def sparing_the_gpu() -> Iterator[None]:
-    """If JAX starts meanwhile, it takes a GPU's memory as needed, and not most of it at once."""
+    """If JAX starts in this context, it allocates GPU memory on demand, and not most at once."""
     name = "XLA_PYTHON_CLIENT_PREALLOCATE"
     with variables.changed({} if name in os.environ else {name: "false"}):
         yield
 
 
 def free_gpu_memory(number: int = 0) -> int | None:
-    """What no process has taken of an NVIDIA GPU, numbered as CUDA does. None if not known."""
+    """The free bytes of an NVIDIA GPU, numbered as CUDA does. None if they are not known."""
     with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         which = f"--id={visible.split(',')[number].strip() if visible else number}"

@@ -1,4 +1,4 @@
-"""A path means what it meant when it was given, though an environment may change directory."""
+"""Relative paths start from where the call began, even if an environment changes directory."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _home: contextvars.ContextVar[Path | None] = contextvars.ContextVar("home", defa
 
 
 def cwd() -> Path:
-    """One that has been deleted does no harm until a relative path is used."""
+    """The working directory. A deleted one fails only when a relative path is used."""
     try:
         return Path.cwd()
     except FileNotFoundError:
@@ -38,13 +38,13 @@ def anchored(path: PathLike) -> Path:
 
 
 def shown(path: Path) -> Path:
-    """As the user would type it here."""
+    """The path relative to the working directory, if it is inside that."""
     return path.relative_to(here) if path.is_relative_to(here := cwd()) else path
 
 
 @contextlib.contextmanager
 def starting_in(folder: Path) -> Iterator[None]:
-    """Whoever changes directory meanwhile has its way."""
+    """Change to `folder`, and back afterwards unless other code has changed directory since."""
     before = cwd()
     if moves := before != folder and folder.is_absolute() and folder.is_dir():
         os.chdir(folder)

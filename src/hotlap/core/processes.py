@@ -1,7 +1,7 @@
-"""An object that lives in a fresh process, and is called through a pair of pipes.
+"""An object in a subprocess, whose methods are called through a pair of pipes.
 
-The process is no fork and never imports the parent's `__main__`, so it is safe beside JAX's
-threads, and works from a notebook or a script with no guard. It ends when its parent does.
+The subprocess is not a fork and never imports the parent's `__main__`, so it is safe beside JAX's
+threads, and works from a notebook or a script with no main guard. It ends when its parent does.
 """
 
 import contextlib
@@ -31,8 +31,9 @@ _SECONDS_TO_CLOSE = 5
 class Remote:
     """Builds `factory()` in a new process. Every `send` is answered by one `receive`.
 
-    The first `receive` answers the building itself. The process inherits `descriptors`.
-    Only one that `may_use_gpu` sees the GPU, and it takes memory there as it needs it.
+    The first `receive` reports whether `factory()` succeeded. The process inherits the file
+    `descriptors`. It sees the GPU only with `may_use_gpu`, and then allocates memory there on
+    demand.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Remote:
         raise value
 
     def kill(self) -> None:
-        """At once, with any simulator that it has started."""
+        """Kill the process, and any simulator that it has started."""
         if os.name == "posix" and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -108,9 +109,9 @@ class Remote:
 
 
 class ProcessPool:
-    """A `Remote` for each factory, built side by side. If one fails, all are closed.
+    """A `Remote` for each factory, built in parallel. If one fails, all are closed.
 
-    Failures of the kind `tolerated` are listed in `faults` instead.
+    Exceptions of the type `tolerated` are collected in `faults` instead.
     """
 
     def __init__(
@@ -134,9 +135,9 @@ class ProcessPool:
             raise
 
     def call(self, method: str, arguments: Iterable[tuple[Any, ...] | None]) -> list[Any]:
-        """Call the first processes at the same time, apart from those whose arguments are None."""
+        """Call `method` in parallel, with a tuple of arguments for each process. None skips one."""
         asked = self._asked
-        while asked:  # Their answers came after another's error.
+        while asked:  # An error in the last call left these replies unread.
             attempt(asked.pop().receive)
         for remote, own in zip(self.remotes, arguments, strict=False):
             if own is not None:
@@ -145,7 +146,7 @@ class ProcessPool:
         return [asked.pop(0).receive() for _ in range(len(asked))]
 
     def close(self) -> None:
-        """They all begin to close before any is waited for."""
+        """Ask all the processes to close, and then wait for each."""
         for remote in self.remotes:
             remote.ask_to_close()
         while self.remotes:
@@ -153,7 +154,7 @@ class ProcessPool:
 
 
 def shares(count: int, workers: int) -> list[range]:
-    """The numbers below `count`, in even parts."""
+    """Split `range(count)` into a nearly equal part for each worker."""
     edges = (count * worker // workers for worker in range(workers + 1))
     return [range(*pair) for pair in itertools.pairwise(edges)]
 
@@ -175,7 +176,7 @@ def serve(parent: int) -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
     if sys.platform == "linux":
-        _exit_even_from_c()
+        _set_parent_death_alarm()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # What the user's code prints or reads must stay out of the pipes.
     os.dup2(2, 1)
@@ -220,11 +221,11 @@ def _exit_with(parent: psutil.Process) -> None:
     os._exit(1)
 
 
-def _exit_even_from_c() -> None:
-    """No thread of Python's runs while C code holds the interpreter's lock, so the kernel does it.
+def _set_parent_death_alarm() -> None:
+    """Have the kernel end this process with its parent, even while C code holds the GIL.
 
-    It sends signal number 5 when the parent dies. Handled by C's `alarm`, that sets a timer of five
-    seconds, whose own signal ends the process.
+    The kernel sends SIGTRAP, which is number 5, when the parent dies. Its handler is C's `alarm`,
+    so that calls `alarm(5)`, and five seconds later SIGALRM ends the process.
     """
     libc, set_parent_death_signal = ctypes.CDLL(None), 1
     libc.signal(signal.SIGTRAP, libc.alarm)

@@ -24,9 +24,10 @@ Span = tuple[int, int]
 
 
 class Schedule(NamedTuple):
-    """Moves from `start` to `end` over `steps`, or else a `fraction` of its span. Then it stays.
+    """Goes from `start` to `end` in `steps`, or else in a `fraction` of its span, then stays.
 
-    With `decay` it only nears `end`, by a factor of e in that many steps. It begins `after` steps.
+    With `decay`, the distance to `end` shrinks by a factor of e in that many steps. The value stays
+    at `start` for the first `after` steps.
     """
 
     curve: str
@@ -63,7 +64,7 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(256)
 def parse(rate: float | str) -> Schedule:
-    """The schedule that a setting describes. A number is a schedule that stays where it is."""
+    """The schedule that a setting describes. A number is a constant schedule."""
     if not isinstance(rate, str):
         return Schedule("linear", rate, rate)
     match = _CALL.fullmatch(text := rate.strip().lower())
@@ -94,7 +95,7 @@ def parse(rate: float | str) -> Schedule:
 
 
 class Schedules:
-    """The rates of a run, each with its span."""
+    """All the schedules of a run, each with its span."""
 
     def __init__(self, rates: Mapping[str, float | str], spans: Mapping[str, Span]) -> None:
         self._starts = {name: float(parse(rate).start) for name, rate in rates.items()}

@@ -10,7 +10,8 @@ import numpy as np
 Purpose = Literal["train", "select", "test", "restart"]
 Stream = Literal["weights", "explore", "shuffle", "evaluate", "baseline", "clone"]
 
-# Four ranges fit the 31 bits that every simulator accepts. A prime keeps round seeds apart.
+# Each purpose has a range, and four fit in the 31 bits that every simulator accepts. The size is
+# prime, so that run seeds such as powers of two do not collide.
 _RANGE = 2**29 - 3
 _STRIDE = 100_003
 
@@ -53,7 +54,7 @@ def restore_global_generators(saved: dict[str, Any]) -> None:
 
 
 def state_of(generator: Any) -> Any:
-    """Of NumPy's or Python's, in a form that a checkpoint can hold. None if it has none."""
+    """A NumPy or Python generator's state, in a form that a checkpoint can hold; else None."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if generator is np.random or isinstance(generator, np.random.RandomState):

@@ -20,14 +20,15 @@ IMITATION: dict[str, Any] = FRACTION | {
 }
 
 Predicate = Callable[[Any, Any], Any]
-"""Whether something holds, given the settings and a context."""
+"""A condition on the settings and a context, such as the run's plan."""
 
 Tag = Literal["inputs", "encoder", "imitation", "score", "upkeep"]
-"""What a setting is about, where that decides how it is passed on.
+"""Groups of settings that are treated alike.
 
-`--init-from` takes over how `inputs` are read. A preset's `encoder` gives way to the user's own
-network. `imitation` needs a teacher. Two evaluations are comparable if they agree on `score`.
-`upkeep` changes nothing that is learned.
+`--init-from` copies the `inputs` settings, which say how observations are read. A preset's
+`encoder` settings are dropped if the user gives a network. `imitation` settings need `--imitate`.
+Two evaluations are comparable if their `score` settings are equal. `upkeep` settings, such as
+logging, do not distinguish one configuration from another.
 """
 
 
@@ -44,7 +45,7 @@ def redefault(cls: Any, name: str, default: Any) -> Any:
 
 
 class Declared(NamedTuple):
-    """What a class says about one of its settings."""
+    """The declaration of one setting: its type, default, help and limits."""
 
     name: str
     kind: Any
@@ -53,13 +54,13 @@ class Declared(NamedTuple):
     minimum: float | None = None
     maximum: float | None = None
     positive: bool = False
-    """Refuses zero, though a schedule may fall to it at its very end."""
+    """The value must be above zero, though a schedule may reach zero at its last step."""
     fixed: bool = False
-    """Refuses a change on resume. A game's fixed argument goes with a policy to similar games."""
+    """It cannot change on resume. A policy keeps a game's fixed arguments in similar games."""
     fixed_if: Predicate | None = None
-    """Takes the place of `fixed` on resume. It is given the settings before, and the new plan."""
+    """If given, it decides in place of `fixed`, from the old settings and the new plan."""
     shapes_policy: bool = False
-    """Changes what the same weights compute: it is fixed, and `init_from` refuses a change too."""
+    """It changes what the same weights compute, so neither resume nor `init_from` may change it."""
     unused: Mapping[str, Predicate] = types.MappingProxyType({})
     """When it has no effect, such as "with gamma=0". A value that the user chose is refused."""
     tags: Sequence[Tag] = ()
@@ -69,7 +70,7 @@ class Declared(NamedTuple):
         return values.Rate in (self.kind, *typing.get_args(self.kind))
 
     def read(self, given: Any) -> Any:
-        """The value that `given` stands for, if this setting can take it."""
+        """Convert `given` to this setting's type, and check its limits."""
         try:
             value = values.convert(given, self.kind)
             self._check_limits(value)
@@ -102,7 +103,7 @@ class Declared(NamedTuple):
 
 
 def counted(name: str, given: Any, most: int = limits.WIDTH) -> int:
-    """An argument that is a count, read as a setting would be."""
+    """Read an argument that is a count from 1 to `most`, as a setting would be read."""
     return Declared(name, int, None, minimum=1, maximum=most).read(given)
 
 
@@ -150,7 +151,7 @@ class Settings:
         }
 
     def stalling(self) -> list[str]:
-        """The schedules after whose end nothing would be learned."""
+        """The schedules that end at zero, after which nothing would be learned."""
         about, rates = declared(type(self)), self.rates()
         return [n for n in rates if about[n].positive and schedules.parse(rates[n]).reaches_zero]
 

@@ -9,20 +9,20 @@ from typing import Any
 from hotlap.core import limits, paths, values
 from hotlap.core.errors import UsageError
 
-# The parser takes time by the square of a dotted key's length, so it must not see a long one.
+# The parser's time is quadratic in a dotted key's length, so long keys are refused beforehand.
 _PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{limits.NESTING + 1}}}", re.MULTILINE)
 
 
 class Dotted(float):
-    """Such as 100.000, which keeps its text, so that it is refused where a count is wanted."""
+    """A float written like 100.000. It keeps that text, so that it is refused as a count."""
 
     def __repr__(self) -> str:
         return f"{self:.3f}"
 
 
 def _float(text: str) -> float:
-    return Dotted(text) if values.EITHER_WAY.fullmatch(text) else float(text)
+    return Dotted(text) if values.AMBIGUOUS.fullmatch(text) else float(text)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -48,13 +48,15 @@ def parse(contents: bytes, path: Path) -> dict[str, Any]:
     except RecursionError:
         raise limits.too_deep(path) from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.{_culprit(text, error)}") from None
+        raise UsageError(
+            f"{path} is not valid TOML: {error}.{_typography_hint(text, error)}"
+        ) from None
     limits.require_shallow(data, path)
     return data
 
 
-def _culprit(text: str, error: ValueError) -> str:
-    """A word processor's spaces, quotes and dashes look like those that TOML wants."""
+def _typography_hint(text: str, error: ValueError) -> str:
+    """A hint if the error is at a typographic space, quote or dash, which is hard to see."""
     if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():

@@ -23,7 +23,7 @@ _LIBRARIES |= {"gymnax", "brax", "pgx"}
 
 
 def split(reference: str) -> tuple[str, str]:
-    """The file or module, and the name in it. A Windows path has a colon of its own."""
+    """Split into the file or module, and the name. A Windows path has a colon of its own."""
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise UsageError(
@@ -84,7 +84,7 @@ def is_importable(module: str) -> bool:
 
 
 def is_library(place: str) -> bool:
-    """Whether Hotlap knows it. Such a module is never looked for in the working directory."""
+    """Whether it is a library that Hotlap knows, never looked for in the working directory."""
     return place.partition(".")[0] in _LIBRARIES and not place.endswith(".py")
 
 
@@ -98,7 +98,7 @@ def locate(place: str) -> list[str]:
 
 
 def search_path() -> dict[str, str]:
-    """The variable with which a new process finds the modules that this one does."""
+    """The PYTHONPATH with which a subprocess finds the same modules as this process."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
@@ -116,7 +116,7 @@ def _search_also(folder: Path) -> None:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path.")
-    # A name of its own keeps a file called random.py or env.py from standing in for another.
+    # A unique module name keeps a file called random.py or env.py from shadowing another module.
     name = _FILE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
     for known in (name, path.stem, "__main__"):
         file = getattr(sys.modules.get(known), "__file__", None)

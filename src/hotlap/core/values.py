@@ -1,4 +1,4 @@
-"""Values as people write them, in Python, TOML or a flag. What could mean two things is refused.
+"""Parsing of values from Python, TOML or a flag. An ambiguous value is refused.
 
 Each reader raises a ValueError that completes the sentence "It must be ...".
 """
@@ -24,8 +24,8 @@ from hotlap.core import limits
 Rate = Annotated[float | str, "a number or a schedule"]
 """The type of a setting that may follow a schedule."""
 
-EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-"""Thousands in one country, and a fraction in another."""
+AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+"""A number such as 1.500 or 1,500, which is thousands or a decimal depending on the country."""
 
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u2212\u00a0", "\"\"''- ")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -75,7 +75,7 @@ def _rate(value: Any) -> float | str:
     try:
         return real(value)
     except ValueError:
-        if EITHER_WAY.fullmatch(str(value)):
+        if AMBIGUOUS.fullmatch(str(value)):
             raise
         return str(schedules.parse(str(value)))
 
@@ -90,7 +90,7 @@ def whole(value: Any) -> int:
     text = _tidy(value)
     suffix = text[-1:] if text[-1:] in _MULTIPLES else ""
     text = text.removesuffix(suffix).rstrip()
-    if EITHER_WAY.fullmatch(text) and ("." in text or suffix):
+    if AMBIGUOUS.fullmatch(text) and ("." in text or suffix):
         raise ValueError(f"a whole number with one meaning, such as {re.sub('[.,]', '', text)}")
     if (plain := _plain(text)) is not None:
         number = Decimal(plain) * _MULTIPLES[suffix]
@@ -102,10 +102,10 @@ def whole(value: Any) -> int:
 def real(value: Any) -> float:
     if isinstance(value, str):
         text = _tidy(value)
-        if EITHER_WAY.fullmatch(text) and "," in text:
+        if AMBIGUOUS.fullmatch(text) and "," in text:
             thousands, fraction = text.replace(",", ""), text.replace(",", ".")
             raise ValueError(f"a number with one meaning: {thousands} or {fraction}")
-        value = text if EITHER_WAY.fullmatch(text) else _plain(text)
+        value = text if AMBIGUOUS.fullmatch(text) else _plain(text)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool | np.bool_) and math.isfinite(float(value)):
             return float(value)
@@ -118,7 +118,7 @@ def _tidy(value: Any) -> str:
 
 
 def _plain(text: str) -> str | None:
-    """The number as Python writes it: in no groups, and with a point."""
+    """The number with no thousands separators and with a decimal point, or None."""
     if grouped := _GROUPED.fullmatch(text):
         return f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
     return text.replace(",", ".") if _PLAIN.fullmatch(text) else None
@@ -174,7 +174,7 @@ _UNCLEAR_ITEM = re.compile(
 
 
 class Patch(dict[str, Any]):
-    """Entries that change a table, and leave its others as they are: a dotted key's value."""
+    """What a dotted key gives: entries to merge into a table, which keeps its other entries."""
 
     def over(self, table: Any) -> dict[str, Any]:
         merged = dict(table) if isinstance(table, Mapping) else {}
@@ -226,7 +226,7 @@ def _parsed(text: str, bracketed: bool) -> Any:
 
 
 class _Words(ast.NodeTransformer):
-    """Inside brackets a bare word is text, because a shell takes the quotes out of JSON."""
+    """Read a bare word inside brackets as text, because a shell strips the quotes from JSON."""
 
     def __init__(self, bracketed: bool) -> None:
         self._bracketed = bracketed

@@ -1,4 +1,4 @@
-"""Environment variables, for a while."""
+"""Temporary changes to environment variables."""
 
 import contextlib
 import os

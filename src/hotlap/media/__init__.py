@@ -1,1 +1,1 @@
-"""Pictures for a person: windows and videos."""
+"""Windows, videos and charts."""

@@ -19,7 +19,7 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 class Scatter(NamedTuple):
-    """A point with NaN for y is marked on the axis. With `labels`, x is a place among them."""
+    """A point whose y is NaN is marked on the axis. With `labels`, x is an index into them."""
 
     title: str
     x: Sequence[float]
@@ -37,7 +37,7 @@ def draw(panels: Panels, path: Path, x: str, y: str) -> None:
     from matplotlib.ticker import EngFormatter
 
     figure, all_axes = _figure(len(panels), 6.4, 4.2)
-    # One label has one look in every panel.
+    # A label has the same colour and dashes in every panel.
     labels = list(dict.fromkeys(label for bands in panels.values() for label in bands))
     for axes, (title, bands) in zip(all_axes, panels.items(), strict=True):
         lines = []

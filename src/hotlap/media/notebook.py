@@ -1,4 +1,4 @@
-"""A run's curve in a notebook, drawn anew as it trains."""
+"""A run's learning curve in a notebook, redrawn as it trains."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""Somewhere to show an episode."""
+"""The base class of windows and videos, which show an episode's frames."""
 
 import abc
 import math
@@ -14,7 +14,7 @@ _COMFORTABLE_HEIGHT = 400
 
 
 class Closed(Exception):
-    """The person has closed the window."""
+    """The user has closed the window."""
 
 
 class Screen(abc.ABC):
@@ -41,7 +41,7 @@ class Screen(abc.ABC):
 
 
 def enlarged_size(picture: Image.Image) -> tuple[int, int]:
-    """A whole multiple, which keeps a console's pixels sharp."""
+    """The size times an integer, which keeps a console's pixels sharp."""
     times = max(round(_COMFORTABLE_HEIGHT / picture.height), 1)
     return picture.width * times, picture.height * times
 

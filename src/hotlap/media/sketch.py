@@ -1,4 +1,4 @@
-"""The picture that every run leaves. Matplotlib would take longer to import than some runs last."""
+"""Each run's curve.png, drawn with Pillow because Matplotlib is slow to import."""
 
 import io
 import itertools

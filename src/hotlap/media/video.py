@@ -1,4 +1,4 @@
-"""Video files. One appears when it is whole; after Ctrl-C, with what had been played."""
+"""Video files. A file appears once it is complete, or after Ctrl-C with the frames so far."""
 
 import abc
 import contextlib
@@ -63,7 +63,7 @@ class _Mp4(Video):
         if not self._frames:
             self._file = self._open.enter_context(av.open(self._partial.resolve(), "w", "mp4"))
             self._stream = self._file.add_stream("h264", Fraction(rate).limit_denominator(1000))
-            # Players want yuv420p, which needs even sides.
+            # Video players expect yuv420p, which needs an even width and height.
             width, height = (side + side % 2 for side in enlarged_size(picture))
             self._size, codec = (width, height), self._stream.codec_context
             codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"

@@ -14,7 +14,7 @@ _INSTEAD = "Write a video instead: --video FILE.mp4"
 class Window(Screen):
     def __init__(self, show_observation: bool) -> None:
         super().__init__(show_observation)
-        # With no display, SDL would quietly draw where nobody can see.
+        # With no display, SDL would silently draw off screen.
         displays = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
         if sys.platform == "linux" and not any(map(os.environ.get, displays)):
             raise UsageError(f"There is no display for a window. {_INSTEAD}")
@@ -32,7 +32,7 @@ class Window(Screen):
 
     def _show(self, picture: Image.Image, rate: float) -> None:
         pygame = self._pygame
-        pygame.display.init()  # An environment that draws with pygame ends it as it closes.
+        pygame.display.init()  # Closing an environment that uses pygame shuts the display down.
         if (surface := pygame.display.get_surface()) is None:
             surface = pygame.display.set_mode(enlarged_size(picture), pygame.RESIZABLE)
             pygame.display.set_caption("Hotlap")

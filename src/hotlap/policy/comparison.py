@@ -1,4 +1,4 @@
-"""Comparing configurations, each trained with some seeds, that have played the same episodes."""
+"""Comparison of configurations, each with one or more seeds, on the same episodes."""
 
 import dataclasses
 import math
@@ -13,11 +13,11 @@ TOO_FEW = "A verdict needs 10 episodes or more, and where there are several seed
 
 
 def difference(first: Any, second: Any = None) -> Interval:
-    """The mean of `first` less that of `second`. Each has a row of episodes for each seed.
+    """The mean of `first` minus that of `second`. Each is an array of (seeds, episodes).
 
-    Seeds and episodes are crossed random effects. The interval counts the spread between each
-    side's seeds, and whatever else the difference varies by from one episode to another. Its
-    degrees of freedom are Satterthwaite's. A side with one seed counts as a fixed policy.
+    Seeds and episodes are crossed random effects. The interval includes the variance between each
+    side's seeds, and the remaining variance of the difference between episodes. The degrees of
+    freedom are Satterthwaite's. A side with one seed counts as a fixed policy.
     """
     sides = [np.asarray(first, float)] + ([] if second is None else [-np.asarray(second, float)])
     by_episode = sum(side.mean(0) for side in sides)
@@ -36,7 +36,7 @@ def difference(first: Any, second: Any = None) -> Interval:
 
 
 def is_enough(*sides: Any) -> bool:
-    """For a verdict. With less, outcomes such as success or failure often agree by chance."""
+    """Whether there is enough data to name a winner. With less, outcomes often agree by chance."""
     return all(len(side) != 2 and len(side[0]) >= 10 for side in sides)
 
 
@@ -58,7 +58,7 @@ class Contender:
         return difference(self.returns)
 
     def over(self, other: "Contender") -> Interval:
-        """Its mean return less the other's."""
+        """This contender's mean return minus the other's."""
         return difference(self.returns, other.returns)
 
 
@@ -71,12 +71,12 @@ class Comparison:
 
     @property
     def contenders(self) -> list[Contender]:
-        """The first is the one that the others are measured against."""
+        """The baseline, if any, and the runs. The others are measured against the first."""
         return [*filter(None, [self.baseline]), *self.runs]
 
     @property
     def winner(self) -> str | None:
-        """The one that is ahead of every other by more than the interval, if there is one."""
+        """The contender that is significantly better than every other, if there is one."""
         first, *others = sorted(self.contenders, key=lambda each: -each.score.mean)
         leads = others and all(first.over(each).low > 0 for each in others)
         return first.name if leads and self.is_enough else None

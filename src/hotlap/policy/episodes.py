@@ -44,20 +44,20 @@ Ends = Iterable[tuple[Episode, bool]]
 
 class Player(abc.ABC):
     def begin(self, envs: Envs) -> None:  # noqa: B027
-        """Every environment has just been reset."""
+        """Called after every environment has been reset."""
 
     @abc.abstractmethod
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         """A legal action for every environment. Only those that are `playing` matter."""
 
     def observe(self, step: Step) -> None:  # noqa: B027
-        """What the actions led to."""
+        """Called with the step that the actions led to."""
 
     def forget(self, row: int) -> None:  # noqa: B027
-        """Another episode begins there."""
+        """Called when a new episode begins in that row, to reset any recurrent state."""
 
     def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
-        """A round whose steps nobody looks at."""
+        """Play a round that is not rendered, which a subclass may do faster."""
         return _play_round(self, envs, seeds, cuts, lambda envs: None)
 
 
@@ -74,8 +74,8 @@ def play(
     """Play one episode for each seed. `watch` is called after each reset and each step.
 
     Each round gives every environment one episode, so short episodes are not over-counted. In a
-    game, the other seats go to the `opponent`: by default to random play if they are rivals,
-    and else to the player itself. Those of each other role go to its player among the `others`.
+    game, the `opponent` takes the other seats. Without one, rivals play at random and partners are
+    played by `player`. `others` has a player for each other role.
     """
 
     def round_from(first: int) -> list[tuple[Episode, bool]]:
@@ -133,19 +133,19 @@ def _play_round(
 
 
 class PolicyPlayer(Player):
-    """It leaves the policy's own recurrent state alone."""
+    """Plays a trained policy, without changing that policy's own recurrent state."""
 
     def __init__(self, policy: Policy, seed: int, sample: bool, *branch: int) -> None:
         self._policy, self._rng = policy, generator(seed, "evaluate", *branch)
         self._rates = policy.algo.final_rates() if sample else None
 
     def begin(self, envs: Envs) -> None:
-        self._actor = self._policy._another(Actor, self._model_for(envs), self._rng, envs.size)
+        self._actor = self._policy._new_actor(Actor, self._model_for(envs), self._rng, envs.size)
 
     def play_unwatched(self, envs: Envs, seeds: Sequence[int], cuts: Cuts) -> Ends:
         if not (isinstance(envs, JaxEnvs) and envs.plays_through):
             return super().play_unwatched(envs, seeds, cuts)
-        actor = self._policy._another(Playthrough, self._model_for(envs), self._rng, envs.size)
+        actor = self._policy._new_actor(Playthrough, self._model_for(envs), self._rng, envs.size)
         return actor.play(envs, seeds, self._rates, cuts.steps_in(envs), cuts.repeats)
 
     def _model_for(self, envs: Envs) -> Any:
@@ -164,12 +164,12 @@ class PolicyPlayer(Player):
 
 
 class OpponentPlayer(PolicyPlayer):
-    """It reads the game's own observations, because its run may have read them in another way."""
+    """A policy as an opponent. It reads raw observations, as its run may encode them otherwise."""
 
     def begin(self, envs: Envs) -> None:
         own = self._policy.spec
         own.require(dataclasses.replace(own, actions=envs.spec.actions), "the opponent", envs.name)
-        self._actor = self._policy._another(Actor, self._policy._model, self._rng, envs.size)
+        self._actor = self._policy._new_actor(Actor, self._policy._model, self._rng, envs.size)
 
     def act(self, envs: Envs, playing: np.ndarray) -> np.ndarray:
         spec, seen, mask = read_seats(self._policy.spec, envs, playing)

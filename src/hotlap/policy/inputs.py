@@ -1,4 +1,4 @@
-"""What the user gives a policy, as the arrays that its networks take."""
+"""Converts the observations and masks that a user gives a policy to its networks' inputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from hotlap.spaces.spec import Spec
 def read(
     spec: Spec, observations: Any, masks: Any, for_value: bool = False, wrappers: Sequence[str] = ()
 ) -> tuple[Any, ...]:
-    """From the arguments of `act_batch`: a spec with room for the lists, a batch, and its masks."""
+    """From `act_batch`'s arguments: a spec whose lists are long enough, a batch, and its masks."""
     try:
         spec = _with_room(spec, observations)
         batch = _batch(spec.observations, observations, for_value)
@@ -43,7 +43,7 @@ def read(
 
 
 def read_seats(spec: Spec, seats: Any, playing: np.ndarray) -> tuple[Any, ...]:
-    """The same from a game's own observations. Seats that are not `playing` repeat one that is."""
+    """`read` for a game's raw observations. Seats that are not `playing` copy one that is."""
     natives = seats.native_observations()
     rows = np.where(playing, np.arange(seats.size), playing.argmax())
     given = None if seats.mask is None else list(seats.mask[rows])
@@ -51,7 +51,7 @@ def read_seats(spec: Spec, seats: Any, playing: np.ndarray) -> tuple[Any, ...]:
 
 
 def _with_room(spec: Spec, observations: Any) -> Spec:
-    """With `max_entities=auto`, a longer list gets the next power of two."""
+    """With `max_entities=auto`, grow a list's capacity to the next power of two that holds it."""
     rooms = {}
     for place, field in () if spec.reading.max_entities else spec.observations.lists.items():
         if not _is_left_out(field, observations):
@@ -72,7 +72,7 @@ def _is_left_out(field: Field, observations: Any) -> bool:
 
 
 def _batch(layout: Observations, observations: Any, for_value: bool) -> Observation:
-    """Only a value needs the keys that are the critic's."""
+    """The observations as a batch. Keys that are `critic_only` are required only `for_value`."""
     given = layout
     if layout.has_critic_only and not for_value:
         given = Observations(tuple(f for f in layout.fields if not _is_left_out(f, observations)))

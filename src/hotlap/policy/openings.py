@@ -1,4 +1,4 @@
-"""Random first moves, so that two players who always choose the same play many games."""
+"""Random first moves, so that two deterministic players do not repeat one game."""
 
 import copy
 
@@ -13,18 +13,18 @@ _MOST_MOVES, _CHANCE = 4, 0.5
 
 
 def opening_moves(scores: Scores) -> int:
-    """A third of a player's moves in such games, within limits."""
+    """The length of the opening: a third of a player's moves in these games, from 1 to 4."""
     return min(max(round(scores.means()["length"] / 3), 1), _MOST_MOVES)
 
 
 class RandomOpening(Player):
-    """Each of a player's first `moves` is as likely as not to be replaced by a random one."""
+    """Replaces each of a player's first `moves` by a random one, with probability one half."""
 
     def __init__(self, player: Player, moves: int, seed: int, side: int) -> None:
         self._player, self._moves, self._rng = player, moves, generator(seed, "baseline", 2, side)
 
     def __copy__(self) -> "RandomOpening":
-        """For its teammates' seats, which have a recurrent state of their own."""
+        """A copy for teammates' seats, which need their own recurrent state."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), _player=copy.copy(self._player))
         return other

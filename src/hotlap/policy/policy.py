@@ -1,4 +1,4 @@
-"""A trained policy, in the environment's own terms."""
+"""A trained policy that takes the environment's own observations and returns its actions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -51,7 +51,7 @@ class Policy:
         return FrameStack(env, size, mask.key if mask else "none") if size > 1 else env
 
     def reset(self) -> None:
-        """Forget the episode so far."""
+        """Reset the recurrent state, for a new episode."""
         self._actor.reset()
 
     def act(self, observation: Any, mask: Any = None, deterministic: bool = True) -> Any:
@@ -63,13 +63,14 @@ class Policy:
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the units of the training reward.
 
-        DQN's is that of its best action, so give it the mask unless the observation holds it.
+        DQN's value is that of its best legal action, so give it the mask unless the observation
+        holds it.
         """
         _, actor, inputs = self._one(observation, mask, for_value=True)
         return float(actor.ask("value", *inputs)[0])
 
     def probabilities(self, observation: Any, mask: Any = None) -> np.ndarray:
-        """The probability of each discrete choice. Those of several components are end to end."""
+        """The probability of each discrete choice. Several components are concatenated."""
         _, actor, inputs = self._one(observation, mask)
         return actor.ask("probabilities", *inputs)[0]
 
@@ -104,7 +105,7 @@ class Policy:
                 raise UsageError(f"reset must hold one flag for each of the {size} episodes.")
             state = masked_carry(state, ~np.asarray(reset, bool))
         inputs = batch, masks, state if self._carry_size else None
-        # Only powers of two are compiled, however the number of episodes changes.
+        # Pad to a power of two, so that a changing number of episodes compiles few programs.
         if extra := (1 << (size - 1).bit_length()) - size:
             inputs = jax.tree.map(lambda x: _pad(x, extra), inputs)
         actions, carry = self._actor_for(spec).choose(*inputs, rates)
@@ -117,16 +118,16 @@ class Policy:
         return spec, self._actor_for(spec), (*inputs, self._actor.carry)
 
     def _actor_for(self, spec: Spec) -> Actor:
-        """One for each room in the lists. The first keeps the carry and the generator of all."""
+        """An actor for each list capacity. All share the first's recurrent state and RNG."""
         if spec is self.spec:
             return self._actor
         if spec not in self._actors_by_spec:
             model = for_actions(self._model, spec.actions)
-            self._actors_by_spec[spec] = self._another(Actor, model, self._actor.rng, 1)
+            self._actors_by_spec[spec] = self._new_actor(Actor, model, self._actor.rng, 1)
         return self._actors_by_spec[spec]
 
-    def _another(self, kind: type[Actor], model: Any, rng: np.random.Generator, size: int) -> Any:
-        """With this policy's compiler and precision, whatever else has come to share its GPU."""
+    def _new_actor(self, kind: type[Actor], model: Any, rng: np.random.Generator, size: int) -> Any:
+        """A new actor with this policy's compiler and precision, whatever else uses its GPU."""
         return kind(self.algo, model, rng, size, self._actor.placement)
 
 

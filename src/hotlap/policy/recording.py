@@ -1,4 +1,4 @@
-"""Keeping the episodes that the user's function plays."""
+"""Records the episodes that the user's function plays, as demonstrations."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from hotlap.spaces.spec import Spec
 
 
 class Recorder(FunctionPlayer):
-    """It plays in the first environment."""
+    """Plays the function, and records the steps of the first environment."""
 
     def begin(self, envs: Envs) -> None:
         self._steps: list[Step] = []
@@ -28,7 +28,7 @@ class Recorder(FunctionPlayer):
         self._steps.append(Step(*(rows_of(part, first) for part in step[:-1]), []))  # type: ignore[call-arg]
 
     def take(self, spec: Spec) -> Iterator[Demonstration]:
-        """What was played since the last reset. To a learner, a lost life may end an episode."""
+        """The steps since the last reset, split at each termination, such as a lost life."""
         steps, actions, start = self._steps, self._actions, 0
         for stop, last in enumerate(steps, 1):
             if last.terminated[0] or stop == len(steps):

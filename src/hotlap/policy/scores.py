@@ -24,7 +24,7 @@ class Interval(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A mean of some `samples`, with Student's 95% interval: NaN if there is one value only."""
+    """A mean over `samples` values, with Student's 95% interval: NaN for a single value."""
 
     mean: float
     low: float
@@ -40,7 +40,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of_returns(cls, values: Sequence[float]) -> "Estimate":
-        """Wilson's interval for successes and failures, and else none beyond the values seen."""
+        """Wilson's interval for two-valued returns; else Student's, clipped to the values seen."""
         plain, low, high = cls.of(values), min(values), max(values)
         is_enough = len(values) >= _ENOUGH_TO_BOUND
         if len(values) > 1 and set(values) <= {0, 1}:
@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
 
 @functools.cache
 def student(freedom: int) -> float:
-    """Its 97.5th percentile. SciPy's would add half a second of importing to every run."""
+    """The 97.5th percentile of Student's t. Importing SciPy for it would take half a second."""
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 20_001)
     density = np.cos(angles) ** (freedom - 1)
     mass = np.append(0, np.cumsum(density[1:] + density[:-1]))
@@ -70,7 +70,7 @@ def student(freedom: int) -> float:
 
 
 def _wilson(count: int, total: int) -> Interval:
-    """The interval of a proportion, which also holds for none and for all."""
+    """Wilson's interval of a proportion, which is valid also at 0 and at 1."""
     centre = (count + _Z**2 / 2) / (total + _Z**2)
     margin = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
     return Interval(count / total, max(centre - margin, 0), min(centre + margin, 1))
@@ -106,7 +106,7 @@ class Scores:
 
     @property
     def difference(self) -> Interval | None:
-        """These returns less the baseline's, episode by episode, with Student's t interval."""
+        """These returns minus the baseline's, episode by episode, with Student's t interval."""
         if self.baseline is None:
             return None
         return Interval(*Estimate.of(np.subtract(self.returns, self.baseline.returns))[:3])
@@ -118,7 +118,7 @@ class Scores:
         return Scores(*both, metrics, cut, outcomes=self.outcomes + later.outcomes)
 
     def shares(self) -> dict[str, Interval]:
-        """Of wins, draws and losses, if there was an opponent."""
+        """The fractions of wins, draws and losses, if there was an opponent."""
         kinds = {"wins": 1, "draws": 0, "losses": -1} if self.outcomes else {}
         return {k: _wilson(self.outcomes.count(x), len(self.outcomes)) for k, x in kinds.items()}
 

@@ -13,17 +13,17 @@ _NO_SETTINGS = _ARGS, _GPU, _IMITATE = "env_args", "gpu", "imitate"
 
 SAMPLE_EFFICIENT = "sample-efficient"
 COSTLY_STEP = 0.002
-"""In seconds. From here on, a step costs about as much as that preset's updates do."""
+"""Seconds for an environment step at which it costs about as much as that preset's updates."""
 
 
 class Preset(NamedTuple):
     name: str
     env: str
-    """An id, or a pattern such as ALE/*. It is empty for a preset that suits any, if asked for."""
+    """An id, or a pattern such as ALE/*. It is empty for a preset that only --preset selects."""
     algorithms: dict[str, dict[str, Any]]
-    """Unless it is told another, `hotlap train` uses the first; with no `env`, the first to fit."""
+    """Each algorithm's settings. The default is the first, or with no `env` the first to fit."""
     never_run: Sequence[str] = ()
-    """The algorithms whose settings have no score of their own."""
+    """The algorithms whose settings have never been benchmarked."""
 
     def settings(self, algorithm: str) -> dict[str, Any]:
         if algorithm not in self.algorithms:
@@ -40,7 +40,7 @@ class Preset(NamedTuple):
         return dict(self.algorithms[algorithm].get(_ARGS, {}))
 
     def for_gpu(self, algorithm: str) -> dict[str, Any]:
-        """The settings that differ there."""
+        """The settings that differ on a GPU."""
         return dict(self.algorithms[algorithm].get(_GPU, {}))
 
     def is_for(self, env: str) -> bool:
@@ -61,13 +61,13 @@ def every() -> tuple[Preset, ...]:
         found[name] = Preset(name, env, tables, never_run)
     for preset in found.values():
         for algorithm, own in preset.algorithms.items():
-            if other := own.pop("like", None):  # It starts from that preset's table.
+            if other := own.pop("like", None):  # Inherit that preset's table.
                 preset.algorithms[algorithm] = found[other].algorithms[algorithm] | own
     return tuple(found[name] for name in sorted(found))
 
 
 def advice_on_steps(seconds: float) -> str:
-    """For an environment whose step takes this long, or nothing if that is short."""
+    """A recommendation of the sample-efficient preset if a step is this slow; else empty."""
     text = f"A step takes {1000 * seconds:,.0f} ms: --preset {SAMPLE_EFFICIENT} learns from fewer."
     return text if seconds >= COSTLY_STEP else ""
 

@@ -21,7 +21,7 @@ _KEY = "hotlap.Agent"
 
 
 def write(path: PathLike, state: dict[str, Any]) -> None:
-    """Replace an earlier save, all at once. Any other file is left alone."""
+    """Replace an earlier save atomically. Any other existing file is refused."""
     file = _file(path)
     if file.exists() and file.stat().st_size:
         try:
@@ -29,7 +29,7 @@ def write(path: PathLike, state: dict[str, Any]) -> None:
         except UsageError:
             raise UsageError(f"{file} exists, and is not a saved agent. Choose another.") from None
     arrays: Arrays = {}
-    header = {"format": files.FORMAT, "state": stored.take_out(state, arrays)}
+    header = {"format": files.FORMAT, "state": stored.extract_arrays(state, arrays)}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(file) as partial:
@@ -45,12 +45,12 @@ def read(path: PathLike) -> dict[str, Any]:
     file = _file(path)
     header = _known_header(file)
     tensors.check(file, None)
-    state = stored.put_back(header["state"], tensors.read(file))
+    state = stored.insert_arrays(header["state"], tensors.read(file))
     return upgrade.of_agent(state, header["format"])
 
 
 def config_of(state: dict[str, Any]) -> Config:
-    """As a run's, with no environment."""
+    """The agent's algorithm and settings as a run's config, with no environment."""
     names = msgspec.convert({k: state[k] for k in ("algo", "network")}, dict[str, str | None])
     settings = dict(state["settings"])
     return Config(algo=names["algo"], network=names["network"], settings=settings, is_of_a_run=True)
@@ -68,7 +68,7 @@ def read_policy(file: Path) -> tuple[Spec, Arrays]:
         state = header["state"]
         mask = masks.of_agent(msgspec.convert(state["mask_key"], str | None), state["uses_masks"])
         spec = dataclasses.replace(Spec.from_dict(state["spec"]), mask=mask)
-        weights = stored.put_back(state["model"], tensors.read(file, "/model/"))
+        weights = stored.insert_arrays(state["model"], tensors.read(file, "/model/"))
         return spec, upgrade.of_arrays(weights, header["format"])
 
 
@@ -87,7 +87,7 @@ def _header(file: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             return dict(json.loads((opened.metadata() or {})[_KEY]))
-    except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
+    except (OSError, *stored.MALFORMED, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{file} is not a whole saved agent ({error}). To open a run, give its folder, "
             "as in hotlap.load(folder)."

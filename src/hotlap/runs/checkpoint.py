@@ -1,4 +1,4 @@
-"""One checkpoint. `model.safetensors` is enough to act; `state.json` leads to all the rest."""
+"""One checkpoint. `model.safetensors` is enough to act; `state.json` indexes all the rest."""
 
 import hashlib
 import json
@@ -8,13 +8,14 @@ from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
+from hotlap.compute.arrays import Arrays
 from hotlap.core import limits
 from hotlap.core.errors import UsageError
 from hotlap.replay.ring import Ring
 from hotlap.runs import files, stored, tensors, upgrade
 from hotlap.runs.segments import Index, Segment, Segments
 from hotlap.runs.stored import Count
-from hotlap.runs.tensors import Arrays, Damaged
+from hotlap.runs.tensors import Damaged
 
 FILES = _HEADER, _MODEL, _STATE = "state.json", "model.safetensors", "state.safetensors"
 
@@ -47,7 +48,7 @@ class Checkpoint:
             self._header = header = msgspec.convert(_read_header(path / _HEADER), _Header)
         except UsageError:
             raise
-        except (OSError, *stored.MISFITS) as error:
+        except (OSError, *stored.MALFORMED) as error:
             raise Damaged(f"{path / _HEADER} cannot be read: {error!r}") from None
         self.step, self.first, self.rings = header.step, header.first or None, header.rings
         self.best: Any = header.best
@@ -58,14 +59,14 @@ class Checkpoint:
         return self._model
 
     def state(self, model: Any = None) -> dict[str, Any]:
-        """A ring's rows are read from the disk as they are iterated over."""
+        """The training state. A ring buffer's rows are read from the disk as they are iterated."""
         arrays: dict[str, Any] = self._arrays(_STATE)
         arrays |= {name: self._segments.read(rows) for name, rows in self.rings.items()}
         arrays |= dict.fromkeys(self._lost)
         try:
-            state = stored.put_back(self._header.state, arrays)
+            state = stored.insert_arrays(self._header.state, arrays)
             return upgrade.of_run(state, self._header.format, model)
-        except stored.MISFITS as error:
+        except stored.MALFORMED as error:
             raise Damaged(f"{self.path / _STATE} is not as it should be: {error!r}") from None
 
     def check_all(self) -> None:
@@ -74,7 +75,7 @@ class Checkpoint:
         self._segments.check(self.rings)
 
     def check_without_replay(self) -> None:
-        """From here on, its state has None in place of each ring."""
+        """Check all but the replay buffer. After this, `state` has None for each ring buffer."""
         self._lost, self.rings = list(self.rings), {}
         self.check_all()
 
@@ -91,10 +92,10 @@ def write(
     segments: Segments,
     before: Index,
 ) -> Index:
-    """`marks` are the steps of this checkpoint, the best and the first."""
+    """Write a checkpoint's files. `marks` has its `step`, and the run's `best` and `first`."""
     arrays: Arrays = {}
     rings: dict[str, Ring] = {}
-    header = {"format": files.FORMAT, **marks, "state": stored.take_out(state, arrays, rings)}
+    header = {"format": files.FORMAT, **marks, "state": stored.extract_arrays(state, arrays, rings)}
     header["rings"] = index = segments.write(marks["step"], rings, before)
     parts = {_MODEL: model, _STATE: arrays}
     header["files"] = {name: tensors.write(path / name, part) for name, part in parts.items()}

@@ -1,4 +1,4 @@
-"""A run's checkpoints: a folder for each, named by its step, that appears whole or not at all."""
+"""A run's checkpoints: a folder for each, named by its step and written atomically."""
 
 import contextlib
 import itertools
@@ -9,27 +9,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hotlap.compute.arrays import Arrays
 from hotlap.core import terminal, values
 from hotlap.core.errors import UsageError
 from hotlap.runs import checkpoint, files
 from hotlap.runs.checkpoint import Checkpoint
 from hotlap.runs.segments import Index, Segments, names_in
-from hotlap.runs.tensors import Arrays, Damaged
+from hotlap.runs.tensors import Damaged
 
 _NAME = re.compile(r"[0-9]{12}|[1-9][0-9]{12,}")
 
 
 class Checkpoints:
-    """It leaves alone whatever it did not name. `guard` is called before the folder is touched."""
+    """Only files with Hotlap's own names are touched. `guard` is called before each access."""
 
     latest = math.inf
-    """Any later one does not count as the last: the other roles of its game have yet to save it."""
+    """Checkpoints after this step are ignored, because the game's other roles have not saved it."""
 
     def __init__(self, run: Path, guard: Callable[[], None] = lambda: None) -> None:
         self._run, self._folder, self._guard = run, run / "checkpoints", guard
         self._segments = Segments(run / "replay", guard)
         self._rings: Index = {}
-        # Once swept, it knows the segments of each, so a save need not look at those before it.
+        # The segments that each checkpoint needs, cached by `sweep` so that a save reads no others.
         self._needs: dict[int, set[str]] | None = None
         self._chosen: set[int] = set()
 
@@ -38,13 +39,13 @@ class Checkpoints:
         return sorted(int(path.name) for path in named if path.is_dir())
 
     def current_steps(self) -> list[int]:
-        """Those up to `latest`."""
+        """The steps up to `latest`."""
         return [step for step in self.steps() if step <= self.latest]
 
     def open(self, which: str | int | None = None) -> Checkpoint:
         """`best`, `last`, `first` or a step. With None: the best if there is one, else the last.
 
-        Its model is whole. `last` and None pass over what is damaged, and say so.
+        The model is checked. `last` and None skip damaged checkpoints, and say so.
         """
         which = which.lower() if isinstance(which, str) else which
         if which not in (None, "best", "last", "first"):
@@ -67,19 +68,19 @@ class Checkpoints:
         return self._at(step)
 
     def to_resume(self) -> Checkpoint:
-        """The newest of which every file is whole, or else of which all but the replay is."""
+        """The newest intact checkpoint, or else the newest that lacks only its replay buffer."""
         try:
             return self._newest(Checkpoint.check_all)
         except Damaged as error:
             found = self._newest(Checkpoint.check_without_replay)
             terminal.say(
-                f"{error} Step {found.step:,} goes on with an empty replay, and learns again "
-                "after a new warm-up of learning_starts steps."
+                f"{error} Step {found.step:,} goes on with an empty replay buffer, and learns "
+                "again after a new warm-up of learning_starts steps."
             )
             return found
 
     def is_whole(self, step: int) -> bool:
-        """Whether its model is."""
+        """Whether the model of that checkpoint is intact."""
         with contextlib.suppress(Damaged):
             return bool(self._read(step).model())
         return False
@@ -108,7 +109,7 @@ class Checkpoints:
             self._needs[step] = names_in(rings)
 
     def prune(self, keep: int, *chosen: int | None) -> None:
-        """Remove all but the newest `keep` and the `chosen`, which keep no replay."""
+        """Remove all but the newest `keep` and the `chosen`. The `chosen` keep no replay buffer."""
         needs = self.sweep() if self._needs is None else self._needs
         older = {step: needs.pop(step) for step in list(needs)[:-keep]}
         self._chosen.update(older)
@@ -120,7 +121,10 @@ class Checkpoints:
             self._segments.remove(set[str]().union(*older.values()).difference(*needs.values()))
 
     def sweep(self) -> dict[int, set[str]]:
-        """Remove what an interrupted write or removal left. A damaged one may need any segment."""
+        """Remove leftovers of an interrupted write, and return each checkpoint's segments.
+
+        A damaged checkpoint is assumed to need every segment.
+        """
         self._guard()
         there = self._segments.names()
         self._needs, self._chosen = dict.fromkeys(self.steps(), there), set()
@@ -135,7 +139,7 @@ class Checkpoints:
         return self._needs
 
     def go_on_from(self, restored: Checkpoint) -> None:
-        """Later writes build on it. Those that it passed over are kept under another name."""
+        """Make `restored` the base of later writes. Newer checkpoints are renamed, and kept."""
         self._rings, self._needs = restored.rings, None
         for step in self.steps():
             if step > restored.step:
@@ -154,14 +158,14 @@ class Checkpoints:
                 terminal.say("\n".join([*faults, f"Using that of step {step:,}."]))
             return found
         if faults:
-            raise Damaged(f"{faults[0]} No earlier one is whole either.")
+            raise Damaged(f"{faults[0]} No earlier one is intact either.")
         raise UsageError(
             f"{self._run} has no checkpoint: it has only just begun, or they are gone."
         )
 
     def _at(self, which: str | int) -> Checkpoint:
         try:
-            step = values.convert(which, int)
+            step = values.whole(which)
         except ValueError:
             step = None
         if step not in (steps := self.steps()):
@@ -187,7 +191,7 @@ class Checkpoints:
 
 
 def _remove(path: Path) -> None:
-    """A folder in which the user has put something stays, under another name."""
+    """Delete a checkpoint. If its folder holds files of the user's, it is renamed instead."""
     if path.is_symlink():
         path.unlink()
     elif path.is_dir():

@@ -24,7 +24,7 @@ _NAMES = ("env", "algo", "network", "preset", "dataset")
 
 @dataclasses.dataclass(frozen=True)
 class Unrecorded:
-    """Stands for an environment's argument that was an object, and has to be given again."""
+    """A placeholder for an environment's argument that was an object, and must be given again."""
 
     kind: str
 
@@ -33,8 +33,9 @@ class Unrecorded:
 class Config:
     """What a settings file holds. `env`, `algo`, `network` and `wrappers` are names, never code.
 
-    `automatic` holds what was asked for, of the settings that Hotlap worked out for a run and
-    that nobody has edited since. `inherited` names the unedited ones that came from its preset.
+    `automatic` has the requested values, such as "auto", of settings that Hotlap computed for a
+    run. `inherited` names the settings that came from the run's preset. Both leave out any setting
+    that the user has edited since.
     """
 
     env: str | None = None
@@ -52,7 +53,7 @@ class Config:
     is_of_a_run: bool = dataclasses.field(default=False, compare=False)
 
     def settings_for(self, algorithm: type) -> Mapping[str, Any]:
-        """Of a run, also those that it is too old to have recorded."""
+        """The settings. For a run, also the old values of those that were added after it."""
         known = declared(algorithm) | declared(RunSettings) if self.is_of_a_run else {}
         return upgrade.of_settings(self.settings, known)
 
@@ -66,7 +67,7 @@ class Config:
         return values
 
     def tables(self) -> dict[str, dict[str, Any]]:
-        """Of arguments, as they are stored."""
+        """The tables of environment and wrapper arguments, as they are stored."""
         tables = {"env_args": self.env_args, "eval_env_args": self.eval_env_args}
         tables |= {"wrapper_args": self.wrappers.args} if self.wrappers.names else {}
         return {name: stored_arguments(table) for name, table in tables.items()}
@@ -86,7 +87,7 @@ class Record:
     imitate: str | None = None
     changes: tuple[_Change, ...] = ()
     rooms: tuple[stored.Count, ...] = ()
-    """Of the lists in checkpoints of formats 1 to 3, which do not say."""
+    """The capacity of each list of entities in checkpoints of formats 1 to 3, which omit it."""
 
 
 class _WorkedOut(msgspec.Struct):
@@ -104,7 +105,7 @@ class _Sources(msgspec.Struct):
 
 
 class _Layout(msgspec.Struct):
-    """All but the settings."""
+    """The keys of a settings file that are not settings."""
 
     env: str | None = None
     algo: str | None = None
@@ -132,7 +133,7 @@ def read_run(path: Path) -> tuple[Config, Record]:
         return _config(data, path), msgspec.convert(table | parts, Record)
     except UsageError as error:
         raise error if str(path) in str(error) else UsageError(f"In {path}: {error}") from None
-    except stored.MISFITS as error:
+    except stored.MALFORMED as error:
         raise UsageError(f"{path} is damaged, or is not a run's own file: {error!r}.") from None
 
 
@@ -172,9 +173,8 @@ def _write(path: Path, data: Mapping[str, Any]) -> None:
     except UnicodeEncodeError as error:
         text = error.object[max(error.start - 40, 0) : error.end + 10].split("\n")[-1]
         raise UsageError(f"A run cannot record {text}, which is not UTF-8. Rename it.") from None
-    tomlfile.parse(contents, path)  # What is beyond the limits could never be opened again.
-    with files.writing(path), files.replacing(path) as partial:
-        partial.write_bytes(contents)
+    tomlfile.parse(contents, path)  # Refuse a file that would be too large to read back.
+    files.save(path, contents)
 
 
 def stored_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -199,7 +199,7 @@ def _config(data: Mapping[str, Any], path: Path) -> Config:
     record = file.record or _Sources()
     automatic = {k: v.asked for k, v in record.automatic.items() if v.got == settings.get(k)}
     inherited = {name for name, value in record.inherited.items() if value == settings.get(name)}
-    # A run records the threads that it had. They are for a CPU, and say nothing of a GPU.
+    # A run records its thread count, which applies to a CPU only and must not block a GPU.
     if (device := record.platform.get("device")) == "cpu":
         inherited.add("threads")
     elif device and settings.get("threads") == 1:
@@ -222,7 +222,7 @@ def _or_none(value: Any) -> Any:
 
 
 def _store(value: Any) -> Any:
-    """An argument as TOML. What TOML would change, such as a tuple, goes as a Python literal."""
+    """An argument as TOML. What TOML would alter, such as a tuple, becomes a Python literal."""
     if _is_plain(value):
         return value
     if isinstance(value, Unrecorded):

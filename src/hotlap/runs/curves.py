@@ -1,4 +1,4 @@
-"""Learning curves: read from runs, grouped by configuration, and summed up over seeds."""
+"""Learning curves: read from runs, grouped by configuration, and aggregated over seeds."""
 
 import collections
 import itertools
@@ -38,7 +38,7 @@ class LoggedRun(NamedTuple):
         own = {k.replace("_args.", ".", 1): v for k, v in flat.items() if k not in idle}
         own["imitate"] = record.imitate
         own["init_from"] = record.init_from and str(Path(record.init_from).parent.parent)
-        # Seeds that were changed together were not all at the very same step.
+        # The step is rounded, because seeds that were resumed together differ slightly in it.
         own["before"] = [
             f"{change['setting']}={change['from']} to step {change['step']:.2g}"
             for change in record.changes
@@ -49,7 +49,7 @@ class LoggedRun(NamedTuple):
         return cls(path, env, config.algo or "", seed, own, logs.read(path), role)
 
     def curve(self, x: str, metric: str) -> np.ndarray:
-        """As (2, points)."""
+        """The points where both keys were logged, as an array of shape (2, points)."""
         pairs = ((row.get(x, ""), row.get(metric, "")) for row in self.rows)
         points = [p for p in pairs if all(type(v) in (int, float) and abs(v) < 1e300 for v in p)]
         return np.array(points, float).reshape(-1, 2).T
@@ -65,7 +65,7 @@ class Band(NamedTuple):
 
 
 def find(paths: Iterable[Path]) -> list[LoggedRun]:
-    """Each path is a run, or a folder with runs in it."""
+    """The runs at `paths`, each of which is a run or a folder with runs in it."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not (runs := list(_runs_in(path, depth=2))):
@@ -110,7 +110,7 @@ def of_returns(folder: Path) -> tuple[str, dict[str, Band]]:
 
 
 def band(curves: Sequence[np.ndarray]) -> Band:
-    """Where every curve has data. Between two of its points, a curve is a straight line."""
+    """Aggregate curves over the range that they share, interpolating each linearly."""
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
     grid = np.unique(np.concatenate([x for x, _ in curves]))
     grid = grid[(first <= grid) & (grid <= last)]
@@ -120,7 +120,7 @@ def band(curves: Sequence[np.ndarray]) -> Band:
 
 
 def summary(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Over the first axis, which is the seeds. The interval is a percentile bootstrap."""
+    """The interquartile mean over seeds, the first axis, and its percentile bootstrap interval."""
     middle, seeds = interquartile_mean(scores), len(scores)
     if seeds == 1 or not scores.size:
         return middle, middle * np.nan, middle * np.nan
@@ -144,7 +144,7 @@ def _runs_in(path: Path, depth: int) -> Iterator[Path]:
 
 
 def _shortest(name: str, names: Set[str]) -> str:
-    """Code is named by its class; by its file too, or its whole path, if another has the same."""
+    """The shortest unique form of a name: its class, or its file and class, or its whole path."""
     for shorten in (lambda text: text.rpartition(":")[2], lambda text: Path(text).name):
         if [shorten(other) for other in names].count(shorten(name)) == 1:
             return shorten(name)

@@ -1,4 +1,4 @@
-"""Writing so that a crash or a full disk leaves the old state or the new, never half of one."""
+"""Atomic writes: a crash or a full disk leaves the old file or the new, never half of one."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def require_format(version: object, path: Path) -> None:
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    """Never through a link that has its name."""
+    """Write and fsync a file. A link of that name is replaced, not followed."""
     path.unlink(missing_ok=True)
     path.write_bytes(data)
     sync(path)
@@ -40,7 +40,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole."""
+    """Yield a temporary path, and rename it to `path` once it has been written."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         partial.unlink(missing_ok=True)  # It could be a link to another file.
@@ -54,7 +54,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Say what a failure to write means for the run."""
+    """Turn a failed write into a `RunError` that says how to recover."""
     try:
         yield
     except (OSError, safetensors.SafetensorError) as error:
@@ -62,6 +62,12 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error}. What was saved before is unharmed: "
             "make room, and resume the run."
         ) from None
+
+
+def save(path: Path, data: bytes) -> None:
+    """Replace a file of a run atomically."""
+    with writing(path), replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def sync(path: Path) -> None:

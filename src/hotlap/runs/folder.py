@@ -33,7 +33,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: PathLike, role: str | None = None) -> "RunFolder":
-        """A curriculum stands for its latest run, and a game's roles for the `role`."""
+        """Open a run. For a curriculum that is its latest stage, and for a game's roles `role`."""
         folder = cls(path)
         if (several := Series.at(folder.path)) and several.begun:
             if several.roles and role is None:
@@ -63,17 +63,8 @@ class RunFolder:
             folder.checkpoints.latest = min(max(own, default=0) for own in steps)
         return folder
 
-    @classmethod
-    def _unused(cls, name: str) -> "RunFolder":
-        """A new folder under `runs`, taken at once, so that two runs never get the same."""
-        for number in itertools.count(1):
-            folder = cls(Path("runs", f"{files.slug(name)}-{number}"))
-            if not folder.path.exists() and folder._make():
-                break
-        return folder
-
     def has_trained(self) -> bool:
-        """Unlike a user's project, which may also hold a config.toml."""
+        """Whether it has checkpoints or metrics. A user's project may also hold a config.toml."""
         return bool(self.checkpoints.steps()) or any(self.path.glob("metrics.*"))
 
     def checkpoint_to_resume(self) -> Checkpoint | None:
@@ -98,10 +89,10 @@ class RunFolder:
     @classmethod
     @contextlib.contextmanager
     def new(cls, out: PathLike | None, name: str) -> Iterator["RunFolder"]:
-        """`out`, or else a folder under `runs`, locked. It is taken back if it stays empty."""
-        folder = cls._unused(name) if out is None else cls(out)
+        """Lock `out`, or a new folder under `runs`. A new folder is removed if it stays empty."""
+        folder = cls(_numbered(name) if out is None else out)
         folder.require_free()
-        made = folder._make() or out is None
+        made = _make(folder.path) or out is None
         with folder.locked():
             folder.require_free()
             try:
@@ -112,13 +103,13 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self, to_read: bool = False) -> Iterator[None]:
-        """One that is only to be read may be read-only."""
+        """Hold the folder's lock. With `to_read`, a read-only folder is accepted."""
         lock = self.path / _LOCK
         with contextlib.ExitStack() as stack:
             try:
                 if lock.is_symlink() or (lock.is_file() and lock.stat().st_nlink > 1):
                     lock.unlink()
-                # Someone who only asks `is_busy` holds it for a moment.
+                # Wait briefly, because `is_busy` in another process holds the lock for a moment.
                 stack.enter_context(filelock.FileLock(lock).acquire(timeout=0.25))
             except filelock.Timeout:
                 raise UsageError(
@@ -135,7 +126,7 @@ class RunFolder:
             yield
 
     def require_in_place(self) -> None:
-        """Before each write: its path still leads to the folder that was locked, and no further."""
+        """Check, before a write, that the folder has not moved and that no subfolder is a link."""
         if self._opened is None:
             return
         if self._has_moved():
@@ -148,8 +139,7 @@ class RunFolder:
 
     def keep_score(self, score: dict[str, Any]) -> None:
         self.require_in_place()
-        with files.writing(self.path), files.replacing(self.path / files.SCORE) as partial:
-            partial.write_bytes(msgspec.json.encode(score) + b"\n")
+        files.save(self.path / files.SCORE, msgspec.json.encode(score) + b"\n")
 
     def is_busy(self) -> bool:
         """Whether a process is training here."""
@@ -162,7 +152,7 @@ class RunFolder:
             return False
 
     def copy_to(self, other: "RunFolder") -> None:
-        """All but the config, which makes a folder a run and so has to come last."""
+        """Copy all but config.toml, which marks a folder as a run and so must be written last."""
         try:
             _copy(self.path, other.path, (_LOCK, files.CONFIG))
         except OSError as error:
@@ -175,24 +165,32 @@ class RunFolder:
             return True
 
     def _is_empty(self) -> bool:
-        """Apart from what a process leaves that is killed as it makes the run."""
+        """Whether it is empty, apart from leftovers of a process that was killed as it started."""
         spare = (_LOCK, files.CONFIG + files.PARTIAL, series.FILE, series.FILE + files.PARTIAL)
         return all(path.name in spare for path in self.path.iterdir())
 
-    def _make(self) -> bool:
-        try:
-            self.path.mkdir(parents=True)
-        except OSError as error:
-            if not self.path.is_dir():
-                raise UsageError(
-                    f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out."
-                ) from None
-            return False
-        return True
+
+def _numbered(name: str) -> Path:
+    """Make a new folder under `runs`. Making it claims it, so two runs never get the same one."""
+    names = (paths.anchored(f"runs/{files.slug(name)}-{number}") for number in itertools.count(1))
+    return next(path for path in names if not path.exists() and _make(path))
+
+
+def _make(path: Path) -> bool:
+    """False if the folder was there already."""
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        if not path.is_dir():
+            raise UsageError(
+                f"Cannot make the folder {path}: {error.strerror}. Choose another --out."
+            ) from None
+        return False
+    return True
 
 
 def _copy(source: Path, target: Path, skipped: tuple[str, ...] = ()) -> None:
-    """The copy can be written, whatever the modes were. Only links to its parts are followed."""
+    """Copy a tree as writable files. Only links to a run's own subfolders are followed."""
     target.mkdir(exist_ok=True)
     for path in source.iterdir():
         if path.name in skipped or path.suffix == files.PARTIAL:

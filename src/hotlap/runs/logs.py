@@ -29,21 +29,20 @@ def _line(row: Mapping[str, Any]) -> bytes:
 
 
 class Log:
-    """Goes on from a checkpoint: rows written after it, which will be made again, are dropped."""
+    """A run's log from `step` on. Later rows are dropped, since training will repeat them."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._path, self._last, self._last_start = folder / files.METRICS, dict[str, Any](), 0
+        # Writing a new file drops a half-written row, and never follows a link.
+        files.save(self._path, b"".join(_line(row) for row in read(folder) if row["step"] <= step))
         with files.writing(self._path):
-            # A new file has no row that was cut short, and is no link to someone else's.
-            with files.replacing(self._path) as partial:
-                partial.write_bytes(b"".join(_line(r) for r in read(folder) if r["step"] <= step))
             self._rows = self._path.open("ab")
             self._events = (folder / f"events.out.tfevents.{time.time_ns()}.hotlap").open("wb")
             self._events.write(tfevents.header(step + 1))
             self._events.flush()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        """They join the last row, if that is of the same step."""
+        """Log the values. They are merged into the last row if that has the same step."""
         with files.writing(self._path):
             if self._last.get("step") == step:
                 self._rows.truncate(self._last_start)

@@ -1,4 +1,4 @@
-"""The routes that `--imitate search` found, which training goes on starting from after a resume."""
+"""The routes that `--imitate search` found, saved so that a resumed run can start along them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,15 +16,14 @@ _Number = Annotated[float, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
 class Route(msgspec.Struct):
-    """The `seed` of a reset, and the actions after it, as a policy's networks give them."""
+    """The `seed` of a reset, and the actions after it, encoded as a policy's outputs."""
 
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
     actions: Annotated[list[list[_Number]], msgspec.Meta(min_length=1)]
 
 
 def write(folder: Path, routes: Sequence[Route]) -> None:
-    with files.writing(folder), files.replacing(folder / _FILE) as partial:
-        partial.write_bytes(msgspec.json.encode(routes) + b"\n")
+    files.save(folder / _FILE, msgspec.json.encode(routes) + b"\n")
 
 
 def read(folder: Path) -> list[Route]:

@@ -1,4 +1,4 @@
-"""A run's replay on disk: files of consecutive rows, written once and shared by checkpoints."""
+"""A replay buffer on disk: files of consecutive rows, written once and shared by checkpoints."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from hotlap.runs import files, tensors
 from hotlap.runs.stored import Count
 
 _LARGEST = 64 * 2**20
-"""Bytes in a segment. Saving and restoring need no more memory than one takes."""
+"""The most bytes in a segment, and so the most extra RAM that saving or restoring takes."""
 
 _SMALL = 256 * 2**10
 """A last segment below this size is written again with the new rows, so that files stay few."""
@@ -31,7 +31,7 @@ class Segment(NamedTuple):
 
 
 Index = Mapping[str, Sequence[Segment]]
-"""The segments of each ring, oldest first."""
+"""The segments of each ring buffer, oldest first."""
 
 
 def names_in(index: Index) -> set[str]:
@@ -43,7 +43,7 @@ class Segments:
         self.folder, self._guard = folder, guard
 
     def write(self, step: int, rings: Mapping[str, Ring], before: Index) -> Index:
-        """`before` is an earlier index of the same rings."""
+        """Write the rows that are not in `before`, the previous checkpoint's index."""
         names = (f"{step:012d}-{number}.safetensors" for number in itertools.count())
         index = {}
         for path, ring in rings.items():
@@ -85,7 +85,7 @@ class Segments:
         kept = list(itertools.takewhile(is_there, live))
         if kept and kept[-1].rows * ring.rows[0].nbytes < _SMALL:
             kept.pop()
-        # Rows are written anew when their lists have other room.
+        # All rows are written again if the capacity of their lists of entities has changed.
         if kept and tensors.shape_of(self.folder / kept[0].file, "rows")[1:] != ring.rows.shape[1:]:
             return []
         return kept

@@ -1,4 +1,4 @@
-"""A folder of several runs that were asked for together, and are resumed together."""
+"""A folder of runs that are started and resumed together: seeds, stages or roles."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
 class Series:
     """`runs` has each run's folder, and what that run overrides: its `env`, `role` or settings.
 
-    If they are `in_turn`, each starts from the settings and the weights of the one before.
+    With `in_turn`, each run starts from the settings and the weights of the one before.
     """
 
     path: Path
@@ -45,7 +45,7 @@ class Series:
 
     @classmethod
     def with_roles(cls, path: Path) -> Self | None:
-        """The roles of a game, from their folder or from that of one of them."""
+        """The series of a game's roles, given its folder or that of one role; else None."""
         own = cls.at(path)
         if own or not (path / files.CONFIG).is_file():
             return own if own and own.roles else None
@@ -81,21 +81,20 @@ class Series:
 
     @property
     def folders(self) -> list[Path]:
-        """Those of all its runs, begun or not."""
+        """The folders of all its runs, whether or not they have begun."""
         return [self.path / name for name in self.runs]
 
     @property
     def begun(self) -> list[Path]:
-        """A seed of a game with several roles is itself a series."""
+        """The folders of the runs that have begun. A seed of a game with roles is a series too."""
         marks = files.CONFIG, FILE
         return [x for x in self.folders if any(os.path.isfile(x / name) for name in marks)]  # noqa: PTH113
 
     @contextlib.contextmanager
     def written(self) -> Iterator[None]:
-        """If no run has begun by the end, the file is taken back."""
+        """Write series.toml, and remove it afterwards if no run has begun."""
         data = {"format": files.FORMAT, "in_turn": self.in_turn, "runs": self.runs}
-        with files.writing(self.path / FILE), files.replacing(self.path / FILE) as partial:
-            partial.write_bytes(tomli_w.dumps(data).encode())
+        files.save(self.path / FILE, tomli_w.dumps(data).encode())
         own = (self.path / FILE).stat()
         try:
             yield
@@ -106,7 +105,7 @@ class Series:
 
     @contextlib.contextmanager
     def as_one(self) -> Iterator[None]:
-        """A signal that stops one of its runs has stopped the series."""
+        """Report a signal that stops one run as having stopped the whole series."""
         try:
             yield
         except Interrupted as stop:

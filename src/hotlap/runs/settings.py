@@ -42,7 +42,7 @@ def _only_for(runners: str, name: str, default: Any, help: str, **about: Any) ->
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    """The context of each `unused` is the run's plan."""
+    """Each `unused` condition is given these settings and the run's plan."""
 
     runner: Literal["sync", "asl", "hogwild", "ray"] = _fixed(
         "sync", "How acting and learning are scheduled; hogwild by default for A3C."
@@ -76,7 +76,7 @@ class RunSettings(Settings):
     )
     precision: Literal["auto", "float32", "tf32", "bfloat16"] = setting(
         "auto",
-        "Of the networks' products: tf32 on a GPU for images or JAX environments, else float32.",
+        "Of matrix products: tf32 on a GPU for images or JAX environments, else float32.",
         unused={
             "as tf32 on a CPU, which has none": lambda run, _: (
                 (run.precision, run.device) == ("tf32", "cpu")
@@ -92,15 +92,15 @@ class RunSettings(Settings):
     seed: int = _upkeep(0, "The seed of all random numbers.", minimum=0, fixed=True)
     envs: int = _fixed(
         8,
-        "Environments, over all workers.",
+        "The number of environments, over all workers.",
         minimum=1,
         maximum=limits.COUNT,
         fixed_if=lambda _, plan: not plan.kind.workers_learn,
     )
     workers: Auto = setting(
         "auto",
-        "Processes that step the environments: one for each core on hogwild and ray or for a "
-        "console, else none.",
+        "Processes that step the environments: one for each core on hogwild and ray or for an "
+        "emulator, else none.",
         minimum=0,
         maximum=limits.WIDTH,
     )
@@ -108,7 +108,7 @@ class RunSettings(Settings):
         "A3C on the ray runner",
         "gradients_per_update",
         1,
-        "the master averages the first this many gradients to arrive.",
+        "how many gradients the master averages for an update, as they arrive.",
         minimum=1,
     )
     publish_every: int = _only_for(
@@ -165,13 +165,13 @@ class RunSettings(Settings):
     )
     max_entities: Auto = setting(
         "auto",
-        "The longest list: a pick's choices, or else as long as lists become.",
+        "The longest list of entities: a `picks` action's number of choices, or else it grows.",
         minimum=1,
         maximum=limits.WIDTH,
     )
     imitate_steps: int = setting(
         20_000,
-        "For `--imitate` of a function: the steps that it plays.",
+        "For `--imitate` of a function: the steps of demonstrations that it plays.",
         minimum=1,
         tags=["imitation"],
         unused={
@@ -195,7 +195,7 @@ class RunSettings(Settings):
     metrics: tuple[str, ...] = _upkeep((), "Numbers from info, as KEY:last|sum|mean|max.")
     eval_every: Auto = _upkeep(
         "auto",
-        "Steps between evaluations: a tenth of the run, if it can afford them; 0 for none.",
+        "Steps between evaluations: a tenth of the run, within a budget; 0 for none.",
         minimum=0,
         unused={"with eval_episodes=0": lambda run, _: run.eval_every and not run.eval_episodes},
     )
@@ -223,7 +223,7 @@ class RunSettings(Settings):
         None, "Stop when an evaluation reaches this by `best_by`, or NAME:VALUE.", tags=()
     )
     max_seconds: float | None = _upkeep(
-        None, "Stop at the first update after this many seconds of one call.", positive=True
+        None, "Stop at the first update after this many seconds of this call.", positive=True
     )
     keep_first: str | None = _at_intervals(
         None, "Keep the first checkpoint whose evaluation has this metric above 0."
@@ -258,19 +258,19 @@ class RunSettings(Settings):
                 )
 
     def metric_name(self, signed: str) -> str:
-        """A key that has several metrics stands for the first of them."""
+        """The metric that a name in `best_by` means. For an info key, that is its first metric."""
         name = signed.removeprefix("-")
         of_key = (metric.name for metric in self.episode_metrics if metric.key == name)
         return name if name in ("return", "length") else next(of_key, name)
 
     @property
     def target(self) -> tuple[str, float] | None:
-        """A name as in `best_by`, and the value at which the run stops."""
+        """The metric of `stop_at`, named as in `best_by`, and the value at which the run stops."""
         if self.stop_at is None:
             return None
         name, _, value = self.stop_at.rpartition(":")
         try:
-            return name or self.best_by, values.convert(value, float)
+            return name or self.best_by, values.real(value)
         except ValueError:
             raise UsageError(
                 f"stop_at must be a number, or NAME:VALUE, but it is {self.stop_at!r}."
@@ -303,7 +303,7 @@ class RunSettings(Settings):
 
     @property
     def arithmetic(self) -> dict[str, Any]:
-        """How the networks are compiled, wherever they run."""
+        """The compiler and the precision of the networks, on any device."""
         precision = "float32" if self.precision == "auto" else self.precision
         return {"compiler": self.compiler, "precision": precision}
 
@@ -313,11 +313,11 @@ class RunSettings(Settings):
 
     @property
     def env_workers(self) -> int:
-        """The processes that do nothing but step environments."""
+        """The number of worker processes that only step environments."""
         return 0 if self.is_distributed or self.workers == "auto" else self.workers
 
-    def settled(self) -> Self:
-        """With a number in place of each `auto`."""
+    def without_auto(self) -> Self:
+        """These settings with a number in place of each automatic interval and episode count."""
         parts = {"eval_every": 10, "checkpoint_every": 10, "log_every": 100}
         chosen = {
             name: max(-(-self.steps // count), 1)

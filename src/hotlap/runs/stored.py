@@ -1,4 +1,4 @@
-"""State made of dicts, lists, JSON's values, NumPy arrays and rings, as JSON and named arrays."""
+"""Splits nested state into JSON and named arrays for saving, and joins them again."""
 
 import sys
 from collections.abc import Mapping
@@ -14,16 +14,16 @@ _ARRAY = "$array"
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
-MISFITS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError
-"""What comes of using stored data that has another form than it should."""
+MALFORMED = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError
+"""The exceptions that using malformed stored data may raise."""
 
 
-def take_out(
+def extract_arrays(
     node: Any, arrays: dict[str, Any], rings: dict[str, Ring] | None = None, path: str = ""
 ) -> Any:
     """`node` with each array moved to `arrays`, and its name left in its place.
 
-    A ring is moved to `rings`, or else is an array like any other.
+    A ring buffer is moved to `rings`, if that is given, and is otherwise saved as an array.
     """
     if isinstance(node, Ring) and rings is not None:
         rings[path] = node
@@ -32,26 +32,29 @@ def take_out(
     elif isinstance(node, np.ndarray):
         arrays[path] = np.asarray(node, order="C")
     elif isinstance(node, Mapping):
-        return {key: take_out(part, arrays, rings, f"{path}/{key}") for key, part in node.items()}
+        return {
+            key: extract_arrays(part, arrays, rings, f"{path}/{key}") for key, part in node.items()
+        }
     elif isinstance(node, list | tuple):
-        return [take_out(part, arrays, rings, f"{path}/{i}") for i, part in enumerate(node)]
+        return [extract_arrays(part, arrays, rings, f"{path}/{i}") for i, part in enumerate(node)]
     else:
         return node
     return {_ARRAY: path}
 
 
-def put_back(node: Any, arrays: Mapping[str, Any]) -> Any:
+def insert_arrays(node: Any, arrays: Mapping[str, Any]) -> Any:
     if isinstance(node, dict):
         if _ARRAY in node:
             return arrays[node[_ARRAY]]
-        return {key: put_back(part, arrays) for key, part in node.items()}
-    return [put_back(part, arrays) for part in node] if isinstance(node, list) else node
+        return {key: insert_arrays(part, arrays) for key, part in node.items()}
+    return [insert_arrays(part, arrays) for part in node] if isinstance(node, list) else node
 
 
 def require_like(found: Any, example: Any) -> None:
-    """The entries that both have are of the same types. A longer list's example is its first item.
+    """Check that the entries of `found` have the types of the same entries of `example`.
 
-    None stands for anything but a number. A whole number is a count, so never negative.
+    Lists of different lengths are checked against the example's first item. None is accepted for
+    anything but a number. An integer is a count, and must not be negative.
     """
     if isinstance(example, Mapping) and isinstance(found, Mapping):
         for key in example.keys() & found.keys():

@@ -1,19 +1,17 @@
-"""Files of arrays, each known by its SHA-256."""
+"""Safetensors files with SHA-256 checksums."""
 
 import contextlib
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import safetensors
 import safetensors.numpy
 
+from hotlap.compute.arrays import Arrays
 from hotlap.core import machine
 from hotlap.core.errors import HotlapError, UsageError
 from hotlap.runs import files, stored
-
-Arrays = dict[str, np.ndarray]
 
 
 class Damaged(UsageError):
@@ -21,14 +19,14 @@ class Damaged(UsageError):
 
 
 def write(path: Path, arrays: Arrays) -> str:
-    """Returns the checksum."""
+    """Write the arrays, and return the file's checksum."""
     # save_file would make a file that only its owner can read.
     files.write_durably(path, contents := safetensors.numpy.save(arrays))
     return hashlib.sha256(contents).hexdigest()
 
 
 def check(path: Path, checksum: str | None) -> None:
-    """Format 1 has no checksums."""
+    """Check that a file exists, fits in RAM and matches its checksum. Format 1 has none."""
     if not path.is_file():
         raise Damaged(f"{path} is missing")
     machine.require_memory(path.stat().st_size, str(path))
@@ -37,17 +35,17 @@ def check(path: Path, checksum: str | None) -> None:
 
 
 def read(path: Path, prefix: str = "") -> Arrays:
-    """Of a file that has been checked: the arrays whose names begin with `prefix`."""
+    """The arrays whose names begin with `prefix`. Call `check` first."""
     try:
         with safetensors.safe_open(path, "np") as file:
             names = file.offset_keys()
             return {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
-    except (OSError, *stored.MISFITS, safetensors.SafetensorError) as error:
+    except (OSError, *stored.MALFORMED, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} cannot be read: {error}") from None
 
 
 def shape_of(path: Path, name: str) -> tuple[int, ...]:
-    """From the header alone. It is empty if that cannot be read."""
+    """An array's shape, read from the file's header. Empty if that cannot be read."""
     unreadable = contextlib.suppress(OSError, safetensors.SafetensorError)
     with unreadable, safetensors.safe_open(path, "np") as file:
         return tuple(file.get_slice(name).get_shape())
@@ -66,10 +64,10 @@ def _checksum(path: Path) -> str:
 
 @contextlib.contextmanager
 def in_use(path: object) -> Iterator[None]:
-    """While what was read from `path` is put in its places. Checksums prove nothing of its form."""
+    """Report errors in restoring the contents of `path` as damage, which a checksum can miss."""
     try:
         yield
     except HotlapError:
         raise
-    except stored.MISFITS as error:
+    except stored.MALFORMED as error:
         raise Damaged(f"{path} is damaged: its contents do not fit ({error!r}).") from error

@@ -25,7 +25,7 @@ def check(
 ) -> None:
     """Raise AssertionError unless `algo` learns the probe's values and best actions.
 
-    `tolerance` is a share of the true value. `options` go to `hotlap.train`: the runner, the
+    `tolerance` is a fraction of the true value. `options` go to `hotlap.train`: the runner, the
     seed, any setting. The discount is always 0.9.
     """
     with tempfile.TemporaryDirectory() as folder:

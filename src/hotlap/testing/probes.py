@@ -62,7 +62,7 @@ class ConstantReward(Probe):
 
 
 class ObservationReward(Probe):
-    """One step, whose reward is the observation. Fails if the two are out of step."""
+    """One step, whose reward is the observation. Fails if the two are misaligned."""
 
     starts = (-1.0, 1.0)
     values: ClassVar = {-1.0: -1.0, 1.0: 1.0}
@@ -105,8 +105,8 @@ class ActionAndObservationReward(Probe):
 class TimeLimit(Probe):
     """Reward 1 for ever, cut off after five steps. Fails if a time limit stops the bootstrap.
 
-    An episode starts at an observation that pays nothing, so it also fails if the bootstrap
-    takes the next episode's first observation for this one's last.
+    The first observation of an episode gives no reward, so it also fails if the bootstrap uses the
+    next episode's first observation in place of this one's last.
     """
 
     starts = (-1.0,)

@@ -1,4 +1,4 @@
-"""From what an earlier format stored to today's. Formats 1 and 2 stored the same."""
+"""Upgrades of data stored in earlier formats. Formats 1 and 2 have the same state."""
 
 from collections.abc import Container, Mapping
 from typing import Any
@@ -28,12 +28,12 @@ _ADDED = {
 
 
 def of_settings(settings: Mapping[str, Any], known: Container[str] = _ADDED) -> dict[str, Any]:
-    """With the `known` ones that a run is too old to have recorded, as they were for it."""
+    """Add the `known` settings that a run is too old to have, with their values of that time."""
     return {**{name: value for name, value in _ADDED.items() if name in known}, **settings}
 
 
 def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for a run's environment."""
+    """Add the environment's arguments that a run is too old to have, likewise."""
     family = (env or "").partition("/")[0]
     added: dict[str, Any] = {"sticky_actions": 0.0} if family in ("mario", "retro", "mame") else {}
     added |= {"actions": ["all"], "repeat": 1} if family == "football" else {}
@@ -44,12 +44,12 @@ def of_arguments(env: str | None, arguments: Mapping[str, Any]) -> dict[str, Any
 
 
 def of_spaces(spaces: Mapping[str, Any], version: int) -> Mapping[str, Any]:
-    """Format 3, the first with games, knew nothing of one but how its players move."""
+    """Format 3, the first with games, recorded only how the players take turns."""
     return {"game": {}, **spaces} if version == 3 else spaces
 
 
 def of_run(state: State, version: int, model: Any) -> State:
-    """The earlier policies of self-play are upgraded only given a `model` to lay them out as."""
+    """Upgrade a run's state. Self-play's earlier policies are upgraded only if `model` is given."""
     if version >= 4:
         return state
     runner = state["runner"] if version == 3 else _runner(state)

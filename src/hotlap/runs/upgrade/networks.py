@@ -27,7 +27,7 @@ def renamed(old: Arrays) -> Arrays:
 
 
 def _new_name(name: str, old: Arrays) -> str | None:
-    """None for a further copy of the normaliser. A user's own model keeps its names."""
+    """An array's new name, or None for a duplicate normaliser. A user's model keeps its names."""
     match = _PATH.fullmatch(name)
     if not match or f"{match[1]}layers.0.mean.weight" not in old:
         if any(other.endswith(".1.layers.0.mean.weight") for other in old):
@@ -52,7 +52,7 @@ def _new_name(name: str, old: Arrays) -> str | None:
 
 
 def repacked(packs: list[Any], model: Any) -> list[Any]:
-    """An earlier policy that self-play keeps, of an algorithm that learns from replay."""
+    """Repack the weights of an earlier self-play policy of DQN, TD3 or SAC in today's order."""
     if not isinstance(model, Model):
         return packs
     leaves, order = dict(zip(arrays.names(model), jax.tree.leaves(model), strict=True)), []

@@ -239,6 +239,14 @@ def test_an_earlier_runs_controls_come_before_the_presets():
     assert plan.make_plan(older, request._replace(algo="ppo")).source.args["sticky_actions"] == 0
 
 
+def test_weights_are_refused_for_as_many_other_actions(out):
+    example = Path(__file__).parents[2] / "examples" / "mario-1-1"
+    others = {"actions": "NOOP,LEFT,LEFT+A,LEFT+B,DOWN"}
+    briefly = {"envs": 1, "workers": 0, "steps": 1, "eval_episodes": 0}
+    with pytest.raises(UsageError, match="mean something else with another actions"):
+        hotlap.train("mario/1-1", init_from=example, env_args=others, out=out, **briefly)
+
+
 def test_a_long_random_start_never_ends_the_episode(make):
     env = make(random_start=300, actions="RIGHT,RIGHT+B")
     assert not any(env.reset(seed=seed)[1]["death"] for seed in range(3))

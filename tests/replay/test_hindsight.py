@@ -77,7 +77,7 @@ def test_each_step_gets_four_later_goals_with_their_own_returns_and_ends(env, n_
 
 
 def test_an_end_at_the_real_goal_is_no_end_for_another():
-    rules = hindsight.Rules(CorridorWithAnEnd())
+    rules = hindsight.GoalFunctions(CorridorWithAnEnd())
     seen = [{"achieved_goal": [place], "desired_goal": [1]} for place in (0, 1)]
     episode = [hindsight.TimeStep(seen[0], {}), hindsight.TimeStep(seen[1], {}, None, 1, 1.0, True)]
     assert hindsight.Relabeller(rules, episode).n_step(0, [5], 3, 0.5) == (-1, 0.5, 1)

@@ -106,7 +106,7 @@ def test_a_full_archive_forgets_the_cells_that_are_furthest_behind(limit, size, 
     monkeypatch.setattr(archive, limit, size)
     kept = archive.Archive()
     for cell in range(200):
-        kept.offer(node(cell, 1, state=bytes(100)), lead=-abs(cell - 50))
+        kept.offer(node(cell, 1, state=bytes(100)), promise=-abs(cell - 50))
         assert len(kept) <= 30
     assert all(kept.get(cell).cell == cell for cell in range(40, 61))
     assert (kept.found, kept.get(0)) == (200, None)

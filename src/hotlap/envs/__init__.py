@@ -1,1 +1,1 @@
-"""Environments. Spaces, masks and autoreset modes end here: above there is one step record."""
+"""Environments. Every back end, space, mask and autoreset mode gives the same `Step` record."""

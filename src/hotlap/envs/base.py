@@ -1,4 +1,4 @@
-"""The step record, and what every back end does."""
+"""The step record, and the interface of every back end."""
 
 import abc
 import dataclasses
@@ -23,15 +23,15 @@ from hotlap.spaces.spec import Spec
 T = TypeVar("T")
 
 GAMES_TO_JUDGE = 100
-"""The episodes of an evaluation among rivals."""
+"""The default `eval_episodes` of a game with rivals."""
 
 
 class Step(NamedTuple):
     """One step of a batch of environments.
 
-    `next_observation` is what the action led to, also when the episode ended there. Where
-    `valid` is false no decision was taken: the environment was resetting or had finished. Or
-    else it blew up, and then the step is truncated too, and leads back to its own observation.
+    `next_observation` is what the action led to, also when the episode ended there. Where `valid`
+    is false, the environment was resetting or idle, or its simulation blew up. A step that blew up
+    is also truncated, and its next observation is its own observation.
     """
 
     observation: Observation
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
     @classmethod
     def blank(cls, spec: Spec, *batch: int) -> "Step":
-        """One to be written into, in which nothing has ended."""
+        """An empty record to write into, in which no episode has ended."""
         before, after = spec.observations.zeros(*batch), spec.observations.zeros(*batch)
         return cls(
             before, spec.all_legal(*batch), np.zeros(batch, np.float32), np.zeros(batch, bool),
@@ -87,7 +87,7 @@ def blew_up(steps: Any) -> Any:
 
 
 def without_blow_ups(rollout: Rollout) -> Rollout:
-    """With padding in place of each episode that blew up, whose last numbers may be huge.
+    """Replace each episode that blew up with padding, since its last numbers may be huge.
 
     It takes NumPy's arrays or JAX's.
     """
@@ -114,7 +114,7 @@ def without_blow_ups(rollout: Rollout) -> Rollout:
 
 
 def join(parts: Sequence[Any]) -> Any:
-    """Several batches of arrays, lists or observations, end to end."""
+    """Concatenate several batches of arrays, lists or observations."""
     match parts[0]:
         case None:
             return None
@@ -129,7 +129,7 @@ def join(parts: Sequence[Any]) -> Any:
 class Options:
     """How to read an environment. Without `autoreset`, each plays one episode for each reset.
 
-    `last_masks` says that the mask at the end of a truncated episode will be learned from.
+    `last_masks` says that the algorithm needs the mask at the end of a truncated episode.
     """
 
     mask: str = "auto"
@@ -149,7 +149,7 @@ class Options:
 
 
 class HasRoles(UsageError):
-    """A game has several, and none was chosen. Whoever can train them all catches it."""
+    """A game has several roles, and none was chosen. The code that trains them all catches it."""
 
     def __init__(self, name: str, rules: GameRules) -> None:
         super().__init__(name, rules)
@@ -174,17 +174,18 @@ class Envs(abc.ABC):
     workers: int = 0
     notices: Sequence[Notice] = ()
     facts: Mapping[str, str] = MappingProxyType({})
-    """What else there is to say of them at the start of a run, by label."""
+    """Further lines for the summary at the start of a run, by label."""
     defaults: Mapping[str, Any] = MappingProxyType({})
-    """Values of the run's settings that suit them better than the usual ones."""
+    """Defaults of the run's settings that suit these environments better than the general ones."""
     opponent_seats = pool_size = moves = 0
-    """The seats that are no rows, the room for earlier policies in them, and the rows' moves."""
+    """Self-play: the opponents' seats, the size of their pool, and the learner's moves so far."""
     has_rivals = False
-    """Whether episodes have outcomes."""
+    """Whether an episode ends in a win, a draw or a loss."""
     role: str | None = None
     other_roles: Mapping[str, bool] = MappingProxyType({})
+    """In a game with roles: each role but the learning `role`, and whether it is a rival."""
     has_rivals_within = False
-    """In a game: the rows' role, whether each other is its rival, and whether its agents are."""
+    """Whether the agents of the learning role play against one another."""
     can_save_state = False
     """Whether they have `get_state` and `set_state`, and a search could build more of them."""
     time_limit: int | None
@@ -198,7 +199,7 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def step(self, actions: np.ndarray) -> Step:
-        """Take a batch of actions in the environment's own units. The record is the caller's."""
+        """Step with actions in the environment's own units. The caller may keep the record."""
 
     @abc.abstractmethod
     def native_observations(self) -> list[Any]:
@@ -206,14 +207,14 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def unfinished(self) -> list[Episode]:
-        """The episodes under way, as far as they have come."""
+        """The running episodes, with their totals so far."""
 
     @abc.abstractmethod
     def render(self) -> Clip:
-        """The first environment, whose source `renders`."""
+        """Render the first environment. Its source must have `renders` set."""
 
     def step_into(self, actions: np.ndarray, record: Step) -> None:
-        """`step` of decoded actions, over a record that is blank or that this last wrote."""
+        """Like `step`, but into a `record` that is blank or that this method last wrote."""
         value: Any
         for place, value in zip(record, self.step(actions), strict=True):
             if isinstance(place, tuple):
@@ -223,15 +224,15 @@ class Envs(abc.ABC):
                 place[:] = value
 
     def make_room(self, room: int) -> None:
-        """For lists of this many entities, from the next reset on."""
+        """Pad lists to this many entities, from the next reset on."""
         raise NotImplementedError
 
     def record(self, recorder: Callable[..., Any]) -> None:
-        """After a reset, wrap each one in `recorder(env, spec, episode)`, if the spec has goals."""
+        """Wrap each environment in `recorder(env, spec, episode)`. Call it just after a reset."""
         raise NotImplementedError
 
     def recorded(self) -> list[Any]:
-        """All that the recorders' `take` gives."""
+        """Everything that the recorders' `take` gives."""
         raise NotImplementedError
 
     def with_room(self, attempt: Callable[[], T]) -> T:
@@ -243,10 +244,10 @@ class Envs(abc.ABC):
                 self.make_room(error.room)
 
     def place(self, placement: Any) -> None:  # noqa: B027
-        """Those that can run on the device that trains move there."""
+        """Move to the training device, if these environments can run there."""
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
-        """`chosen` are the run's settings that the user changed."""
+        """Refuse settings that do not apply here. `chosen` are those that the user changed."""
         if chosen.get("self_play"):
             raise UsageError(f"self_play needs two players or more, and {self.name} has one.")
         if chosen.get("roles", ("shared",)) != ("shared",):
@@ -257,31 +258,31 @@ class Envs(abc.ABC):
             raise UsageError("pool_size has no effect without self-play. Leave it out.")
 
     def seat_opponents(self, opponents: Any, are_rivals: bool = False) -> None:
-        """Give the `opponent_seats` to a player, which has to `begin`, `act` and `forget`.
+        """Give the `opponent_seats` to a player, which has the methods `begin`, `act` and `forget`.
 
         Against rivals, an episode has an outcome.
         """
         raise UsageError(f"{self.name} has one player, so there is no seat for an opponent.")
 
     def seat_partners(self, player: Any) -> None:  # noqa: B027
-        """`player` is about to be scored with no opponent. A copy takes any partners' seats."""
+        """Give any partners' seats to a copy of `player`, to evaluate it with no opponent."""
 
     def seat_roles(self, players: Mapping[str, Any]) -> None:  # noqa: B027
         """Give each of the `other_roles` to its player, or else to random play."""
 
     def has_repeated_itself(self) -> bool:
-        """Whether an evaluation's games so far were only the same few, one from each seat."""
+        """Whether an evaluation has only repeated the same game from each seat."""
         return False
 
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
         return self.spec.actions.decode(self.spec.random(rng, self.observation, self.mask))
 
     def save(self) -> list[dict[str, Any] | None]:
-        """For each environment, what brings it back to this moment, if anything can."""
+        """For each environment, the data that restores its current state, or None."""
         return [None] * self.size
 
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
-        """Return to a saved moment, and say which did. The others start anew from `seeds`."""
+        """Restore saved states, and return which worked. The others start anew from `seeds`."""
         self.reset(seeds)
         return [False] * self.size
 

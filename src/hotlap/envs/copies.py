@@ -1,4 +1,4 @@
-"""Building an environment's copies, keeping them apart, and closing them."""
+"""Building an environment's copies, checking that they are distinct, and closing them."""
 
 import contextlib
 import time
@@ -31,7 +31,10 @@ class SameObject(UsageError):
 
 
 def build(owner: Any, make: Callable[[], Any], count: int, first: Any = None) -> list[Any]:
-    """They are the `owner`'s until it releases them. One that is being stepped is refused."""
+    """Build `count` copies, which the `owner` holds until it releases them.
+
+    An object that any owner already holds is refused.
+    """
     built, shown_at = list[Any](), time.monotonic()
     try:
         for done in range(count):
@@ -54,7 +57,7 @@ def build(owner: Any, make: Callable[[], Any], count: int, first: Any = None) ->
 
 
 def close(owner: Any, built: list[Any]) -> None:
-    """All are closed, even if one fails to be. The list is left empty."""
+    """Close all the copies, even if closing one fails. The list is left empty."""
     release(owner)
     with no_exit(f"Closing {owner.name}"), contextlib.ExitStack() as stack:
         while built:
@@ -67,7 +70,7 @@ def release(owner: Any) -> None:
 
 
 def members(env: Any) -> list[Any]:
-    """Those of a vector environment that has them in this process."""
+    """The sub-environments of a vector environment, if they are in this process."""
     inner = env.unwrapped
     listed = getattr(inner, "envs", ()) if hasattr(inner, "num_envs") else ()
     return [one for one in listed if hasattr(one, "unwrapped")] if isinstance(listed, list) else []

@@ -1,4 +1,4 @@
-"""Goal environments, by Gymnasium-Robotics' convention: telling one, and asking about any goal."""
+"""Goal environments, by Gymnasium-Robotics' convention: detecting one, and scoring other goals."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ NEEDS = (
 
 
 def place_of_goal(spec: Spec) -> int | None:
-    """Among the observation's fields, whether or not hindsight can use it."""
+    """The desired goal's index among the fields, whether or not hindsight can use it."""
     paths = [field.path[:1] for field in spec.observations.fields]
     return paths.index((DESIRED,)) if (DESIRED,) in paths else None
 
@@ -33,21 +33,21 @@ def find(env: gym.Env, spec: Spec) -> Goals | None:
     fits = are_boxes and achieved.shape == desired.shape and fields[place].dtype == "float32"
     if desired.shape is None or not (fits or achieved == desired):
         return None
-    rules = Rules(env)
-    return Goals(place, rules.can_terminate) if rules.can_pay else None
+    rules = GoalFunctions(env)
+    return Goals(place, rules.can_terminate) if rules.has_reward else None
 
 
-class Rules:
-    """What an environment says that a step to an `achieved` goal is worth, for any `desired` one.
+class GoalFunctions:
+    """An environment's `compute_reward` and `compute_terminated`, with its reward wrappers.
 
-    Each call is for one step, with its own `info`, as the environment's own calls are.
+    Each call is for one step, with that step's `info`, as the environment's own calls are.
     """
 
     def __init__(self, env: gym.Env) -> None:
         self._reward, outside = _method(env, "compute_reward")
         self._terminated, _ = _method(env, "compute_terminated")
         self._wrappers = [x for x in reversed(outside) if isinstance(x, gym.RewardWrapper)]
-        self.can_pay, self.can_terminate = bool(self._reward), bool(self._terminated)
+        self.has_reward, self.can_terminate = bool(self._reward), bool(self._terminated)
 
     def reward(self, achieved: Any, desired: Any, info: dict[str, Any]) -> float:
         reward: Any = finite_number(self._reward(achieved, desired, info), "its reward")
@@ -60,7 +60,7 @@ class Rules:
 
 
 def _method(env: gym.Env, name: str) -> tuple[Any, list[Any]]:
-    """The outermost one of this name, or None; and the wrappers outside its owner."""
+    """The outermost method of this name, or None; and the wrappers outside its owner."""
     for depth, layer in enumerate(every := layers(env)):
         method = getattr(layer, name, None)
         # A subclass of GoalEnv need not implement all that it inherits.

@@ -18,11 +18,11 @@ _BACKENDS = {
     "jax": "hotlap.jaxenvs.turns:open_in_jax",
     "pettingzoo": "hotlap.multiagent.envs:MultiAgentEnvs",
 }
-"""By name, so that each is imported only by a process that steps it. One of them brings JAX."""
+"""They are imported only by a process that uses them, since one of them imports JAX."""
 
 
 def stacking(source: Source, options: Options) -> Source:
-    """With the `frame_stack` that these options read."""
+    """The source, with the `frame_stack` of these options."""
     return dataclasses.replace(source, frame_stack=options.reading.frame_stack, mask=options.mask)
 
 
@@ -56,7 +56,7 @@ def _opened(source: Source, size: int, options: Options, workers: int) -> Envs:
 
 
 def spaces_of(source: Source, options: Options) -> Spec:
-    """From a copy that is closed again, unless it is the only object that a function gives."""
+    """The spec of a temporary copy. If the factory has only one object, that stays open."""
     with contextlib.ExitStack() as stack:
         envs = stack.enter_context(open_envs(source, 1, options))
         envs.with_room(lambda: envs.reset(list(range(envs.size))))

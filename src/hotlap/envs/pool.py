@@ -27,7 +27,7 @@ _NO_LIMIT = 2**31 - 1
 
 
 class PoolEnvs(TrackedEnvs):
-    """A family of games says more in a subclass."""
+    """Atari and football subclass it, for their own options and preprocessing."""
 
     frame_rate: float = 30
     stacks_frames = reads_info = False
@@ -62,7 +62,7 @@ class PoolEnvs(TrackedEnvs):
         return dict(args)
 
     def _make(self, seeds: Sequence[int], limit: int | None) -> tuple[Any, Any, int]:
-        """envpool takes seeds only for a new pool. Returns its two spaces, and its time limit."""
+        """Make a pool, as envpool takes seeds only then. Returns both spaces and the time limit."""
         options = self._pool_options | {"num_threads": min(len(seeds), machine.cores())}
         options |= {"max_episode_steps": limit} if limit else {}
         try:

@@ -1,4 +1,4 @@
-"""Ids of environments: finding one as the user spells it, and carrying them to a worker."""
+"""Environment ids: finding one as the user spells it, and sending registrations to a worker."""
 
 import contextlib
 import dataclasses
@@ -17,18 +17,18 @@ from hotlap.core.errors import UsageError, suggest
 _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco",) * 2}
 
 FAMILIES: dict[str, str] = {}
-"""For the start of a name, such as ALE/, the function that turns the name into a source."""
+"""For each prefix of a name, such as ALE/, the function that turns the name into a source."""
 
 OTHER_FORMS = "Give a Gymnasium id, FILE.py:Class, or module:Id-v0 if a module registers it."
 
-_OURS_TO_SET = {
+_SET_BY_HOTLAP = {
     *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info", "max_episode_steps"),
 }
 
 
 class Task(NamedTuple):
-    """An id of envpool's, the class that steps it, and how to have it on Gymnasium instead."""
+    """An envpool id, the class that steps it, and advice on how to run it on Gymnasium instead."""
 
     id: str
     backend: str = "hotlap.envs.pool:PoolEnvs"
@@ -36,7 +36,7 @@ class Task(NamedTuple):
 
     def parameters(self) -> list[str]:
         fields = envpool(self.id).make_spec(self.id).config._fields
-        return [name for name in fields if name not in _OURS_TO_SET]
+        return [name for name in fields if name not in _SET_BY_HOTLAP]
 
 
 def envpool(needed_by: str) -> Any:
@@ -70,7 +70,7 @@ def creator(spec: EnvSpec) -> Any:
 
 
 def export() -> dict[str, bytes]:
-    """The ids that a new process would not know. One that cannot travel is left behind."""
+    """The registrations that a new process would lack, except any that cannot be pickled."""
     exported = {}
     for name, spec in gym.registry.items():
         module = getattr(spec.entry_point, "__module__", None) or str(spec.entry_point)
@@ -87,7 +87,7 @@ def adopt(exported: Mapping[str, bytes]) -> None:
 
 
 def _portable(spec: EnvSpec) -> EnvSpec:
-    """Where another process could not import the class by name, the class itself travels."""
+    """The spec with the class itself, if another process could not import the class by name."""
     entry = spec.entry_point
     if isinstance(entry, str) and not usercode.is_importable(entry.partition(":")[0]):
         return dataclasses.replace(spec, entry_point=creator(spec))

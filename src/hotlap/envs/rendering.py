@@ -1,4 +1,4 @@
-"""What an environment looks like."""
+"""Rendering an environment, and checking the frames that it gives."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def clip_of(
     rate: float = 0,
     remedy: str = _REMEDY,
 ) -> Clip:
-    """What `draw` gives, or else `env.render`."""
+    """The frames from `draw`, or else from `env.render`."""
     try:
         drawn = (draw or env.render)()
     except NotImplementedError:

@@ -1,4 +1,4 @@
-"""From what the user calls an environment to its source."""
+"""Turning the user's id, class or factory into a `Source`."""
 
 import functools
 import re
@@ -32,7 +32,7 @@ def resolve(env: EnvLike | Source) -> Source:
 
 
 def resolve_recorded(name: str) -> Source:
-    """The source that a file names. A file is not trusted to choose a function to call."""
+    """The source that a stored run or config names. A file may name a class, but no function."""
     again = "Name it again with --env FILE.py:NAME (env= in Python)."
     if ":" not in name:
         return _from_text(name)

@@ -1,4 +1,4 @@
-"""What builds an environment, in any process."""
+"""`Source`, which builds an environment in any process, and telling what kind one is."""
 
 import contextlib
 import dataclasses
@@ -40,10 +40,10 @@ _FIVE_VALUES = (
 )
 
 GAME_FACTORIES = "env", "raw_env", "parallel_env"
-"""What PettingZoo calls them in every game's module."""
+"""The names of the factories in each of PettingZoo's game modules."""
 
 _JAX_INTERFACES = "step_env", "transition", "action_size"
-"""What tells gymnax's, Gymnasium's FuncEnv and Brax's."""
+"""An attribute that identifies each of gymnax, Gymnasium's FuncEnv and Brax."""
 
 HOW_TO_WRAP = {
     "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
@@ -64,12 +64,12 @@ _built_here: set[str] = set()
 
 
 def modules_of(cls: type) -> list[str]:
-    """Its own and its bases', which tell a library's classes without importing the library."""
+    """The modules of a class and its bases. They identify a library without importing it."""
     return [base.__module__ for base in cls.__mro__]
 
 
 def kind_of(env: Any) -> str:
-    """Which back end steps an environment, or those of a class. It is empty if none can."""
+    """The back end that steps this environment or class, or "" if none can."""
     env = env[0] if isinstance(env, tuple) and len(env) == 2 else env  # gymnax's, with parameters.
     cls = env if isinstance(env, type) else type(env)
     if "pettingzoo.utils.env" in modules_of(cls):
@@ -93,20 +93,20 @@ def wrong_step(count: int) -> UsageError:
 
 
 def refuse_wrong_step(error: BaseException) -> None:
-    """If a wrapper or a vector environment could not take a step apart."""
+    """Explain the error if a wrapper or a vector environment could not unpack a step's result."""
     if isinstance(error, ValueError) and "values to unpack (expected 5" in str(error):
         remedy = _FIVE_VALUES if "too many" in str(error) else OLD_API
         said = f"It seems that step() returned other than five values. {remedy} {described(error)}"
         raise UsageError(said) from error
 
 
-class _Shared(dict[str, Any]):
-    """Another process starts with an empty one."""
+class _ProcessCache(dict[str, Any]):
+    """A dict that arrives empty when it is sent to another process."""
 
     lock = threading.RLock()
 
     def __reduce__(self) -> Any:
-        return _Shared, ()
+        return _ProcessCache, ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,9 +115,10 @@ class Source:
 
     `maker` is an `EnvLike`, Gymnasium's `EnvSpec`, envpool's `Task`, or None with a dataset alone.
     A built-in game declares its `arguments`, the `metrics` that are always logged, and other
-    `defaults` of the run's settings. One that `is_slow` is worth a worker process on each core.
-    Around the environment go the user's `wrappers`, which are None until they are chosen, then
-    `frame_stack`, which leaves the key `mask` as it is, and last of all `wrap`.
+    `defaults` of the run's settings. One that `is_slow` gets a worker process on each core.
+
+    The environment is wrapped first in the user's `wrappers` (None until they are chosen), then in
+    `frame_stack`, which does not stack the key `mask`, and last in `wrap`.
     """
 
     name: str
@@ -136,10 +137,12 @@ class Source:
     renders: bool = False
     in_jax: bool = False
     x64: bool = dataclasses.field(default_factory=jax_has_64_bits)
-    """As it was for the caller, whose options another thread or process does not have."""
-    _shared: _Shared = dataclasses.field(default_factory=_Shared, compare=False, repr=False)
+    """The caller's `jax_enable_x64`, which another thread or process would not inherit."""
+    _cache: _ProcessCache = dataclasses.field(
+        default_factory=_ProcessCache, compare=False, repr=False
+    )
     home: Path = dataclasses.field(default_factory=paths.home)
-    """Every copy is built from here, so that a relative path among its arguments stays the same."""
+    """The folder that every copy is built from, so that relative paths in `args` keep working."""
 
     @property
     def label(self) -> str:
@@ -187,7 +190,7 @@ class Source:
         return self.maker.kwargs if isinstance(self.maker, EnvSpec) else {}
 
     def portable(self, other_machine: bool = False) -> "Source":
-        """For another process, where a factory may ask for an id that this one registered.
+        """A source for another process, with the Gymnasium ids that this process registered.
 
         Another machine does not have the user's file, so it gets the code itself.
         """
@@ -199,7 +202,7 @@ class Source:
         return dataclasses.replace(source, maker=maker, registrations=registry.export())
 
     def require_wrappable(self, kind: str) -> None:
-        """`kind` is the back end, as far as that is known."""
+        """Refuse wrappers and `frame_stack` if the back end `kind` cannot have them."""
         is_wrapped = kind in ("jax", "envpool") and self.wrappers and self.wrappers.names
         if is_wrapped or (self.frame_stack > 1 and kind != "gymnasium"):
             what = "--wrapper" if is_wrapped else "frame_stack"
@@ -211,17 +214,17 @@ class Source:
             raise UsageError(f"{what} does not work on {self.label}, {_KINDS[kind]}. {remedy}")
 
     def shared(self, make: Callable[[], Any], can_share: Callable[[Any], bool]) -> Any:
-        """What `make` gives, once for all the copies of this source that have its arguments."""
-        # An object's text may leave most of it out. Keeping the arguments keeps their ids apart.
+        """Call `make` once for all copies with these arguments, if `can_share` allows it."""
+        # An object is keyed by id, as its repr may be cut. The cache keeps it alive, so ids differ.
         known = {
             k: x if isinstance(x, str | int | float) else [id(x)] for k, x in self.args.items()
         }
-        with self._shared.lock:
-            if (key := repr((known, self.max_episode_steps, self.renders))) not in self._shared:
+        with self._cache.lock:
+            if (key := repr((known, self.max_episode_steps, self.renders))) not in self._cache:
                 if not can_share(made := make()):
                     return made
-                self._shared[key] = made, self.args
-            return self._shared[key][0]
+                self._cache[key] = made, self.args
+            return self._cache[key][0]
 
     def build(self) -> Any:
         identity = f"{self.name} {self.args}"
@@ -233,9 +236,7 @@ class Source:
         except (DependencyNotInstalled, ModuleNotFoundError) as error:
             raise UsageError(f"{self.label} needs a package that is missing: {error}") from None
         except MemoryError:
-            raise UsageError(
-                f"The memory ran out while {self.label} was built. Lower envs."
-            ) from None
+            raise UsageError(f"The RAM ran out while {self.label} was built. Lower envs.") from None
         except FAILURES as error:
             kind = CannotBuildAnother if identity in _built_here else CannotBuild
             given = f" with {dict(self.args)}" if self.args else ""
@@ -263,7 +264,7 @@ class Source:
         self.check_args()
         env: Any
         if isinstance(maker, EnvSpec):
-            # Arguments inside a spec are copied, so only those go there whose names `make` has too.
+            # `make` deep-copies a spec's kwargs. Only names that clash with its own go in there.
             arguments = self._own_args()
             inside = {k: arguments.pop(k) for k in _NAMES_OF_MAKE if k in arguments}
             # Hotlap's own checks do the work of two of Gymnasium's wrappers.
@@ -298,13 +299,11 @@ class Source:
         if self.renders and not self.in_jax:
             names, creator = None if self.arguments else self.parameters(), self._creator()
             metadata = getattr(getattr(creator, "func", creator), "metadata", None)
-            metadata = (
-                metadata if isinstance(metadata, Mapping) else {}
-            )  # A wrapper's is a property.
-            # That mode gives every frame between two steps.
-            has_list = "rgb_array_list" in metadata.get("render_modes", ())
+            # On a wrapper's class, `metadata` is a property.
+            modes = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
             if names is None or "render_mode" in names:
-                args["render_mode"] = "rgb_array_list" if has_list else "rgb_array"
+                # The list mode gives every frame between two steps.
+                args["render_mode"] = "rgb_array_list" if "rgb_array_list" in modes else "rgb_array"
         return args
 
     def check_args(self) -> None:
@@ -356,14 +355,14 @@ def require_known(name: str, given: Iterable[str], known: Iterable[str]) -> None
 
 
 def own_containers(value: Any) -> Any:
-    """An environment that changes a list must not change its neighbours'. Objects are shared."""
+    """Copy lists, dicts and sets, so that environments do not share them. Objects are shared."""
     if type(value) is dict:
         return {key: own_containers(item) for key, item in value.items()}
     return type(value)(map(own_containers, value)) if type(value) in (list, set, tuple) else value
 
 
 def _plain(value: Any) -> Any:
-    """As a person would write it in TOML."""
+    """The value as a person would write it in TOML."""
     return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
 

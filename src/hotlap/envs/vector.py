@@ -28,7 +28,7 @@ _UNSEEDED = Notice(
 
 
 class InfoRow(Mapping[str, Any]):
-    """One environment's part of a batched info, in which `_key` says who gave `key`."""
+    """One environment's part of a batched info, in which `_key` marks the rows that have `key`."""
 
     def __init__(self, info: Mapping[str, Any], row: int) -> None:
         self._info, self._row = info, row
@@ -59,7 +59,7 @@ def _row(space: gym.Space, batch: Any, row: int) -> Any:
     return batch[row]
 
 
-class _KeepsItsLastStep(gym.Wrapper):
+class _CopiesFinalStep(gym.Wrapper):
     """SyncVectorEnv resets before it hands over `final_obs`, and does not copy it first."""
 
     mask_method: str | None = None
@@ -77,7 +77,7 @@ class _KeepsItsLastStep(gym.Wrapper):
 
 
 class VectorEnvs(TrackedEnvs):
-    """It steps all its members every time, so idle rows too are read, and need legal actions."""
+    """Every sub-environment steps every time, so idle rows are read too, and need legal actions."""
 
     _done: np.ndarray
 
@@ -92,7 +92,7 @@ class VectorEnvs(TrackedEnvs):
         self._resets_any_row = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             self._members = env.unwrapped.envs
-            self._members[:] = map(_KeepsItsLastStep, self._members)
+            self._members[:] = map(_CopiesFinalStep, self._members)
 
     def reset(self, seeds: Sequence[int]) -> None:
         super().reset([seeds[0]] * self.size)

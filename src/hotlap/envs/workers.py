@@ -27,10 +27,10 @@ NO_WORKERS = {
 
 
 class NotGymnasium(UsageError):
-    """Its message is the kind that a worker found, whose back end has workers of its own."""
+    """A worker built another kind of environment. The message names that kind's back end."""
 
 
-class _Share(LocalEnvs):
+class _Worker(LocalEnvs):
     """The environments of one worker."""
 
     def __init__(self, source: Source, rows: range, options: Options) -> None:
@@ -53,7 +53,7 @@ class WorkerEnvs(Envs):
     def __init__(self, source: Source, size: int, workers: int, options: Options) -> None:
         self.name, self.size, self.workers = source.label, size, workers
         self._rows, source = shares(size, workers), source.portable()
-        factories = (functools.partial(_Share, source, rows, options) for rows in self._rows)
+        factories = (functools.partial(_Worker, source, rows, options) for rows in self._rows)
         self._pool = ProcessPool(factories, self.name, tolerated=CannotBuild)
         if faults := self._pool.faults:
             self.close()

@@ -1,4 +1,4 @@
-"""`--wrapper`: the user's wrappers, which of them gets an argument, and putting them on."""
+"""`--wrapper`: loading the user's wrappers, routing their arguments, and applying them."""
 
 import contextlib
 import dataclasses
@@ -20,9 +20,9 @@ GYMNASIUM = "gymnasium.wrappers"
 
 @dataclasses.dataclass(frozen=True)
 class Wrappers:
-    """From the innermost out. Those that a file names have no `code` until it is trusted.
+    """The wrappers, innermost first. Those that a stored run names have no `code` until trusted.
 
-    Once they are `routed`, the keys of `args` are NAME.KEY.
+    After `routed`, the keys of `args` are NAME.KEY.
     """
 
     names: tuple[str, ...] = ()
@@ -53,11 +53,11 @@ class Wrappers:
         return dataclasses.replace(self, code=tuple(map(_loaded, self.code)))
 
     def routed(self, args: Mapping[str, Any], may_drop: bool = False) -> dict[str, Any]:
-        """An argument is for the wrapper that has such a parameter, or that NAME.KEY names."""
+        """The arguments as NAME.KEY. A plain KEY goes to the wrapper that has such a parameter."""
         routed, labels = dict[str, Any](), self.labels
         for key, value in self._flat(args):
-            name, takers = key.rpartition(".")[2], self._takers(key)
-            if len(keys := {f"{labels[i]}.{name}": x for i, x in takers.items()}) > 1:
+            name, receivers = key.rpartition(".")[2], self._receivers(key)
+            if len(keys := {f"{labels[i]}.{name}": x for i, x in receivers.items()}) > 1:
                 raise UsageError(f"Several wrappers take {key}. Write {' or '.join(keys)}.")
             if not (keys or may_drop):
                 known = [f"{x}.{k}" for i, x in enumerate(labels) for k in self._parameters(i)]
@@ -72,7 +72,7 @@ class Wrappers:
         kind, inner = kind_of(env), len(layers(env))
         for index, (label, code) in enumerate(zip(self.labels, self.code, strict=True)):
             own = {
-                k.rpartition(".")[2]: x for k, x in self.args.items() if index in self._takers(k)
+                k.rpartition(".")[2]: x for k, x in self.args.items() if index in self._receivers(k)
             }
             try:
                 env = _loaded(code)(env, **own_containers(own))
@@ -96,8 +96,8 @@ class Wrappers:
             else:
                 yield str(key), value
 
-    def _takers(self, key: str) -> dict[int, inspect.Parameter]:
-        """By their places: those that name it, or else those that take any keyword."""
+    def _receivers(self, key: str) -> dict[int, inspect.Parameter]:
+        """The wrappers, by index, with a parameter `key`, or else those that take any keyword."""
         label, _, name = key.rpartition(".")
         among = {i: self._parameters(i) for i, own in enumerate(self.labels) if label in ("", own)}
         named = {i: own[name] for i, own in among.items() if name in own}
@@ -106,7 +106,7 @@ class Wrappers:
         }
 
     def _parameters(self, index: int) -> dict[str, inspect.Parameter]:
-        """After the first, which is the environment."""
+        """A wrapper's parameters after the first, which is the environment."""
         with contextlib.suppress(TypeError, ValueError):
             return dict(list(inspect.signature(_loaded(self.code[index])).parameters.items())[1:])
         return {}
@@ -117,7 +117,7 @@ def _loaded(code: Any) -> Any:
 
 
 def _name_of(code: Any) -> str:
-    """It has a "<" if importing it would not give this code, as for a partial or a method."""
+    """The name to record. It has a "<" if it cannot be imported, as for a partial or a method."""
     place, target = usercode.split(name := usercode.name_of(code))
     if vars(gym.wrappers).get(target) is _loaded(code):
         return f"{GYMNASIUM}:{target}"

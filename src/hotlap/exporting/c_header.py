@@ -46,11 +46,11 @@ _TYPES = {"float16": "float", "float32": "float", "float64": "double", "bool": "
 _LANES = Buffer((32,), "float32")
 """A product's sums for this many outputs stay in registers."""
 _TERMS = 4
-"""Of a product, in one statement. With one, gcc -O2 stores each sum after every term."""
+"""A product's terms in one statement. With only one, gcc -O2 stores each sum after every term."""
 
 
 def header_of(trace: Trace, stem: str) -> str:
-    """Its names begin with `stem`."""
+    """The header's text. The names that it defines begin with `stem`."""
     program, name = Program(trace), re.sub(r"^(?![A-Za-z])", "policy_", _identifier(stem))
     writer, steps, reset, members = _Writer(), program.steps, "(void)p", []
     ports = dict(zip(program.inputs + program.outputs, trace.inputs + trace.outputs, strict=True))
@@ -73,7 +73,7 @@ def header_of(trace: Trace, stem: str) -> str:
     members += ["/* Working memory. */", *writer.allocate(steps)]
     statements = [line for step in steps for line in writer.write(step)]
     body = "\n".join(f"    {line}" for line in [*writer.constants, *statements])
-    # Another policy in a file of the same name is then an error, and is not silently skipped.
+    # With a hash in the guard, including two policies of one name is an error, and not silent.
     guard = f"HOTLAP_{name}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
     listed = "\n".join(f"    {line}" for line in members)
     return _HEADER.format(name=name, guard=guard, members=listed, reset=reset, body=body)
@@ -85,7 +85,7 @@ class _Writer:
         self.constants: list[str] = []
 
     def allocate(self, steps: list[Step]) -> list[str]:
-        """The declarations of arrays for the other buffers. One that is free is used again."""
+        """Declare scratch arrays for the buffers that are not ports, reusing any that is free."""
         last = {x.buffer: now for now, step in enumerate(steps) for x in step.operands}
         sizes, free_after = dict[tuple[str, str], int](), dict[tuple[str, str], int]()
         for now, (_, out, *_) in enumerate(steps):
@@ -121,7 +121,7 @@ class _Writer:
         return f"{loops}{target} = {expression.format(*elements)};"
 
     def _sigmoid(self, out: Value, x: Value, is_logistic: bool) -> Iterator[str]:
-        """By the native compiler's rational function. The C library's is not vectorised."""
+        """By the native compiler's rational approximation, as libm's tanh is not vectorised."""
         *polynomials, limit = elementwise.tanh.args
         above, below = (
             functools.reduce("({} * ({{0}} * {{0}}) + {})".format, map(_literal, terms))
@@ -146,7 +146,7 @@ class _Writer:
         return f"{outer}{{ {start}; {loops}{each} {target} = {cast}{result}; }}"
 
     def _product(self, out: Value, x: Value, matrix: Value) -> Iterator[str]:
-        """With a sum for each of a block of columns, so that vectorising it reorders no sum."""
+        """Each column in a block has its own sum, so vectorising does not reorder any sum."""
         rows, summed = len(out.shape) - 1, matrix.shape[:-1]
         terms, axis = max((math.gcd(n, _TERMS), 1 + rows + i) for i, n in enumerate(summed))
         out, matrix = out.part(..., *[None] * len(summed), slice(None)), matrix.part(*[None] * rows)
@@ -157,8 +157,8 @@ class _Writer:
             blocks = slice(start, start := start + left // width * width)
             target, weights = (
                 y.part(..., blocks)
-                .moved(np.reshape, (*y.shape[:-1], -1, width))
-                .moved(np.moveaxis, -2, 0)
+                .view(np.reshape, (*y.shape[:-1], -1, width))
+                .view(np.moveaxis, -2, 0)
                 for y in (out, matrix)
             )
             factors = (
@@ -178,7 +178,7 @@ class _Writer:
     def _nest(self, values: Sequence[Value], *ranks: int) -> tuple[list[str], list[str]]:
         """The loops for each group of axes, and each value's element inside them all."""
         shape = np.broadcast_shapes(*(x.shape for x in values))
-        values = [self._stored(x.moved(np.broadcast_to, shape)) for x in values]
+        values = [self._stored(x.view(np.broadcast_to, shape)) for x in values]
         offsets, strides = zip(
             *(x.layout() if x.buffer else (0, [0] * len(shape)) for x in values), strict=True
         )
@@ -205,7 +205,7 @@ class _Writer:
         self.names[table] = name = f"w{len(self.constants)}"
         lines = ",\n        ".join(", ".join(numbers[i : i + 6]) for i in range(0, array.size, 6))
         self.constants.append(f"static const {_type(x.dtype)} {name}[] = {{\n        {lines}}};")
-        return table.whole.moved(np.broadcast_to, x.shape)
+        return table.whole.view(np.broadcast_to, x.shape)
 
     def _element(self, x: Value, place: list[str]) -> str:
         if not x.buffer:

@@ -1,7 +1,7 @@
-"""From a trace to the few kinds of step that C and NumPy are written from.
+"""Lowering a trace to the few kinds of step from which C and NumPy are generated.
 
-Calls are inlined, constants folded and dead code dropped. What only moves elements is no step,
-but a strided view.
+Calls are inlined, constants folded and dead code dropped. An operation that only moves elements,
+such as a transpose, becomes a strided view and needs no step.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ class Buffer:
 
 
 class Value(NamedTuple):
-    """`array` holds evenly strided places in the `buffer`, or with no buffer the values."""
+    """A view of a `buffer`, whose element indices `array` holds. With no buffer, a constant."""
 
     array: np.ndarray
     buffer: Buffer | None = None
@@ -53,19 +53,20 @@ class Value(NamedTuple):
     def dtype(self) -> str:
         return self.buffer.dtype if self.buffer else self.array.dtype.name
 
-    def moved(self, function: Any, *arguments: Any) -> "Value":
+    def view(self, function: Any, *arguments: Any) -> "Value":
         return Value(np.asarray(function(self.array, *arguments)), self.buffer)
 
     def part(self, *index: Any) -> "Value":
-        return self.moved(lambda array: array[index])
+        return self.view(lambda array: array[index])
 
     def layout(self) -> tuple[int, Shape]:
-        """The offset and the strides of its places."""
+        """The view's offset and strides in its buffer."""
         origin = int(self.array.flat[0])
         seconds = (np.moveaxis(self.array, axis, 0)[:2][-1] for axis in range(self.array.ndim))
         return origin, tuple(int(second.flat[0]) - origin for second in seconds)
 
-    def is_sound(self) -> bool:
+    def is_strided(self) -> bool:
+        """Whether an offset and strides describe its indices. A constant needs none."""
         if not self.buffer or not self.array.size:
             return True
         origin, strides = self.layout()
@@ -82,11 +83,11 @@ class Value(NamedTuple):
 
 
 class Step(NamedTuple):
-    """It fills `out`. Beside the elementwise operations and the reductions, there are three.
+    """One operation, which fills `out`: elementwise, a reduction, or one of three others.
 
-    `concatenate` joins along `axis`. `take` reads a buffer at a table of places. `product` sums
-    over the last axes of one operand and the first of the other, which has one axis more.
-    A reduction is over the axes from `axis` on.
+    `concatenate` joins along `axis`. `take` gathers from a buffer by constant indices. `product`
+    sums over the last axes of one operand and all but the last axis of the other. A reduction is
+    over the axes from `axis` on.
     """
 
     operation: str
@@ -137,8 +138,8 @@ class Program:
                 params = params | {"fill_value": -1}
             found = equation.primitive.bind(*(x.array for x in operands), **params)
             found = found if equation.primitive.multiple_results else [found]
-            moved = [Value(np.asarray(x), buffers[0] if buffers else None) for x in found]
-            return [x if x.is_sound() and name != "gather" else self._taken(x) for x in moved]
+            views = [Value(np.asarray(x), buffers[0] if buffers else None) for x in found]
+            return [x if x.is_strided() and name != "gather" else self._taken(x) for x in views]
         if str(out.dtype) not in _TYPES:
             raise _unknown(f"{name} in {out.dtype}")
         if not out.size:
@@ -156,7 +157,7 @@ class Program:
                 return self._joined(xs, params["dimension"])
             case "stack":
                 axis = params["axis"]
-                return self._joined([x.moved(np.expand_dims, axis) for x in xs], axis)
+                return self._joined([x.view(np.expand_dims, axis) for x in xs], axis)
             case "pad" if not any(between for *_, between in params["padding_config"]):
                 return self._padded(x, xs[1], params["padding_config"])
             case "dot_general":
@@ -172,7 +173,7 @@ class Program:
                 return self._step(name.replace("_window", ""), [windows], shape, dtype, len(shape))
             case _ if name in REDUCTIONS:
                 axes = params["axes"]
-                last = x.moved(np.moveaxis, axes, range(len(shape), len(x.shape)))
+                last = x.view(np.moveaxis, axes, range(len(shape), len(x.shape)))
                 return self._step(name, [last], shape, dtype, len(shape))
         is_unusual = {
             "not": dtype != "bool",
@@ -181,7 +182,7 @@ class Program:
         }
         if is_unusual.get(name, name not in ELEMENTWISE):
             raise _unknown(name)
-        return self._step(name, [x.moved(np.broadcast_to, shape) for x in xs], shape, dtype)
+        return self._step(name, [x.view(np.broadcast_to, shape) for x in xs], shape, dtype)
 
     def _step(self, name: str, xs: list[Value], shape: Shape, dtype: str, axis: int = 0) -> Value:
         self.steps.append(Step(name, Buffer(shape, dtype), xs, axis))
@@ -193,9 +194,9 @@ class Program:
         return x if x.dtype == dtype else self._step("copy", [x], x.shape, dtype)
 
     def _reshaped(self, x: Value, shape: Shape) -> Value:
-        if (same := x.moved(np.reshape, shape)).is_sound():
+        if (same := x.view(np.reshape, shape)).is_strided():
             return same
-        return self._step("copy", [x], x.shape, x.dtype).moved(np.reshape, shape)
+        return self._step("copy", [x], x.shape, x.dtype).view(np.reshape, shape)
 
     def _taken(self, x: Value) -> Value:
         if not x.buffer:
@@ -216,16 +217,16 @@ class Program:
             kept = slice(max(-before, 0), x.shape[axis] + min(after, 0))
             x = x.part(*[slice(None)] * axis, kept)
             shapes = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after))
-            first, last = (fill.moved(np.broadcast_to, shape) for shape in shapes)
+            first, last = (fill.view(np.broadcast_to, shape) for shape in shapes)
             x = self._joined([first, x, last], axis)
         return x
 
     def _windows(self, x: Value, fill: float, *geometry: Any) -> Value:
-        """Its axes are those of the windows' positions, and then those within a window."""
+        """Sliding windows: the axes of their positions, and then the axes within a window."""
         sides, strides, dilation, padding = geometry
         x = self._padded(x, Value(np.asarray(fill, x.dtype)), padding)
         spans = [(side - 1) * gap + 1 for side, gap in zip(sides, dilation, strict=True)]
-        windows = x.moved(np.lib.stride_tricks.sliding_window_view, spans)
+        windows = x.view(np.lib.stride_tricks.sliding_window_view, spans)
         return windows.part(*(slice(None, None, step) for step in (*strides, *dilation)))
 
     def _convolution(self, x: Value, kernel: Value, **params: Any) -> Value:
@@ -236,29 +237,29 @@ class Program:
             (*axes[2:], *axes[1::-1]) for axes in params["dimension_numbers"]
         )
         # The axes are now those of space, then the channels, and then the batch or the filters.
-        x, kernel = x.moved(np.transpose, of_x), kernel.moved(np.transpose, of_kernel)
+        x, kernel = x.view(np.transpose, of_x), kernel.view(np.transpose, of_kernel)
         strides, dilation = ((*params[key], 1, 1) for key in ("window_strides", "rhs_dilation"))
         padding = (*params["padding"], (0, 0), (0, 0))
         windows = self._windows(x, 0, (*kernel.shape[:-1], 1), strides, dilation, padding)
         rank = len(x.shape)
-        windows = windows.moved(np.squeeze, (rank - 2, -1))
+        windows = windows.view(np.squeeze, (rank - 2, -1))
         shape = (*windows.shape[: rank - 1], kernel.shape[-1])
         out = self._step("product", [windows, kernel], shape, x.dtype)
-        return out.moved(np.swapaxes, -1, -2).moved(np.transpose, np.argsort(of_out))
+        return out.view(np.swapaxes, -1, -2).view(np.transpose, np.argsort(of_out))
 
     def _dot(self, a: Value, b: Value, dtype: str, summed: Any, batch: Any) -> Value:
-        """As a matrix, with a column for each element of `b`'s own axes."""
+        """A `dot_general` as a matrix, with a column for each element of `b`'s free axes."""
 
         def arranged(x: Value, first: Shape, last: Shape) -> Value:
             own = [axis for axis in range(len(x.shape)) if axis not in (*first, *last)]
             shape = tuple(math.prod(x.shape[i] for i in axes) for axes in (first, own, last))
-            return self._reshaped(x.moved(np.transpose, (*first, *own, *last)), shape)
+            return self._reshaped(x.view(np.transpose, (*first, *own, *last)), shape)
 
         def product(x: Value, y: Value) -> Value:
             if not x.buffer:  # A product is quickest with the weights on the right.
-                return product(y, x).moved(np.transpose)
+                return product(y, x).view(np.transpose)
             shape = x.shape[0], y.shape[0]
-            return self._step("product", [x, y.moved(np.transpose)], shape, dtype)
+            return self._step("product", [x, y.view(np.transpose)], shape, dtype)
 
         a, b = map(arranged, (a, b), batch, summed)
         return self._joined([product(a.part(i), b.part(i)) for i in range(a.shape[0])], 0)

@@ -89,7 +89,7 @@ def _described(field: Field) -> dict[str, Any]:
     if isinstance(field, Entities):
         stacks_tuples = field.stack and any(isinstance(key, int) for key in ports[0][0][:1])
         return about | {"parts": ports[:-1], "stacks_tuples": stacks_tuples}
-    # What a OneOf did not choose is stored as zeros, which for a category is its first.
+    # An unchosen option of a OneOf is stored as zeros, which for a category is its first value.
     first = -field.to_stored(np.zeros(field.shape, int)).reshape(field.shape)
     blank = first.tolist() if first.any() else first
     return about | {"shape": field.shape, "dtype": ports[0][2], "blank": blank}

@@ -13,18 +13,18 @@ import numpy as np
 # These are filled in at the end of the file.
 _FIELDS: list[dict[str, Any]]
 _ACTION: Any
-"""Nested as an action is, with each part's entries in a mask. An empty part is itself."""
+"""Nested as an action is. A leaf is the part's number of mask entries, or its empty array."""
 _MASK: dict[str, Any]
 _STATE_SIZE: int
 _OUTPUTS: list[str]
-"""Those that follow the action."""
+"""The names of the outputs after the action."""
 _forward: Callable[..., list[Any]]
 
 _state = None
 
 
 def reset() -> None:
-    """Forget the episode so far."""
+    """Clear the recurrent state."""
     global _state
     _state = None
 
@@ -51,7 +51,7 @@ def step(observation: Any, mask: Any = None, state: Any = None) -> dict[str, Any
 
 
 def _follow(path: Any, value: Any) -> Any:
-    """None for what is inside another option of a OneOf than the value has."""
+    """The part of `value` at `path`, or None if that is in an unchosen option of a OneOf."""
     for key in path:
         if isinstance(value, tuple | list) and str(key).startswith("one_of_"):
             if key != f"one_of_{int(value[0])}":

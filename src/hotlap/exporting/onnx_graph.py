@@ -40,7 +40,7 @@ def graph_of(trace: Trace) -> onnx.ModelProto:
 
 
 def _with_matmul(graph: onnx.GraphProto, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """An Einsum with a matrix as a MatMul, which quantisers and small runtimes know."""
+    """Rewrite an Einsum with a matrix as a MatMul, which quantisers and small runtimes support."""
     if node.op_type != "Einsum" or len(node.input) != 2:
         return [node]
     *axes, wanted = node.attribute[0].s.decode().replace("->", ",").split(",")
@@ -87,7 +87,7 @@ def _name_ports(graph: onnx.GraphProto, inputs: list[Port], outputs: list[Port])
 
 
 def _drop_unused_constants(graph: onnx.GraphProto) -> None:
-    """onnxruntime warns of each. Those that an inner graph may read are left."""
+    """onnxruntime warns of each unused constant. With a subgraph, which may read any, all stay."""
     if not any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         read = {name for node in graph.node for name in node.input}
         for constant in [value for value in graph.initializer if value.name not in read]:

@@ -46,4 +46,4 @@ REDUCTIONS = {
     "argmax": Spelling("{{ if ({0} > s) {{ s = {0}; at = n; }} n++; }}", "argmax"),
     "argmin": Spelling("{{ if ({0} < s) {{ s = {0}; at = n; }} n++; }}", "argmin"),
 }
-"""In C, how `s` takes in one more element. In NumPy, an array's method."""
+"""In C, the statement that adds one element to `s`. In NumPy, an array's method."""

@@ -1,4 +1,4 @@
-"""A policy's best action as one trace, from the environment's observation to its action."""
+"""A policy's greedy action as one JAX trace, from the environment's observation to its action."""
 
 import math
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ def _named(root: str, ports: list[Port]) -> list[Port]:
 
 
 def _mask_places(spec: Spec) -> list[int]:
-    """The fields that make up the mask, if it is an input anyway and is in the action's order."""
+    """The observation's fields that make up the mask, if it can be read from them in order."""
     if not spec.mask or spec.mask.place != "observation":
         return []
     fields = {i: f for i, f in enumerate(spec.observations.fields) if f.path[0] == spec.mask.key}

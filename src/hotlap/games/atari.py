@@ -35,7 +35,7 @@ class Arguments(Settings):
 
 
 class AtariEnvs(PoolEnvs):
-    """An episode's score is the game's own. Only the record that is learned from is shaped."""
+    """Reward clipping and life loss change only the step record. Scores are the game's own."""
 
     frame_rate, stacks_frames, reads_info = 15, True, True
 

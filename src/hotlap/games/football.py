@@ -49,7 +49,7 @@ class Arguments(Settings):
 
 
 class FootballEnvs(PoolEnvs):
-    """With some of the game's actions, each held for several ticks."""
+    """Football with a subset of the game's actions, each held for `repeat` ticks."""
 
     def _configure(self, args: Mapping[str, Any]) -> dict[str, Any]:
         given = Arguments(**args)

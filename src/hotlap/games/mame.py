@@ -16,7 +16,7 @@ import numpy as np
 
 from hotlap.core import extras
 from hotlap.core.errors import UsageError, choose
-from hotlap.core.settings import setting
+from hotlap.core.settings import redefault, setting
 from hotlap.envs.source import Source
 from hotlap.games.console import game, moves
 from hotlap.games.console.fight import net_damage
@@ -37,10 +37,8 @@ _ALL = moves.combinations(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(game.Arguments):
-    repeat: int = setting(
-        6, "The frames that a move with no counts lasts.", minimum=1, maximum=60, fixed=True
-    )
-    difficulty: int = setting(3, "The game's own setting.", minimum=0, maximum=7)
+    repeat: int = redefault(game.Arguments, "repeat", 6)
+    difficulty: int = setting(3, "The game's difficulty setting.", minimum=0, maximum=7)
 
 
 class StreetFighter(game.Game):
@@ -85,7 +83,7 @@ class StreetFighter(game.Game):
         arcade = self._arcade
         if arcade.round_done:
             arcade.reset()
-        # Its `step` takes only its own list of moves. This is the same for any buttons.
+        # The toolkit's `step` takes only its own list of moves. This does the same for any buttons.
         pressed = [self._toolkit.Actions[_BUTTONS[name]] for name in sorted(held)]
         before = arcade.expected_health["P1"], arcade.expected_health["P2"]
         seen = arcade.gather_frames(pressed)
@@ -114,7 +112,7 @@ def _imported() -> Any:
 
 
 def _rom_folder(given: str | None, toolkit: Any) -> Path:
-    """MAME is asked first: the toolkit waits for ever if MAME refuses the ROM."""
+    """MAME verifies the ROM first, since the toolkit would hang on one that MAME refuses."""
     if given is None or not Path(given).exists():
         raise UsageError(
             f"{_NAME} needs your copy of {_ROM_SET}.zip. Give its path with --env-arg rom=PATH."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hotlap.core.errors import UsageError
-from hotlap.core.settings import setting
+from hotlap.core.settings import redefault, setting
 from hotlap.envs.source import Source
 from hotlap.games import MARIO_ALL, MARIO_STAGES
 from hotlap.games.console import emulator, game
@@ -24,7 +24,7 @@ _SIMPLE = [*_RIGHT, "A", "LEFT"]
 _COMPLEX = [*_SIMPLE, "LEFT+A", "LEFT+B", "LEFT+A+B", "DOWN", "UP"]
 _SETS = {"right": _RIGHT, "simple": _SIMPLE, "complex": _COMPLEX}
 
-# Where the game keeps things in its memory.
+# Addresses in the console's RAM.
 ROUTINE, PAGE, X, HEIGHT, Y, MAZE, AREA_KIND = 0x0E, 0x6D, 0x86, 0xB5, 0xCE, 0x6D9, 0x74E
 IN_CLOUDS, TIME_IS_UP, STAGE, WORLD, AREA, MODE = 0x743, 0x759, 0x75C, 0x75F, 0x760, 0x770
 OFF_THE_GROUND, COINS, SCORE, CLOCK = 0x1D, 0x75E, 0x7DD, 0x7F8
@@ -42,14 +42,14 @@ _LONGEST_WAIT = 2000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(game.Arguments):
-    actions: tuple[str, ...] = setting(("simple",), "right, simple, complex, or moves.", fixed=True)
+    actions: tuple[str, ...] = redefault(game.Arguments, "actions", ("simple",))
     stuck_after: int | None = setting(
         200, "An episode is cut after this many steps that get no further.", minimum=1
     )
     reward: Literal["shaped", "progress"] = setting(
-        "shaped", "With progress, points earn nothing and a death costs only what it cuts short."
+        "shaped", "With progress, there is no reward for points and no penalty for dying."
     )
-    flag_reward: float = setting(5.0, "What the flag, or a castle's axe, pays.", minimum=0)
+    flag_reward: float = setting(5.0, "The reward for the flag, or a castle's axe.", minimum=0)
 
 
 def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
@@ -60,14 +60,14 @@ def shaped_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -
 
 
 def progress_reward(*, moved: int, ticks: int, points: int, outcome: str | None) -> float:
-    """Standing safely before a gap, or in a dead end with coins, is no better than trying."""
+    """No points and no death penalty, which would favour waiting at a gap or in a dead end."""
     return shaped_reward(moved=moved, ticks=ticks, points=0, outcome=None)
 
 
 class Mario(emulator.EmulatedGame):
     _stuck_for = 0
-    _of_an_episode = (
-        *emulator.EmulatedGame._of_an_episode,
+    _state_attributes = (
+        *emulator.EmulatedGame._state_attributes,
         *("_world", "_x", "_clock", "_score", "_area", "_looped_at"),
         *("_travelled", "_distance", "_stuck_for"),
     )
@@ -118,7 +118,7 @@ class Mario(emulator.EmulatedGame):
         self._looped_at = self._x if is_back else self._looped_at
         self._travelled += moved
         self._distance = max(self._distance, self._travelled)
-        self._outcome = outcome = self._judge() or self._judge_loop(has_left)
+        self._outcome = outcome = self._find_outcome() or self._find_loop(has_left)
         ticks, points = max(clock - self._clock, 0), max(self._score - score, 0)
         reward = self._reward(moved=moved, ticks=ticks, points=points, outcome=outcome)
         return reward + self._flag_reward * (outcome == "flag"), outcome is not None
@@ -129,13 +129,13 @@ class Mario(emulator.EmulatedGame):
         return outcomes | place | {"score": self._score, "coins": ram[COINS], "cell": self._cell()}
 
     def _cell(self) -> Hashable:
-        """A maze counts the right turns, and a hidden block that has been found gives a coin."""
+        """It includes the mazes' counters, and having a coin, which shows a found hidden block."""
         ram = self._ram
         unseen = self._looped_at is None, ram[MAZE : MAZE + 2], ram[COINS] > 0
         place = self._x // 48, ram[Y] // 32, ram[OFF_THE_GROUND] > 0
         return ram[WORLD], ram[STAGE], self._area, *unseen, *place
 
-    def _judge(self) -> str | None:
+    def _find_outcome(self) -> str | None:
         ram = self._ram
         if ram[ROUTINE] in _ON_THE_POLE or ram[MODE] == _VICTORY:
             return "flag"
@@ -146,8 +146,8 @@ class Mario(emulator.EmulatedGame):
             return "timeout" if ram[TIME_IS_UP] else "death"
         return None
 
-    def _judge_loop(self, by_a_pipe: bool) -> str | None:
-        """A maze sends Mario back while the screen is the same, and may yet show the right pipe."""
+    def _find_loop(self, by_a_pipe: bool) -> str | None:
+        """A maze sends Mario back with the same screen, so wait: the right pipe may be in sight."""
         if self._looped_at is None or not (by_a_pipe or self._x > self._looped_at + _IN_SIGHT):
             return None
         return "loop"

@@ -82,7 +82,7 @@ class _Integration:
 
 class RetroGame(emulator.EmulatedGame):
     _scripted: ClassVar[weakref.WeakSet["RetroGame"]] = weakref.WeakSet()
-    _of_an_episode = *emulator.EmulatedGame._of_an_episode, "_lives", "_fight", "_earned"
+    _state_attributes = *emulator.EmulatedGame._state_attributes, "_lives", "_fight", "_return"
 
     def __init__(self, name: str, render_mode: str | None = None, **arguments: Any) -> None:
         self._given = given = Arguments(**arguments)
@@ -125,7 +125,7 @@ class RetroGame(emulator.EmulatedGame):
         super().close()
 
     def _all(self) -> list[str]:
-        """The combinations that stable-retro thinks worth pressing in this game."""
+        """The button combinations that stable-retro lists as valid for this game."""
         names = list(enumerate(self.console.layout))
 
         def pressed(mask: int) -> list[str]:
@@ -141,7 +141,7 @@ class RetroGame(emulator.EmulatedGame):
         console.data.update_ram()
         self._lives = console.data["lives"] if self._given.one_life else 0
         self._fight = Fight(*self._fighters()) if self._given.reward == "damage" else None
-        self._earned = 0.0
+        self._return = 0.0
 
     def _fighters(self) -> tuple[int, int, int]:
         values = self.console.data.lookup_all()
@@ -157,13 +157,13 @@ class RetroGame(emulator.EmulatedGame):
         if self._given.one_life:
             before, self._lives = self._lives, data["lives"]
             ended |= self._lives < before
-        self._earned += reward
+        self._return += reward
         return reward, ended
 
     def _info(self) -> dict[str, Any]:
         stage = {"stage": self._fight.stage} if self._fight else {}
         blurred = np.asarray(Image.fromarray(self._stack[-1]).resize((8, 8), Image.Resampling.BOX))
-        cell = (blurred // 32).tobytes(), self._earned
+        cell = (blurred // 32).tobytes(), self._return
         return self.console.data.lookup_all() | stage | {"cell": cell}
 
 

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 Observation = dict[str, Any]
 
-_LONGEST = 4.0
-"""Times in the observation stop here, so that it has bounds."""
+_MAX_TIME = 4.0
+"""Times in the observation are clipped to this, so that its space has bounds."""
 
 
 class JobScheduling(gym.Env):
@@ -24,18 +24,18 @@ class JobScheduling(gym.Env):
     ) -> None:
         if not (1 <= types <= machines and jobs >= 1 and load > 0):
             raise ValueError("it needs a job, a positive load, and a machine for each type")
-        # The factory is the same in every episode, so a policy can learn it.
-        factory = np.random.default_rng(0)
-        self.can_run = factory.random((types, machines)) < 0.3
+        # The machines are the same in every episode, so a policy can learn them.
+        rng = np.random.default_rng(0)
+        self.can_run = rng.random((types, machines)) < 0.3
         self.can_run[np.arange(machines) % types, np.arange(machines)] = True
-        self.speed = 2.0 ** factory.uniform(-1.5, 1.5, (types, machines))
+        self.speed = 2.0 ** rng.uniform(-1.5, 1.5, (types, machines))
         self._jobs, self._gap = jobs, 1 / (load * machines)
         self.action_space = spaces.Discrete(machines)
         self.observation_space = spaces.Dict(
             type=spaces.Discrete(types),
             size=spaces.Box(0.5, 1.5, (1,)),
-            deadline=spaces.Box(0, _LONGEST, (1,)),
-            backlog=spaces.Box(0, _LONGEST, (machines,)),
+            deadline=spaces.Box(0, _MAX_TIME, (1,)),
+            backlog=spaces.Box(0, _MAX_TIME, (machines,)),
         )
 
     def reset(
@@ -55,7 +55,7 @@ class JobScheduling(gym.Env):
         self._placed += 1
         self._backlog = np.maximum(self._backlog - self.np_random.exponential(self._gap), 0)
         observation, info = self._next_job()
-        # Jobs would go on arriving: the episode is cut off, not over.
+        # Jobs would go on arriving, so the episode is truncated and not terminated.
         cut = self._placed == self._jobs
         return observation, reward, False, cut, info | {"on_time": lateness <= 0}
 
@@ -67,7 +67,7 @@ class JobScheduling(gym.Env):
             "type": self._type,
             "size": np.array([self._size], np.float32),
             "deadline": np.array([self._deadline], np.float32),
-            "backlog": np.minimum(self._backlog, _LONGEST).astype(np.float32),
+            "backlog": np.minimum(self._backlog, _MAX_TIME).astype(np.float32),
         }
         return observation, {"action_mask": self.can_run[self._type].copy()}
 

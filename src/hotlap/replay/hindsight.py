@@ -18,7 +18,7 @@ from hotlap.core import terminal
 from hotlap.core.errors import UsageError, described
 from hotlap.envs.base import Envs
 from hotlap.envs.episodes import RunningEpisode
-from hotlap.envs.goals import ACHIEVED, DESIRED, Rules
+from hotlap.envs.goals import ACHIEVED, DESIRED, GoalFunctions
 from hotlap.replay.layout import Transitions
 from hotlap.replay.windows import rows_of
 from hotlap.spaces import masks
@@ -66,7 +66,7 @@ class Hindsight:
 class Relabeller:
     """Computes the rewards and terminations of one episode for other goals."""
 
-    def __init__(self, rules: Rules, episode: Sequence[TimeStep]) -> None:
+    def __init__(self, rules: GoalFunctions, episode: Sequence[TimeStep]) -> None:
         self._rules, self._episode = rules, episode
         self._independent = list(map(self._goal_independent, episode, episode[1:]))
 
@@ -111,7 +111,8 @@ class _Recorder(gym.Wrapper):
         self, env: gym.Env, spec: Spec, begun: RunningEpisode, n_steps: int, gamma: float
     ) -> None:
         super().__init__(env)
-        self._spec, self._rules, self._n_steps, self._gamma = spec, Rules(env), n_steps, gamma
+        self._spec, self._rules = spec, GoalFunctions(env)
+        self._n_steps, self._gamma = n_steps, gamma
         self._episode = [self._time_step(begun.observation, begun.info)]
         self._ended = list[list[TimeStep]]()
 

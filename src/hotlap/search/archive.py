@@ -1,4 +1,4 @@
-"""The shortest way so far into each cell, and which to explore from next."""
+"""The archive: the shortest known route into each cell, and which cell to explore from next."""
 
 from collections.abc import Hashable
 
@@ -10,16 +10,16 @@ MOST_CELLS, MOST_BYTES = 20_000, 2**30
 
 
 class Archive:
-    """When it is full, it forgets the tenth of the cells that it would be least likely to choose.
+    """When it is full, it drops the tenth of its cells that it is least likely to choose.
 
-    A node's `lead` says how promising it is. Only the order of the leads matters.
+    Cells of higher `promise` are chosen more often. Only the order of the promises matters.
     """
 
     def __init__(self) -> None:
         self._nodes, self._slots = list[Node](), dict[Hashable, int]()
-        self._tries, self._leads = np.zeros((2, MOST_CELLS + 1))
+        self._tries, self._promises = np.zeros((2, MOST_CELLS + 1))
         self._bytes = self.found = 0
-        """`found` counts the new cells, with those that were forgotten."""
+        """`found` counts all the cells ever added, including those that were dropped."""
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -27,10 +27,10 @@ class Archive:
     def get(self, cell: Hashable) -> Node | None:
         return self._nodes[self._slots[cell]] if cell in self._slots else None
 
-    def offer(self, node: Node, lead: float) -> None:
-        """It is kept if its cell is new, or if it gets there sooner, or as soon for more return.
+    def offer(self, node: Node, promise: float) -> None:
+        """Keep a node if its cell is new, if it is sooner there, or as soon with a higher return.
 
-        Return cannot come first: within a cell, the most is often had just before a fall.
+        Return cannot come first: within a cell, it is often highest just before a fatal fall.
         """
         if (old := self.get(node.cell)) is None:
             self._slots[node.cell], self._tries[len(self)] = len(self), 0
@@ -39,16 +39,16 @@ class Archive:
         elif node.merit[::-1] <= old.merit[::-1]:
             return
         slot = self._slots[node.cell]
-        self._nodes[slot], self._leads[slot] = node, lead
+        self._nodes[slot], self._promises[slot] = node, promise
         self._bytes += _size(node) - (_size(old) if old else 0)
         if len(self) > MOST_CELLS or self._bytes > MOST_BYTES:
             self._keep(np.sort(np.argsort(self._weights(), stable=True)[len(self) // 10 + 1 :]))
 
     def choose(self, rng: np.random.Generator, count: int) -> list[tuple[Node, float, int]]:
-        """Nodes, with their leads and how often they have been chosen before."""
+        """Sample nodes, each with its promise and how often it has been chosen before."""
         weights, chosen = self._weights(), []
         for slot in rng.choice(len(self), count, p=weights / weights.sum()):
-            chosen.append((self._nodes[slot], self._leads[slot], int(self._tries[slot])))
+            chosen.append((self._nodes[slot], self._promises[slot], int(self._tries[slot])))
             self._tries[slot] += 1
         return chosen
 
@@ -57,16 +57,14 @@ class Archive:
         return int(self._tries[: len(self)].min())
 
     def _weights(self) -> np.ndarray:
-        behind = -self._leads[: len(self)]
+        behind = -self._promises[: len(self)]
         rank = np.searchsorted(np.sort(behind), behind)
         return 1 / ((1 + self._tries[: len(self)]) ** 2 * (1 + rank))
 
     def _keep(self, slots: np.ndarray) -> None:
         self._nodes = [self._nodes[slot] for slot in slots]
-        self._tries[: len(slots)], self._leads[: len(slots)] = (
-            self._tries[slots],
-            self._leads[slots],
-        )
+        for column in self._tries, self._promises:
+            column[: len(slots)] = column[slots]
         self._slots = {node.cell: slot for slot, node in enumerate(self._nodes)}
         self._bytes = sum(map(_size, self._nodes))
 

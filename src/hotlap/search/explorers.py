@@ -1,4 +1,4 @@
-"""The search's tries, in this process at first, and then on all the cores."""
+"""Runs the search's tries, which are short random rollouts: here at first, then on all cores."""
 
 import functools
 import time
@@ -10,7 +10,7 @@ from hotlap.envs.source import Source
 from hotlap.search.simulator import Node, Simulator
 
 _SECONDS_ALONE = 2.0
-"""A search that is over by then is not worth starting processes for."""
+"""A search that ends within this time is not worth starting subprocesses for."""
 
 
 class Explorers:

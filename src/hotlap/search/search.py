@@ -1,4 +1,4 @@
-"""Go back to a promising cell, explore from it at random, and keep the best way to a reward."""
+"""Return to a promising cell, explore from it at random, and keep the best route to a reward."""
 
 import contextlib
 import time
@@ -15,23 +15,24 @@ from hotlap.search.simulator import Choose, Diverged, Node
 Goal = Callable[[Node], bool]
 
 _SHORTEST_TRY, _LONGEST_TRY = 12, 100
-"""A try is a step longer for each earlier one, since a large cell takes long to leave."""
-_TRIES_OF_A_SPENT_CELL = 30
+"""Each try from a cell is a step longer than the last, since a large cell takes long to leave."""
+_TRIES_TO_EXHAUST = 30
 _SECONDS_BETWEEN_LINES = 15
 
 
 class Search:
-    """From the reset with one `seed`. Its `best` ends in a reward, and has the highest return.
+    """A search from the reset with one `seed`. `best` is the rewarded node of highest return.
 
-    It ends at the `goal`. With none, it ends when an episode's end has long gone unbeaten.
+    It stops at the `goal`. With no goal, it stops when the best finished episode has long gone
+    unbeaten.
     """
 
     def __init__(self, explorers: Explorers, seed: int, goal: Goal | None, at_once: int) -> None:
         self._explorers, self._goal, self._at_once = explorers, goal, at_once
         self._archive, self._rng = Archive(), np.random.default_rng([seed, 0])
-        self._first = self._deepest = self._leader = explorers.here.start(seed)
-        self._lead, self._shown_at = self._lead_of(self._first, 0), time.monotonic()
-        self._archive.offer(self._first, self._lead)
+        self._first = self._deepest = self._front = explorers.here.start(seed)
+        self._promise, self._shown_at = self._promise_of(self._first, 0), time.monotonic()
+        self._archive.offer(self._first, self._promise)
         self.best: Node | None = None
         self.steps = self._improved_at = 0
 
@@ -40,16 +41,17 @@ class Search:
         return self.best is not None and self._is_goal(self.best)
 
     def run(self, budget: int, quiet: bool = True) -> None:
-        while self.steps < budget and not self.has_reached_goal and not self._is_settled(budget):
+        while self.steps < budget and not self.has_reached_goal and not self._has_converged(budget):
             self._round()
             if not quiet and time.monotonic() > self._shown_at + _SECONDS_BETWEEN_LINES:
                 self._shown_at = time.monotonic()
                 terminal.say(f"The search has taken {self}.")
 
     def shortened(self) -> Node:
-        """From the end backwards, each cell of the best is entered by the archive's way instead.
+        """The best route, with shortcuts from the archive into its cells, last cell first.
 
-        That is kept if the same actions then pass through the same cells, for no lower a return.
+        A shortcut is kept if the remaining actions pass through the same cells, for no lower a
+        return.
         """
         assert self.best
         best, route, left = self.best, self._route(self.best), 1
@@ -68,7 +70,7 @@ class Search:
         return best
 
     def __str__(self) -> str:
-        node = self._leader if self._leader.episode.score > 0 else self._deepest
+        node = self._front if self._front.episode.score > 0 else self._deepest
         numbers = terminal.numbers({"return": node.episode.score, **node.episode.metrics})
         return (
             f"{self.steps:,} steps, and found {self._archive.found:,} cells. The furthest is "
@@ -96,24 +98,24 @@ class Search:
             (node, min(_SHORTEST_TRY + before, _LONGEST_TRY), int(self._rng.integers(2**63)))
             for node, _, before in chosen
         ]
-        for (_, lead, _), nodes in zip(chosen, self._explorers.explore(tries), strict=True):
-            self._take(nodes, lead)
+        for (_, promise, _), nodes in zip(chosen, self._explorers.explore(tries), strict=True):
+            self._take(nodes, promise)
 
-    def _take(self, nodes: list[Node], lead: float) -> None:
+    def _take(self, nodes: list[Node], promise: float) -> None:
         self.steps += max(len(nodes), 1)
         for node in nodes:
             if node.is_rewarded and (not self.best or self._rank(node) > self._rank(self.best)):
                 self.best, self._improved_at = node, self.steps
             if not node.state:
                 continue
-            lead, cells = self._lead_of(node, lead), self._archive.found
-            self._archive.offer(node, lead)
-            if lead > self._lead:
-                self._leader, self._lead = node, lead
+            promise, cells = self._promise_of(node, promise), self._archive.found
+            self._archive.offer(node, promise)
+            if promise > self._promise:
+                self._front, self._promise = node, promise
             if self._archive.found > cells and len(node.actions) > len(self._deepest.actions):
                 self._deepest = node
 
-    def _lead_of(self, node: Node, before: float) -> float:
+    def _promise_of(self, node: Node, before: float) -> float:
         return node.episode.score
 
     def _is_goal(self, node: Node) -> bool:
@@ -122,19 +124,19 @@ class Search:
     def _rank(self, node: Node) -> tuple[float, ...]:
         return self._is_goal(node), *node.merit
 
-    def _is_settled(self, budget: int) -> bool:
+    def _has_converged(self, budget: int) -> bool:
         if not self.best:
             return False
         is_unbeaten = self.steps > 2 * self._improved_at + budget // 10
-        is_spent = self._archive.fewest_tries >= _TRIES_OF_A_SPENT_CELL
-        return is_spent or (is_unbeaten and not self.best.state and not self._goal)
+        is_exhausted = self._archive.fewest_tries >= _TRIES_TO_EXHAUST
+        return is_exhausted or (is_unbeaten and not self.best.state and not self._goal)
 
 
 class Correction(Search):
-    """A clone plays. Where it strays, random tries find a way back to a route, and it plays on.
+    """Plays the cloned policy. Where it leaves the routes, random tries find a way back to one.
 
-    `progress` says how far along a route each of its cells is. `unaided` are the cells that the
-    clone passes by itself.
+    `progress` says how far along a route each cell is. `unaided` are the cells that the cloned
+    policy passes through without that help.
     """
 
     def __init__(
@@ -149,18 +151,18 @@ class Correction(Search):
     ) -> None:
         self._clone, self._progress, self._longest = clone, progress, longest
         super().__init__(explorers, seed, goal, at_once)
-        self.unaided = self._let_the_clone_play()
+        self.unaided = self._play_clone()
 
     def _round(self) -> None:
-        before = self._lead
+        before = self._promise
         super()._round()
-        if self._lead > before and not self.has_reached_goal:
-            self._let_the_clone_play()
+        if self._promise > before and not self.has_reached_goal:
+            self._play_clone()
 
-    def _let_the_clone_play(self) -> tuple[Hashable, ...]:
-        steps = self._explorers.here.play(self._leader, self._clone, self._longest)
-        self._take(nodes := [node for node, _ in steps], self._lead)
+    def _play_clone(self) -> tuple[Hashable, ...]:
+        steps = self._explorers.here.play(self._front, self._clone, self._longest)
+        self._take(nodes := [node for node, _ in steps], self._promise)
         return tuple(node.cell for node in nodes)
 
-    def _lead_of(self, node: Node, before: float) -> float:
+    def _promise_of(self, node: Node, before: float) -> float:
         return max(before, self._progress.get(node.cell, 0))

@@ -25,14 +25,14 @@ _BYTES_OF_A_ROUTE = 2**25
 
 
 class Diverged(Exception):
-    """An episode has ended before its actions did, or has masked one."""
+    """On replaying a route, the episode ended early or an action was masked."""
 
 
 class Node(NamedTuple):
-    """Where some `actions` lead from the reset with this `seed`. After an end it has no `state`.
+    """The state that `actions` reach from the reset with `seed`. `state` is empty at an end.
 
-    The last step `is_rewarded` if it paid, or ended a task that costs something at each step.
-    `gains` is the sum of the positive rewards.
+    `is_rewarded` says that the last reward was positive, or that the step ended a task with a cost
+    at each step. `gains` is the sum of the positive rewards.
     """
 
     seed: int
@@ -50,7 +50,7 @@ class Node(NamedTuple):
 
 
 def cell_of(spec: Spec, observation: Any, info: Mapping[str, Any]) -> Hashable:
-    """States of one cell count as the same place."""
+    """`info["cell"]`, or else the observation. The archive keeps one state for each cell."""
     if (cell := info.get("cell")) is None:
         return b"".join(array.tobytes() for array in spec.observations.stack([observation]))
     return _hashable(cell)
@@ -72,7 +72,7 @@ def _hashable(cell: Any) -> Any:
 
 
 class Simulator(LocalEnvs):
-    """What it does follows from a method's arguments alone, so any process gives the same."""
+    """Each method's result depends only on its arguments, so it is the same in any process."""
 
     def __init__(self, source: Source, options: Options) -> None:
         is_plain = source.backend == "gymnasium" and not source.is_instance
@@ -93,7 +93,7 @@ class Simulator(LocalEnvs):
         return self._here(Node(seed, self.spec.actions.zeros(0), None, b"", self._so_far(0)))
 
     def play(self, node: Node, choose: Choose, steps: int) -> Iterator[tuple[Node, Step]]:
-        """Until the episode ends, or for so many steps."""
+        """Play from `node` until the episode ends, or for at most `steps`."""
         if node.seed != self._seed:  # A state need not hold what the reset drew, such as a level.
             self.start(node.seed)
         with self._blaming(node):
@@ -116,7 +116,7 @@ class Simulator(LocalEnvs):
                 return
 
     def follow(self, node: Node, actions: np.ndarray) -> Iterator[tuple[Node, Step]]:
-        """It stops before an action that is masked."""
+        """Play these actions from `node`, and stop before any that is masked."""
         rows = itertools.takewhile(lambda row: self.allows(row[0]), actions[:, None])
         return self.play(node, lambda *_: next(rows, None), len(actions))
 
@@ -132,14 +132,14 @@ class Simulator(LocalEnvs):
         return [self._explore(node, n, np.random.default_rng(seed)) for node, n, seed in tries]
 
     def _explore(self, node: Node, steps: int, rng: np.random.Generator) -> list[Node]:
-        """Actions are held for a while, and in some tries most are ones that led here."""
-        holding, habit, last = rng.uniform(0.3, 0.8), rng.random(), node.actions[-1:]
+        """One random try. An action is held for a while, and may be one from the route so far."""
+        hold_chance, reuse_chance, last = rng.uniform(0.3, 0.8), rng.random(), node.actions[-1:]
 
         def choose(observation: Any, mask: Any) -> np.ndarray:
             nonlocal last
-            if rng.random() > holding:
+            if rng.random() > hold_chance:
                 place = int(rng.random() * len(node.actions))
-                last = node.actions[place : place + (rng.random() < habit)]
+                last = node.actions[place : place + (rng.random() < reuse_chance)]
             if not (len(last) and self.allows(last[0])):
                 last = self.spec.random(rng, observation, mask)
             return last
@@ -147,7 +147,7 @@ class Simulator(LocalEnvs):
         return [found for found, _ in self.play(node, choose, steps)]
 
     def replay(self, seed: int, actions: np.ndarray) -> tuple[list[Node], Demonstration]:
-        """The nodes from the start on, not all with states, and the episode as it is cloned."""
+        """Play a route from its reset. Returns its nodes, some without states, and its episode."""
         nodes, steps = [self.start(seed)], []
         stride = 1 + len(actions) * len(nodes[0].state) // _BYTES_OF_A_ROUTE
         for node, last in self.follow(nodes[0], actions):
@@ -180,6 +180,6 @@ class Simulator(LocalEnvs):
 
 
 def _seed_globals(seed: int) -> None:
-    """Many environments draw from these, whose states are too large to save."""
+    """Many environments draw from the global generators, whose states are too large to save."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002

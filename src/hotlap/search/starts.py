@@ -15,27 +15,27 @@ from hotlap.search.simulator import Node, cell_of
 from hotlap.spaces.spec import Spec
 
 _STRIDE, _NEARLY_ALL = 0.1, 0.97
-"""As shares of a route."""
-_RETRIES, _LONGEST_RUN_UP = 0.75, 16
+"""Fractions of a route: how far back each success moves the start, and what counts as its end."""
+_RETRY_CHANCE, _MAX_REWIND = 0.75, 16
 
 
 class Start(NamedTuple):
-    """`place` counts the starts of its route before it. The rest of the route earns `to_come`."""
+    """A saved state. `place` is its index among the starts of its route."""
 
     seed: int
     compressed: bytes
     place: int
-    to_come: float
+    return_to_go: float
 
 
 def add_progress(progress: dict[Hashable, float], route: Sequence[Node]) -> None:
-    """For each cell, the largest share of a route that comes before it."""
+    """Record for each cell the furthest fraction of a route at which it occurs."""
     for step, node in enumerate(route):
         progress[node.cell] = max(progress.get(node.cell, 0), step / (len(route) - 1))
 
 
 class Starts:
-    """The saved states of all the routes, end to end, and the last of them before each cell."""
+    """The saved states of all the routes in one list. `before` maps a cell to its latest starts."""
 
     def __init__(self, spec: Spec, routes: Iterable[Sequence[Node]]) -> None:
         self.spec, self.every, self.routes = spec, list[Start](), list[range]()
@@ -46,18 +46,18 @@ class Starts:
             first = len(self.every)
             for node in route:
                 if node.state and node is not route[-1]:
-                    to_come = route[-1].episode.score - node.episode.score
+                    return_to_go = route[-1].episode.score - node.episode.score
                     state, place = zlib.compress(node.state, 1), len(self.every) - first
-                    self.every.append(Start(node.seed, state, place, to_come))
+                    self.every.append(Start(node.seed, state, place, return_to_go))
                 self.before[node.cell].append(len(self.every) - 1)
             self.routes.append(range(first, len(self.every)))
 
 
 class AlongRoutes(Curriculum):
-    """Episodes begin near a route's end, and further back after each that gets there.
+    """Episodes begin near a route's end, and further back after each that reaches the end.
 
-    One that falls short is mostly followed by one that begins a little before it left the routes.
-    `progress` is the share of a route to skip, and the number of the start to go back to, or -1.
+    After a failure, the next usually begins a little before the point where it left the routes.
+    `progress` holds the fraction of a route to skip, and the index of the start to retry, or -1.
     """
 
     def __init__(self, starts: Starts, env: gym.Env) -> None:
@@ -86,7 +86,7 @@ class AlongRoutes(Curriculum):
             self._reached = self._starts.progress[cell]
             self._last = here[self._rng.integers(len(here))]
         if terminated or truncated:
-            if self._reached >= _NEARLY_ALL or self._earned >= self._start.to_come > 0:
+            if self._reached >= _NEARLY_ALL or self._earned >= self._start.return_to_go > 0:
                 self.progress = [max(self.progress[0] - _STRIDE, 0), -1]
             else:
                 self.progress = [self.progress[0], self._last]
@@ -94,7 +94,7 @@ class AlongRoutes(Curriculum):
 
     def _choose(self) -> int:
         share, last, rng = self.progress[0], int(self.progress[1]), self._rng
-        if last >= 0 and rng.random() < _RETRIES:
-            return last - min(int(rng.integers(_LONGEST_RUN_UP)), self._starts.every[last].place)
+        if last >= 0 and rng.random() < _RETRY_CHANCE:
+            return last - min(int(rng.integers(_MAX_REWIND)), self._starts.every[last].place)
         route = self._starts.routes[rng.integers(len(self._starts.routes))]
         return route[int(max(share - _STRIDE * rng.random(), 0) * len(route))]

@@ -16,12 +16,12 @@ from hotlap.envs.local import generator_places
 from hotlap.envs.source import layers
 
 _DATA = int | float | str | tuple | list | set | dict | collections.deque | np.generic | np.ndarray
-"""What a wrapper keeps of an episode, such as a time limit's count or a stack of frames."""
+"""The types of a wrapper's episode state, such as a time limit's count or a stack of frames."""
 _OF_GYMNASIUM = "_saved_kwargs", "_metadata", "_cached_spec", "_action_space", "_observation_space"
 
 
 def save(env: gym.Env, episode: RunningEpisode) -> bytes:
-    """As bytes, which the environment cannot change later."""
+    """The state as bytes, which the environment cannot change later."""
     data = [
         {k: x for k, x in own.items() if isinstance(x, _DATA | None) and k not in _OF_GYMNASIUM}
         for own in _attributes_of_wrappers(env)
@@ -36,7 +36,7 @@ def save(env: gym.Env, episode: RunningEpisode) -> bytes:
 
 
 def load(env: gym.Env, saved: bytes) -> RunningEpisode:
-    """After a reset with the episode's own seed. The same actions then lead to the same steps."""
+    """Call it after a reset with the episode's seed. The same actions then give the same steps."""
     state, data, randomness, episode = pickle.loads(saved)
     env.get_wrapper_attr("set_state")(state)
     for attributes, own in zip(_attributes_of_wrappers(env), data, strict=True):
@@ -47,14 +47,14 @@ def load(env: gym.Env, saved: bytes) -> RunningEpisode:
 
 @contextlib.contextmanager
 def keeping_randomness(env: gym.Env) -> Iterator[None]:
-    """So that episodes from one state differ as the environment's own do."""
+    """Restore the generators afterwards, so that episodes from one saved state still differ."""
     randomness = _randomness(env)
     yield
     _set_randomness(env, randomness)
 
 
 def _attributes_of_wrappers(env: gym.Env) -> list[dict[str, Any]]:
-    """They are looked for each time, since `set_state` may put other objects in their place."""
+    """They are looked up each time, since `set_state` may replace the wrappers' objects."""
     return [vars(layer) for layer in layers(env)[:-1] if not hasattr(layer, "set_state")]
 
 

@@ -37,9 +37,9 @@ _UNBOUNDED = 1e15
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A space that is no Dict or Tuple. `low` and `high` are flat and inclusive.
+    """A leaf of an action space. `low` and `high` are flat and inclusive.
 
-    An algorithm counts choices from zero, and has -1 and 1 as the limits of a bounded dimension.
+    In an algorithm's units, choices count from zero, and a bounded dimension runs from -1 to 1.
     """
 
     discrete: bool
@@ -83,8 +83,8 @@ class Part:
 
     def check(self, action: Any) -> np.ndarray:
         """One action that the user's code chose, as a decoded batch of one."""
-        is_idle = action is UNCHOSEN
-        array = np.clip(0, self.low, self.high) if is_idle else np.asarray(action)
+        is_unchosen = action is UNCHOSEN
+        array = np.clip(0, self.low, self.high) if is_unchosen else np.asarray(action)
         if array.dtype.kind not in "fiub" or array.size != len(self.low):
             raise BadData(f"the action {action!r} does not have the space's shape {self.shape}")
         flat = array.ravel().astype(float)
@@ -104,15 +104,15 @@ class Part:
         return flat
 
     def encode_clipped(self, actions: Any) -> tuple[np.ndarray, np.ndarray]:
-        """A batch within the limits, and which were beyond them. A wrong choice is refused."""
+        """A batch clipped and encoded, and which rows were clipped. A wrong choice is refused."""
         array = np.asarray(actions)
         if array.dtype.kind not in "fiub" or array.size != len(array) * len(self.low):
             self.check(array[0])
         native = array.reshape(len(array), -1).astype(float)
         inside = np.clip(native, self.low, self.high)
-        is_sound = (native == inside.round()) if self.discrete else np.isfinite(native)
-        if not is_sound.all():
-            self.check(array[is_sound.all(1).argmin()])
+        is_valid = (native == inside.round()) if self.discrete else np.isfinite(native)
+        if not is_valid.all():
+            self.check(array[is_valid.all(1).argmin()])
         if self.discrete:
             return native - self.low, np.zeros(len(array), bool)
         scale, centre, *_ = self._affine
@@ -121,7 +121,7 @@ class Part:
         return flat, (np.abs(native - inside) > slack).any(1)
 
     def is_within(self, other: "Part") -> bool:
-        """Whether the other's space has all its values, but for rounding."""
+        """Whether all its values are in the other's space, up to rounding."""
         if (self.discrete, self.shape) != (other.discrete, other.shape):
             return False
         limits = np.array([self.low, self.high])
@@ -168,14 +168,15 @@ class Part:
 class Actions:
     """`tree` is a `Part`, or dicts and tuples of them. A mask has an entry for each of `choices`.
 
-    A decoded batch has a lone part's shape and type, or else is float64 laid out as an algorithm's.
+    A decoded batch is in the environment's units. For a lone part it has that part's shape and
+    type. Otherwise it is float64, with the columns in the same order as an algorithm's actions.
     """
 
     tree: Any = dataclasses.field(compare=False, repr=False)
     picks: tuple[int, ...] = ()
-    """A component that is an index into a list, and the list's place in an observation."""
+    """For a pick: the component that indexes a list, and that list's index in an observation."""
     offered: int = dataclasses.field(default=0, compare=False)
-    """That component's choices in the space, whatever room the list has."""
+    """The pick's number of choices in the action space, which may differ from the list's room."""
     leaves: tuple[tuple[Path, Part], ...] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -211,13 +212,13 @@ class Actions:
         return _nest(self.tree, values)
 
     def with_room(self, count: int) -> "Actions":
-        """To pick from a list of up to `count`."""
+        """The same actions, with a pick among up to `count` entities."""
         parts, place = self.parts.copy(), self._columns.index(consecutive([1], self.picks[0])[0])
         parts[place] = dataclasses.replace(parts[place], high=(parts[place].low[0] + count - 1,))
         return Actions(self.nest(iter(parts)), self.picks, self.offered)
 
     def legal(self, observation: Any, mask: Any) -> Any:
-        """The masks, less the picks beyond the end of each list.
+        """The masks, with picks beyond the end of each list made illegal.
 
         From an empty list, the pick is the first that the mask allows, or else 0.
         """
@@ -240,15 +241,15 @@ class Actions:
         return self.from_draws(rng.random((size, self.width)), legal)
 
     def from_draws(self, draws: Any, legal: Any) -> Any:
-        """Uniform over the legal choices, and from -1 to 1. A row has `width` draws from [0, 1)."""
+        """Uniform random legal actions, from `width` draws in [0, 1) for each row."""
         xp, count = draws.__array_namespace__(), self.width - self.dimensions
         scores = draws if legal is None else draws[:, :count] + legal
         chosen = [scores[:, own].argmax(1) for own in self.entries]
-        amounts = [2 * draws[:, count:] - 1] if self.dimensions else []
-        return xp.column_stack([*chosen, *amounts]).astype(self.inner_dtype)
+        continuous = [2 * draws[:, count:] - 1] if self.dimensions else []
+        return xp.column_stack([*chosen, *continuous]).astype(self.inner_dtype)
 
     def require_discrete(self, algorithm: str) -> None:
-        """For an algorithm that values every combination of the choices."""
+        """Refuse actions whose combinations a Q-learner cannot enumerate."""
         if not self.discrete:
             raise UsageError(
                 f"{algorithm} makes discrete choices, but the actions here are {self}. "
@@ -305,7 +306,7 @@ class Actions:
         return (self._joined(parts, self.dtype) if self.is_nested else parts[0])[0]
 
     def encode_clipped(self, actions: Any) -> tuple[np.ndarray, int]:
-        """A batch for each part, nested, as an algorithm's; and how many were beyond the limits."""
+        """Encode a nested batch of actions. Also returns how many were beyond the limits."""
         parts, beyond = zip(*self._each(Part.encode_clipped, actions), strict=True)
         return self._joined(list(parts), self.inner_dtype), int(np.any(beyond, 0).sum())
 
@@ -345,7 +346,7 @@ class Actions:
 
 
 def children(tree: Any) -> dict[Any, Any]:
-    """Of a dict, a tuple or a list, by key or index. Anything else has none."""
+    """The items of a dict, a tuple or a list, by key or index. Anything else has none."""
     is_listed = isinstance(tree, tuple | list)
     return dict(enumerate(tree) if is_listed else tree.items() if hasattr(tree, "items") else ())
 
@@ -364,7 +365,7 @@ def _nest(tree: Any, values: Iterator[Any]) -> Any:
 
 
 def _chosen(action: Any, is_batch: bool = False, row: int | None = None) -> Any:
-    """With (index, value) in place of the options of a OneOf; for a batch, a tuple of those."""
+    """Replace each OneOf's options by (index, value). For a batch, by a tuple of those pairs."""
     if isinstance(action, dict) and f"{OPTION}0" in action:
         if is_batch:
             return tuple(_chosen(action, row=row) for row in range(len(action[0])))
@@ -412,6 +413,6 @@ def _first(part: Part, actions: np.ndarray) -> Any:
 
 
 def _inwards(limit: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """`limit` in float32, which must not round it away from the `other`."""
+    """`limit` in float32, rounded towards the `other` limit so that it stays inside the space."""
     near, far = limit.astype(np.float32), other.astype(np.float32)
     return np.where((near - limit) * (other - limit) < 0, np.nextafter(near, far), near)

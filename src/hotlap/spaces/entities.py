@@ -15,7 +15,7 @@ LEAST_ROOM = 8
 
 
 class ListTooLong(RunError):
-    """For a list that may grow. Whoever catches it makes this much `room`, and tries again."""
+    """A growable list overflowed. The caller gives it this much `room`, and tries again."""
 
     def __init__(self, message: str, room: int = 0) -> None:
         super().__init__(message)
@@ -24,9 +24,10 @@ class ListTooLong(RunError):
 
 @dataclasses.dataclass(frozen=True)
 class Entities(Field):
-    """A row for each entity: a 1, and then its `parts`, flat. The other rows begin with a 0.
+    """A row for each entity: a 1, and then its `parts`, flat. Padding rows begin with a 0.
 
-    `stack` is the space's. In a list that an action picks from, there is a row for each choice.
+    `stack` is the Sequence's own `stack`. A list that an action picks from has a row for each
+    choice.
     """
 
     kind = "entities"
@@ -38,6 +39,7 @@ class Entities(Field):
 
     @property
     def room(self) -> int:
+        """The length that the list is padded to."""
         return self.shape[0]
 
     @functools.cached_property
@@ -52,7 +54,7 @@ class Entities(Field):
         return self.parts
 
     def length(self, value: Any) -> int:
-        """Of a list of entities, or of their arrays stacked."""
+        """The number of entities in a list, stacked or not."""
         try:
             return len(self._part(self.parts[0], value) if self._is_stacked(value) else value)
         except TypeError:
@@ -72,7 +74,7 @@ class Entities(Field):
         return self._table(self.length(value), values)
 
     def ports(self) -> list[Port]:
-        """Each part, padded with anything, and then how many of the rows are entities."""
+        """A padded array for each part, and then the number of entities."""
         own = (port for part in self.parts for port in part.ports())
         padded = [port._replace(shape=(self.room, *port.shape)) for port in own]
         return [*padded, Port(self._length_path, (), "int64", "int32")]
@@ -97,7 +99,7 @@ class Entities(Field):
         return np.array([self._table(n, (x[i, :n] for x in padded.values())) for i, n in counts])
 
     def refit(self, tables: np.ndarray) -> np.ndarray:
-        """Tables that were made with any room, with the room of this one."""
+        """Pad or trim tables that were made with another room."""
         if (count := int(tables[..., 0].sum(-1).max(initial=0))) > self.room:
             raise self._too_long(count)
         fitted = np.zeros(tables.shape[:-2] + self.shape, np.float32)
@@ -112,7 +114,7 @@ class Entities(Field):
         return BadData(f"{problem}. Raise max_entities to {2 * count} or more{choices}")
 
     def _table(self, count: int, values: Iterable[Any]) -> np.ndarray:
-        """`values` has, for each part, those of all the entities."""
+        """`values` has a batch for each part, with a row for each entity."""
         if count > self.room:
             raise self._too_long(count)
         table = np.zeros(self.shape, np.float32)

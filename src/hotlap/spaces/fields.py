@@ -27,7 +27,7 @@ OPTION, UNCHOSEN = "one_of_", object()
 
 
 class BadData(UsageError):
-    """A value does not fit its space. Whoever knows where it came from adds that."""
+    """A value does not fit its space. The caller adds where the value came from."""
 
 
 class NotFinite(BadData):
@@ -35,7 +35,7 @@ class NotFinite(BadData):
 
 
 class Port(NamedTuple):
-    """An array of an exported graph. JAX computes with `inner`, having no 64-bit types."""
+    """An input or output of an exported policy. `inner` is the 32-bit type that JAX uses for it."""
 
     path: Path
     shape: tuple[int, ...]
@@ -70,7 +70,7 @@ def is_option(key: Any) -> bool:
 
 
 def follow(path: Path, value: Any, root: str) -> Any:
-    """It gives `UNCHOSEN` for what is inside another option of a OneOf than the value has."""
+    """The part of `value` at `path`, or `UNCHOSEN` if that is in an unchosen option of a OneOf."""
     try:
         for key in path:
             if isinstance(value, tuple | list) and is_option(key):
@@ -102,7 +102,7 @@ class Field:
         return name_of("observation", self.path)
 
     def leaves(self) -> Sequence["Field"]:
-        """Itself, or those of one of its entities, with their whole paths."""
+        """The field itself, or for a list the fields of one entity, with their whole paths."""
         return [self]
 
     @functools.cached_property
@@ -116,11 +116,11 @@ class Field:
 
     @property
     def frames(self) -> int:
-        """The parts of it that later observations may repeat, which replay keeps only once."""
+        """How many frames it has. The replay buffer stores each frame only once."""
         return 0
 
     def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
-        """One observation as bytes to be looked at."""
+        """One observation as 8-bit images, for display."""
         return []
 
     def ports(self) -> list[Port]:
@@ -131,7 +131,7 @@ class Field:
         return self.to_stored(values[0]).reshape(1, *self.stored_shape)
 
     def from_columns(self, column: Callable[[Path], Any], rows: int) -> np.ndarray:
-        """From logged arrays, of which there is one for each of its `ports`."""
+        """A batch from a dataset's arrays, of which there is one for each of its `ports`."""
         return self.convert(column(self.path), (rows,))
 
     def pick(self, observation: Any) -> Any:
@@ -142,7 +142,7 @@ class Field:
 
     def to_stored(self, array: Any, batch: tuple[int, ...] = ()) -> Any:
         """`array` in the stored layout, which may be a view of it. Only its shape is checked."""
-        # One number has one meaning, however it is nested.
+        # A single number is accepted in any shape.
         expected = batch + self.shape
         if array.shape != expected and not array.size == math.prod(batch) == math.prod(expected):
             raise BadData(f"{self.name} has shape {array.shape}, but {expected} is expected")
@@ -156,7 +156,7 @@ class Field:
             return (stored.astype(self.dtype) == stored).all()
 
     def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """`to_stored` of whatever an environment gave, if its stored type can hold that."""
+        """`to_stored` of whatever an environment gave, after checking that the values fit."""
         if value is UNCHOSEN:
             return np.zeros(self.stored_shape, self.dtype)
         try:
@@ -221,12 +221,12 @@ class Categories(Field):
 
 @dataclasses.dataclass(frozen=True)
 class Planes(Field):
-    """Stored as it came. `layout` names its axes: frames, channels, height and width."""
+    """An image or a grid, stored as given. `layout` orders frames, channels, height and width."""
 
     layout: Literal["HW", "HWC", "CHW", "FHWC", "FCHW"]
     limits: tuple[_Limit, _Limit]
     unbounded: bool = dataclasses.field(default=False, kw_only=True)
-    """Its limits are then 1 apart, and a network reads the symlog of its values."""
+    """If set, `limits` are 1 apart, and a network reads the symlog of the values."""
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
@@ -258,14 +258,14 @@ class Image(Planes):
     kind = "image"
 
     stacked: bool = dataclasses.field(default=False, compare=False)
-    """Whether its channels are the last few frames. Only replay's size depends on it."""
+    """Whether its channels are the last few frames, which a replay buffer can share."""
 
     @property
     def frames(self) -> int:
         return self.shape[0] if self.stacked else 1
 
     def pictures(self, stored: np.ndarray) -> list[np.ndarray]:
-        """One for each frame in colour, or else one for each channel."""
+        """One image for each colour frame, or else one for each channel."""
         low, high = self.limits
         image = self.channels_last(stored).astype(float)
         pixels = np.clip((image - low) * 255 / (high - low), 0, 255).astype(np.uint8)

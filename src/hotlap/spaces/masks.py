@@ -19,7 +19,7 @@ USUAL_KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class MaskSource:
-    """Where an environment keeps its mask. An `Agent` that got it as an argument cannot tell."""
+    """Where an environment keeps its mask. "argument" means that an `Agent` is passed it."""
 
     place: Literal["info", "method", "observation", "argument"]
     key: str
@@ -73,22 +73,22 @@ def find_mask(
 
 
 def of_attribute(attribute: Any) -> Any:
-    """A mask's method may as well be a property, or an array that is kept up to date."""
+    """The mask from an attribute, which may be a method, a property or an array."""
     return attribute() if callable(attribute) else attribute
 
 
 def given_as_argument(actions: Actions) -> MaskSource | None:
-    """For a caller that may pass a mask at any time."""
+    """The mask source for a caller that may pass a mask with any call."""
     return ARGUMENT if actions.choices else None
 
 
 def of_agent(key: str | None, had_argument: bool) -> MaskSource | None:
-    """The masks that an `Agent` has had: under a `key` of its observations, or as an argument."""
+    """An `Agent`'s mask source: a `key` of its observations, an argument, or none so far."""
     return MaskSource("observation", key) if key else ARGUMENT if had_argument else None
 
 
 def late_keys(setting: str, actions: Actions, found: MaskSource | None) -> tuple[str, ...]:
-    """The keys of info under which a mask, arriving after the first reset, would go unheeded."""
+    """The keys of info under which a mask that first came after the reset would be ignored."""
     return USUAL_KEYS["info"] if found is None and actions.choices and setting == "auto" else ()
 
 
@@ -124,7 +124,7 @@ def read_mask(mask: Any, actions: Actions, listed: int = 0) -> np.ndarray:
 
 
 def nested(flat: np.ndarray, actions: Actions) -> Any:
-    """As an action is, with None for its continuous parts."""
+    """A flat mask nested as an action is, with None for the continuous parts."""
     parts = (flat[own].copy() for own in consecutive(sum(x.choices) for x in actions.parts))
     return actions.nest(part if part.size else None for part in parts)
 
@@ -136,7 +136,7 @@ def flatten(mask: Any, actions: Actions, listed: int = 0, xp: Any = np) -> Any:
         array = xp.concatenate(list(_parts(mask, actions, listed, xp)))
     else:
         array = _concatenate(mask, xp)
-        array = _end_to_end(array, actions, listed) if actions.picks else array
+        array = _with_padded_pick(array, actions, listed) if actions.picks else array
     if array.size != sum(actions.choices):
         raise BadData(
             f"the action mask has {array.size} entries, but the action space ({actions}) "
@@ -146,7 +146,7 @@ def flatten(mask: Any, actions: Actions, listed: int = 0, xp: Any = np) -> Any:
 
 
 def _parts(mask: Any, actions: Actions, listed: int, xp: Any) -> Iterator[Any]:
-    """Of a nested mask. A discrete part that it leaves out is not masked."""
+    """A nested mask's flat array for each discrete part. A part that is left out is all legal."""
     discrete, component = [leaf for leaf in actions.leaves if leaf[1].choices], 0
     # A list of arrays for a Dict, or one for each discrete part of a Tuple.
     in_order = not isinstance(mask, Mapping) and len(mask) == len(discrete)
@@ -169,7 +169,7 @@ def _is_nest(mask: Any) -> bool:
 
 
 def _in_order(mask: Any, tree: Any, path: Path) -> Iterator[Any]:
-    """The mask of each discrete part. A misspelt key would leave its part unmasked."""
+    """The mask of each discrete part. A misspelt key is refused: its part would go unmasked."""
     given, own = children(mask), children(tree)
     if own and not (mask is None or isinstance(mask, Mapping | tuple | list)):
         raise BadData(f"the {name_of('action mask', path)} is not nested as the action is")
@@ -181,8 +181,8 @@ def _in_order(mask: Any, tree: Any, path: Path) -> Iterator[Any]:
         yield from _in_order(given.get(key), child, (*path, key))
 
 
-def _end_to_end(array: np.ndarray, actions: Actions, listed: int) -> np.ndarray:
-    """The pick may have an entry for each entity, in place of one for each choice."""
+def _with_padded_pick(array: np.ndarray, actions: Actions, listed: int) -> np.ndarray:
+    """Pad a flat mask whose pick has an entry for each entity, not for each choice."""
     entries, count = actions.picked_entries, array.size - sum(actions.unpicked)
     if count != listed and count < max(listed, actions.offered if actions.unpicked else 0):
         return array

@@ -30,7 +30,7 @@ class Observations:
 
     @functools.cached_property
     def lists(self) -> dict[int, Entities]:
-        """By their places in an observation."""
+        """The lists of entities, by their index in an observation."""
         return {i: field for i, field in enumerate(self.fields) if isinstance(field, Entities)}
 
     @property
@@ -39,12 +39,12 @@ class Observations:
 
     @functools.cached_property
     def has_one_of(self) -> bool:
-        """A batch of such observations is not batched leaf by leaf."""
+        """A batch of observations with a OneOf cannot be stored leaf by leaf."""
         return any(is_option(key) for field in self.fields for key in field.path)
 
     @functools.cached_property
     def _short_vector(self) -> tuple[int, ...] | None:
-        """The shape of the commonest observations, which need no converting."""
+        """The shape, if the observation is one short float vector, which needs no converting."""
         field = self.fields[0]
         is_plain = isinstance(field, Numbers) and not field.path and field.dtype == "float32"
         is_plain &= len(self.fields) == 1
@@ -54,7 +54,7 @@ class Observations:
         return tuple([np.zeros(batch + field.stored_shape, field.dtype) for field in self.fields])
 
     def write(self, batch: Observation, row: int, seen: Any) -> bool:
-        """Copy one observation into a row of a batch. True if it is known to be finite."""
+        """Copy one observation into a row of a batch. Returns True if it is known to be finite."""
         if type(seen) is np.ndarray and seen.shape == self._short_vector and seen.dtype.kind == "f":
             batch[0][row] = seen
             return math.hypot(*seen.tolist()) < LARGEST

@@ -15,7 +15,7 @@ from hotlap.spaces.entities import Entities
 from hotlap.spaces.fields import MIN_IMAGE_SIDE, Count, Field, Path, dotted, name_of, sides
 
 REVISION = 4
-"""Of the way from spaces to a network. A run keeps the one that it began with.
+"""The version of the rules that turn spaces into a network. A run keeps its first one.
 
 In 1, pictures of four axes, and of two unless they are bytes, are numbers; and `noisy` leaves out
 the layer after the convolutions. In 1 and 2, grids and flags are numbers too. Up to 3, so are
@@ -23,20 +23,20 @@ pictures with no limits, and those of Brax's interface.
 """
 
 UNMEASURED = 1024
-"""The room for a list until its lengths have been seen."""
+"""A list's room, which is the length that it is padded to, until its lengths are measured."""
 
 MOST_FRAMES = 64
 
 FRAME = "stacked_frame"
-"""The attribute under which a leaf that `frame_stack` made has the space of one frame."""
+"""The attribute in which a space that `frame_stack` made keeps the space of one frame."""
 
 FIRST_ROLE = ""
 """Stands for whichever role of a game comes first."""
 
 _WHOLE = "observation"
-"""The key of an observation that has no keys."""
+"""The name that settings use for an observation that has no keys."""
 
-_WAYS_ROUND = {
+_REMEDIES = {
     spaces.Graph: "Dict(nodes=Sequence(a node), edges=Sequence(an edge with its two ends))",
     spaces.Sequence: "one Sequence of all the items, each with the number of its list",
     spaces.OneOf: "a Sequence for each of the options",
@@ -46,17 +46,18 @@ MIN_GRID_SIDE, _MOST_CODES, _CODES_OF_BYTES = 3, 32, 16
 
 
 class Board(spaces.Box):
-    """It is known to be a grid, with any channels last."""
+    """A Box that is known to be a grid, with any channels last."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GameRules:
-    """What random play has shown of a game of several agents.
+    """What random play has shown about a game of several agents.
 
-    Without `rivals`, any two who take turns are. An agent that `waits` has no move in some steps.
-    One that `returns` takes a seat that was left, and if it `respawns`, does so in the same step.
-    `players` is the most at once, in a game that does not list them. If it has several `roles`,
-    they are in `teams`, and the agents of those in `rivals_within` also play against one another.
+    If `rivals` is None, two agents that take turns are rivals. `waits`: an agent has no move in
+    some steps. `returns`: an agent can join after one has left, and with `respawns` it does so in
+    the same step. `players` is the most agents at once, if the game does not list them. Several
+    `roles` are grouped into `teams`. The agents of a role in `rivals_within` also play against one
+    another.
     """
 
     rivals: bool | None = None
@@ -74,11 +75,11 @@ class GameRules:
 
 @dataclasses.dataclass(frozen=True)
 class SpaceOptions:
-    """How a run reads its spaces. The fields with a setting's name mean what it does.
+    """How a run reads its spaces. A field with a setting's name holds that setting's value.
 
-    `room` is what `max_entities=auto` came to. `role` is the one that learns, in a game of several.
-    `logged` are the observations and the actions that were inferred from a dataset. They stand in
-    for those of any environment that they fit.
+    `room` is the length that `max_entities=auto` chose. `role` is the role that learns, in a game
+    with several. `logged` holds the `Observations` and `Actions` that were inferred from a dataset,
+    which replace those of any environment that they fit.
     """
 
     revision: int = REVISION
@@ -99,7 +100,7 @@ class SpaceOptions:
 
     @property
     def shapes(self) -> int:
-        """The revision that arrays are shaped by. A user's network always gets the first's."""
+        """The revision that decides the fields' shapes. With a user's network it is always 1."""
         return 1 if self.own_network else self.revision
 
 
@@ -107,7 +108,7 @@ USUAL = SpaceOptions()
 
 
 def is_under(path: Path, keys: Iterable[str]) -> bool:
-    """A key is written as a.b or a/b, and stands for all that is inside it."""
+    """Whether `path` is one of the keys, or inside one. A key is written as a.b or a/b."""
     whole = f"{dotted(path)}.".replace("/", ".")
     return any(whole.startswith(f"{key}.".replace("/", ".")) for key in keys)
 
@@ -122,7 +123,7 @@ def require_keys(keys: Iterable[str], paths: Iterable[Path], setting: str, what:
 
 
 def leaves(space: spaces.Space, path: Path = (), inside: bool = False) -> Iterator[Any]:
-    """Each path and its space. With `inside`, a list's entities are looked into."""
+    """Each leaf's path and space. With `inside`, a list gives the leaves of one entity."""
     match space:
         case spaces.Dict():
             for key in sorted(space.spaces, key=str):
@@ -162,10 +163,10 @@ def fields_of(space: spaces.Space, stacked: bool, reading: SpaceOptions) -> tupl
         )
     what = "a key of the observation that is read, outside any list"
     require_keys(reading.critic_only, (field.path for field in fields), "critic_only", what)
-    secret = [is_under(field.path, reading.critic_only) for field in fields]
-    if all(secret):
+    is_critic_only = [is_under(field.path, reading.critic_only) for field in fields]
+    if all(is_critic_only):
         raise UsageError("critic_only leaves the actor nothing to read. Take a key out of it.")
-    pairs = zip(fields, secret, strict=True)
+    pairs = zip(fields, is_critic_only, strict=True)
     return tuple(dataclasses.replace(field, critic_only=only) for field, only in pairs)
 
 
@@ -213,13 +214,13 @@ def _unreadable(space: spaces.Space, kind: type, path: Path) -> UsageError:
     usual = "Box, Discrete, MultiDiscrete or MultiBinary, alone or nested"
     return UsageError(
         f"Hotlap cannot read observations of {space} there. {remedy} the environment in "
-        f"gymnasium.wrappers.TransformObservation, so that it gives {_WAYS_ROUND.get(kind, usual)}."
+        f"gymnasium.wrappers.TransformObservation, so that it gives {_REMEDIES.get(kind, usual)}."
     )
 
 
 def _planes(space: Any, path: Path, stacked: bool, reading: SpaceOptions) -> Field | None:
     if hasattr(space, FRAME):
-        return _frames(_planes(getattr(space, FRAME), path, stacked, reading), space.shape)
+        return _frame_stack(_planes(getattr(space, FRAME), path, stacked, reading), space.shape)
     is_named, shape = is_under(path or (_WHOLE,), reading.grids), space.shape or ()
     if is_named and not 2 <= len(shape) <= 3:
         raise UsageError(
@@ -252,7 +253,7 @@ def _planes(space: Any, path: Path, stacked: bool, reading: SpaceOptions) -> Fie
     return kinds.Grid(path, shape, _stored(space), layout, (low, high), codes, unbounded=unbounded)
 
 
-def _frames(one: Any, shape: tuple[int, ...]) -> Field | None:
+def _frame_stack(one: Any, shape: tuple[int, ...]) -> Field | None:
     """A stack is read as one of its frames is, with more channels."""
     if one is None or "F" in one.layout:
         return None
@@ -264,15 +265,15 @@ def _frames(one: Any, shape: tuple[int, ...]) -> Field | None:
 def _image_layout(space: spaces.Box, revision: int) -> Any:
     shape, layout = space.shape, ""
     if len(shape) == 2:
-        is_bright = revision > 1 and _limits(space) in ((0, 1), (0, 255), (-1, 1))
-        layout = "HW" if space.dtype == np.uint8 or is_bright else ""
+        has_pixel_range = revision > 1 and _limits(space) in ((0, 1), (0, 255), (-1, 1))
+        layout = "HW" if space.dtype == np.uint8 or has_pixel_range else ""
     elif len(shape) == 3 or (len(shape) == 4 and revision > 1):
         layout = "F" * (len(shape) - 3) + ("CHW" if shape[-3] < shape[-1] else "HWC")
     return layout if layout and min(sides(shape, layout)) >= MIN_IMAGE_SIDE else ""
 
 
 def _grid_layout(space: Any, stacked: bool) -> Any:
-    """A table of floats is more often rows of features, or a history, than a board."""
+    """Empty if it is no grid. A 2-D float array is usually features or a history, not a board."""
     shape, (low, high) = space.shape, _limits(space)
     is_board = len(shape) == 2 and np.dtype(space.dtype).kind != "f" and not stacked
     layout = _axes_of_grid(shape, stacked) if is_board or len(shape) == 3 else ""

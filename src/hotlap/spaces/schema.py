@@ -16,7 +16,7 @@ _FIELDS = fields.Numbers, fields.Flags, fields.Categories, fields.Grid, fields.I
 
 
 def dump(record: Any) -> dict[str, Any]:
-    """Of a dataclass, less its defaults, or of the tree of an action's parts."""
+    """A dataclass without its default values, or the tree of an action's parts, as plain data."""
     if own := children(record):
         keys = list(own) if isinstance(record, dict) else []
         return {"keys": keys, "parts": list(map(dump, own.values()))}

@@ -21,7 +21,7 @@ from hotlap.spaces.reading import REVISION, USUAL, SpaceOptions
 
 
 class Goals(NamedTuple):
-    """The desired goal's place among the fields, and whether a goal can end an episode."""
+    """The desired goal's index among the fields, and whether a goal can end an episode."""
 
     place: int
     can_terminate: bool
@@ -34,7 +34,7 @@ class Spec:
     mask: masks.MaskSource | None = None
     reading: SpaceOptions = USUAL
     goals: Goals | None = dataclasses.field(default=None, compare=False)
-    """Of an open goal environment whose steps hindsight can relabel. It is not stored."""
+    """Set for an open environment whose steps hindsight can relabel. It is not stored."""
 
     @classmethod
     def of(
@@ -53,7 +53,7 @@ class Spec:
         spec = read(reading)
         mask = find_mask(spec.actions)
         if reading.picks and mask and mask.place == "observation":
-            # As an input, it would tell the network in what order the entities are.
+            # As an input, the mask would tell the network the order of the entities.
             spec = read(replace(reading, ignore=(*reading.ignore, mask.key)))
         if reading.max_entities and not spec.observations.lists:
             raise UsageError("max_entities has no effect without a Sequence. Leave it out.")
@@ -120,7 +120,7 @@ class Spec:
         return self.actions.random(rng, len(batch[0]), self.actions.legal(batch, mask))
 
     def with_room(self, rooms: dict[int, int], **changes: Any) -> "Spec":
-        """For lists of other lengths, by their places. The same weights serve for any."""
+        """With other `rooms` for the lists at these indices. The same weights work for any."""
         fields, actions = list(self.observations.fields), self.actions
         for place, room in rooms.items():
             fields[place] = replace(fields[place], shape=(room, fields[place].shape[1]), **changes)
@@ -130,18 +130,18 @@ class Spec:
         return replace(self, observations=observations, actions=actions)._within_limits()
 
     def grown(self, room: int) -> "Spec":
-        """As if `max_entities=auto` had come to `room`."""
+        """As if `max_entities=auto` had chosen `room`."""
         free = (place for place, field in self.observations.lists.items() if not field.picked)
         larger = self.with_room(dict.fromkeys(free, room))
         return replace(larger, reading=replace(self.reading, room=room))
 
     def refit(self, batch: Any) -> Observation:
-        """Observations that were stored with other room in their lists."""
+        """Pad or trim observations that were stored when the lists had other room."""
         lists = self.observations.lists
         return tuple(lists[i].refit(x) if i in lists else x for i, x in enumerate(batch))
 
     def refit_mask(self, mask: Any) -> Any:
-        """Masks that were stored with other room in the list that is picked from."""
+        """Pad or trim masks that were stored when the picked list had other room."""
         if mask is None or not self.actions.picks:
             return mask
         fitted: Any = self.all_legal(*mask.shape[:-1])
@@ -152,7 +152,7 @@ class Spec:
         return fitted
 
     def require(self, other: "Spec", mine: str, theirs: str, any_room: bool = True) -> None:
-        """Refuse an environment in which a policy for this one would not mean the same."""
+        """Refuse the `other` spec if a policy for this one would misread its spaces."""
         lists = other.observations.lists
         shared = lists.keys() & self.observations.lists.keys() if any_room else ()
         own = self.with_room({place: lists[place].room for place in shared})
@@ -174,11 +174,11 @@ class Spec:
             )
 
     def possible_picks(self) -> dict[str, tuple[int, int]]:
-        """If `picks` is not set, each value that it could have, as `Actions.picks` would be."""
+        """If `picks` is not set: each value that it could have, with its `Actions.picks`."""
         found, component = {}, 0
         for path, leaf in () if self.actions.picks else self.actions.leaves:
             for place, field in self.observations.lists.items():
-                # A choice below 0 usually means none of them, which a pick has no way to say.
+                # A negative choice usually means "no entity", which a pick cannot express.
                 if len(leaf.choices) == 1 and leaf.low[0] >= 0 and not field.critic_only:
                     key = dotted(field.path) or "observation"
                     found[f"{dotted(path)}:{key}" if path else key] = component, place
@@ -186,7 +186,7 @@ class Spec:
         return found
 
     def _as_logged(self) -> "Spec":
-        """With whichever of the `logged` can read this one's observations, or act in its space."""
+        """Use the dataset's observations and actions in place of these, each if it fits."""
         if not self.reading.logged:
             return self
         (seen, chosen), parts = self.reading.logged, dict(self.actions.leaves)

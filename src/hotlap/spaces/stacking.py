@@ -13,13 +13,13 @@ from hotlap.spaces.masks import USUAL_KEYS
 from hotlap.spaces.reading import FRAME
 
 _NOT_STACKED = {"achieved_goal", "desired_goal"}.union(*USUAL_KEYS.values())
-"""Hindsight needs one goal, and an action one mask."""
+"""Hindsight needs a single goal, and an action needs a single mask."""
 
 
 class FrameStack(gym.Wrapper):
-    """An episode's first observation fills the stack. `mask` is the setting of that name.
+    """An episode's first observation fills the stack. The key that `mask` names is not stacked.
 
-    Gymnasium's own would also stack masks and goals, and turn a MultiDiscrete into numbers.
+    Gymnasium's own wrapper would also stack masks and goals, and turn a MultiDiscrete into numbers.
     """
 
     newest_frame: Any = None

@@ -36,34 +36,34 @@ _CHECKS: dict[Callable[[Any], object], str] = {
 }
 
 
-class _Legal(gym.Wrapper):
-    """The checks know nothing of masks or picks, and the trainer never takes an illegal action."""
+class _LegalActions(gym.Wrapper):
+    """Replaces each action with a legal one, since Gymnasium's checks ignore masks and picks."""
 
     def __init__(self, env: gym.Env, spec: Spec) -> None:
         super().__init__(env)
-        self._layout = spec
+        self._own_spec = spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._last = self.env.reset(seed=seed, options=options)
         return self._last
 
     def step(self, action: Any) -> Any:
-        actions, source = self._layout.actions, self._layout.mask
-        seen, mask = self._layout.observations.stack(self._last[:1]), None
+        actions, source = self._own_spec.actions, self._own_spec.mask
+        seen, mask = self._own_spec.observations.stack(self._last[:1]), None
         if source:
             given = source.fetch(
                 *self._last, lambda name: masks.of_attribute(self.env.get_wrapper_attr(name))
             )
-            mask = self._layout.read_mask(given, seen, 0)[None]
-        legal = self._layout.random(np.random.default_rng(0), seen, mask)
+            mask = self._own_spec.read_mask(given, seen, 0)[None]
+        legal = self._own_spec.random(np.random.default_rng(0), seen, mask)
         result = self.env.step(actions.first(actions.decode(legal)))
         self._last = result[0], result[4]
         return result
 
 
 def faults(env: gym.Env, spec: Spec) -> Iterator[tuple[str, str]]:
-    """What Gymnasium objects to, each with a remedy."""
-    checked, told = _Legal(env, spec) if spec.mask or spec.actions.picks else env, set()
+    """Each warning or error from Gymnasium's checks, with a remedy."""
+    checked, reported = _LegalActions(env, spec) if spec.mask or spec.actions.picks else env, set()
     checked.reset(seed=0)  # As the trainer does first.
     for check, remedy in _CHECKS.items():
         with warnings.catch_warnings(record=True) as caught:
@@ -76,6 +76,6 @@ def faults(env: gym.Env, spec: Spec) -> Iterator[tuple[str, str]]:
         warned = [str(w.message) for w in caught if "WARN: " in str(w.message)]
         for text in (*warned, *raised):
             text = " ".join(re.sub(r"\x1b\[\d+m|WARN: ", "", text).split())[:300]
-            if text not in told:
-                told.add(text)
+            if text not in reported:
+                reported.add(text)
                 yield text, remedy

@@ -1,4 +1,4 @@
-"""What an environment does that would let a run go on, and mean something else than it seems to."""
+"""Warnings about an environment that would train without error, but not as its author meant."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class Notice(NamedTuple):
 def find(
     envs: Sequence[Any], space: Space, spec: Spec, mask: str, info: Mapping[str, Any]
 ) -> list[Notice]:
-    """`envs` are an environment, or a vector environment and a member of it, observing `space`."""
+    """`envs` has an environment, or a vector environment and one member. `space` is observed."""
     layers = [layer for env in envs for layer in source.layers(env)]
     unused = _unused_masks(layers, spec, info) if mask == "auto" and not spec.mask else ()
     found = *unused, *running_statistics(layers), *_flat_pictures(spec), *_texts(space, spec)
@@ -35,7 +35,7 @@ def find(
 
 
 def fitting_picks(spec: Spec, longest: Mapping[int, int]) -> list[str]:
-    """With the most choices first. `longest` is the most entities seen in each list."""
+    """The values of `picks` with enough choices for the `longest` lists, most choices first."""
     choices, known = spec.actions.choices, spec.possible_picks()
     fitting = (text for text, (i, place) in known.items() if choices[i] >= max(longest[place], 2))
     return sorted(fitting, key=lambda text: -choices[known[text][0]])

@@ -19,7 +19,7 @@ _STEPS_TO_COMPARE, _STEPS_TO_MEASURE = 300, 2000
 
 
 def wander(envs: Envs, seed: int, seconds: float, most: int) -> Iterator[Step]:
-    """Random legal actions, which follow from the seed."""
+    """Step with random legal actions, for at most `seconds` and `most` steps."""
     rng, deadline = np.random.default_rng(seed), time.perf_counter() + seconds
     for _ in range(most):
         yield envs.step(envs.random_actions(rng))
@@ -28,7 +28,7 @@ def wander(envs: Envs, seed: int, seconds: float, most: int) -> Iterator[Step]:
 
 
 class Lists(NamedTuple):
-    """The most entities seen in the list at each place, and any error that ended the play."""
+    """The most entities seen in each list under random play, and any error that ended the play."""
 
     longest: dict[int, int]
     error: Exception | None
@@ -46,7 +46,7 @@ class Lists(NamedTuple):
         return cls(longest, None)
 
     def room(self, spec: Spec) -> int:
-        """For `max_entities=auto`: twice the longest, apart from one that is picked from."""
+        """The room for `max_entities=auto`: twice the longest list that is not picked from."""
         if isinstance(self.error, ListTooLong):
             return self.error.room
         if self.error:

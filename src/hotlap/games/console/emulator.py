@@ -1,4 +1,4 @@
-"""stable-retro's emulator, of which a process can have only one, as any number of consoles."""
+"""Any number of consoles on stable-retro's emulator, of which a process can have only one."""
 
 import contextlib
 import copy
@@ -48,16 +48,16 @@ def check_rom(path: Path, game: str, console: str, digests: Collection[str]) -> 
 
 
 class Console:
-    """Unless it is `running`, it is only a saved state.
+    """A saved emulator state, which is loaded into the process's emulator while it is `running`.
 
-    The state is loaded and saved each time, which takes microseconds. So a game runs
-    the same whether or not another shares its process.
+    Loading and saving take microseconds, and happen each time. So a game runs the same whether or
+    not another shares its process.
     """
 
     _lock: ClassVar = threading.Lock()
     _emulator: ClassVar[Any] = None
     _last: ClassVar["Console | None"] = None
-    """The emulator holds its ROM, and points into its `data`."""
+    """The console that ran last. The emulator holds its ROM, and points into its `data`."""
 
     def __init__(self, rom: Path) -> None:
         self._retro = retro = imported(rom.name)
@@ -72,7 +72,7 @@ class Console:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
-        """After a failure, the process is left free to make an emulator of its own."""
+        """Hold the emulator. A failure releases it, so that the process can make another."""
         with self._lock:
             try:
                 if Console._last is None or Console._last._rom != self._rom:
@@ -91,7 +91,7 @@ class Console:
             if Console._last is self:
                 Console._emulator = Console._last = None
 
-    # These are for while it is `running`.
+    # The methods below work only while the console is `running`.
 
     def save(self) -> bytes:
         return self._emulator.get_state()
@@ -130,7 +130,7 @@ class Console:
 
 class EmulatedGame(Game):
     console: Console
-    _of_an_episode: ClassVar[tuple[str, ...]] = "_held", "_stack"
+    _state_attributes: ClassVar[tuple[str, ...]] = "_held", "_stack"
     """The attributes that change from step to step."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -142,7 +142,7 @@ class EmulatedGame(Game):
             return super().step(action)
 
     def get_state(self) -> Any:
-        return self.console.state, {x: copy.copy(getattr(self, x)) for x in self._of_an_episode}
+        return self.console.state, {x: copy.copy(getattr(self, x)) for x in self._state_attributes}
 
     def set_state(self, state: Any) -> None:
         self.console.state, own = state

@@ -22,7 +22,7 @@ _STACK = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(Settings):
-    """A run records the ROM's whole path and the macros themselves, so it opens from anywhere."""
+    """A run records the ROM's absolute path and the macros' text, so it opens from any folder."""
 
     rom: str | None = setting(None, "The ROM's path.")
     actions: tuple[str, ...] = setting(
@@ -32,7 +32,7 @@ class Arguments(Settings):
         None, "A TOML file of named moves, which become further actions.", shapes_policy=True
     )
     repeat: int = setting(
-        4, "The frames that a move with no counts lasts.", minimum=1, maximum=60, fixed=True
+        4, "The frames for which a move is held.", minimum=1, maximum=60, fixed=True
     )
     random_start: int = setting(
         30,
@@ -108,7 +108,7 @@ class Game(gym.Env, abc.ABC):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        # The game itself is deterministic, and a policy could learn one episode by heart.
+        # The game itself is deterministic, and a policy could memorise one episode.
         move = self._moves[self.np_random.integers(len(self._moves))]
         length = self.np_random.integers(self._random_start + 1)
         while True:
@@ -148,7 +148,7 @@ class Game(gym.Env, abc.ABC):
             if ended:
                 break
         self._screens = self._screens * keeps_all + [screen for _, screen in screens]
-        # What is seen must not depend on whether it is being filmed.
+        # The observation must not depend on the render mode.
         seen = [screen for index, screen in screens[-2:-1] if index >= len(frames) - 2]
         return self._picture(screens[-1][1], *seen), total, ended
 

@@ -13,7 +13,7 @@ from hotlap.core import paths, tomlfile
 from hotlap.core.errors import UsageError, choose
 
 NOTHING = "NOOP"
-_LONGEST = 600
+_MAX_FRAMES = 600
 
 Buttons = frozenset[str]
 
@@ -64,10 +64,10 @@ def _frames(text: str, buttons: Sequence[str], repeat: int) -> tuple[Buttons, ..
     for part in "+".join(map(str.strip, text.split("+"))).split() or [NOTHING]:
         names, timed, count = part.partition(":")
         length = (int(count) if count.isdecimal() and len(count) < 9 else 0) if timed else repeat
-        if not 0 < length <= _LONGEST - len(frames):
+        if not 0 < length <= _MAX_FRAMES - len(frames):
             raise UsageError(
                 f"In {text!r}, each count after a colon must be a number of frames, "
-                f"and they may add up to {_LONGEST}."
+                f"and they may add up to {_MAX_FRAMES}."
             )
         held = {choose(name, [*buttons, NOTHING], "button") for name in names.split("+")}
         frames += [frozenset(held - {NOTHING})] * length

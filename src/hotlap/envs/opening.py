@@ -51,7 +51,7 @@ def _opened(source: Source, size: int, options: Options, workers: int) -> Envs:
     except NotGymnasium as found:
         return usercode.load(_BACKENDS[str(found)])(source, size, options, workers=workers)
     except CannotBuildAnother as error:
-        terminal.say(f"{error}\nIt may allow one instance in a process: giving each its own.")
+        terminal.say(f"{error}\nIt may allow one instance in a process, so each gets a worker.")
     return WorkerEnvs(source, size, size, options)
 
 

@@ -50,7 +50,7 @@ def resolve_recorded(name: str) -> Source:
         is_known = place.startswith(("pettingzoo.", "mpe2.")) and target in GAME_FACTORIES
         if not (is_env or is_known):
             raise UsageError(
-                f"{name} is not a gymnasium.Env subclass, so a file alone cannot have it run. "
+                f"{name} is not a gymnasium.Env subclass, so Hotlap runs it only if you name it. "
                 f"Name it again with {terminal.command('--env', name)} (env= in Python)."
             )
     return source

@@ -41,7 +41,7 @@ def trace(policy: Policy, spec: Spec, extras: list[str]) -> Trace:
     """`spec` is the policy's, with any room in its lists. `extras` name further outputs."""
     algo, fields = policy.algo, spec.observations.fields
     if any(x.choices and max(-min(x.low), *x.high) >= 2**31 for x in spec.actions.parts):
-        raise UsageError(f"An exported policy counts in 32 bits, too few for {spec.actions}.")
+        raise UsageError(f"Exported integers have 32 bits, too few for {spec.actions}.")
     model = jax.tree.map(
         lambda part: _Plain(part) if isinstance(part, Convolution | AveragePool) else part,
         for_actions(jax.device_get(policy._model), spec.actions),

@@ -99,9 +99,7 @@ class RetroGame(emulator.EmulatedGame):
         start, rom = files.state(given.state), files.rom(given.rom)
         scripted = files.json("scenario.json").get("scripts")
         if scripted and self._scripted:
-            raise CannotBuildAnother(
-                f"The rules of {name} are Lua, which a process has only one of."
-            )
+            raise CannotBuildAnother(f"{name} uses Lua scripts, so a process can run only one.")
         self.console = console = emulator.Console(rom)
         with console.running():
             if not console.data.load(files.path("data.json"), files.path("scenario.json")):
@@ -114,7 +112,7 @@ class RetroGame(emulator.EmulatedGame):
 
     def set_state(self, state: Any) -> None:
         if self in self._scripted:
-            raise UsageError("This game's rules are Lua, whose state cannot be saved.")
+            raise UsageError("This game's rules are Lua scripts, whose state cannot be saved.")
         super().set_state(state)
         with self.console.running():  # A reward is a change from the values that were last read.
             self.console.data.reset()

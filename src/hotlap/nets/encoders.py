@@ -146,7 +146,9 @@ class Encoder(eqx.Module):
         plain = {i: field for i, field in read.items() if i not in lists}
         self.places, fields = (tuple(plain), tuple(lists)), tuple(plain.values())
         if network and not fields:
-            raise UsageError("Your own network reads all but lists, and there is nothing else.")
+            raise UsageError(
+                "Your own network cannot read lists, and the observation has only lists."
+            )
         if network:
             self.network = UserEncoder(rng, fields, network)
         else:

@@ -25,7 +25,7 @@ def require_fit(spec: Spec, algorithm: str) -> None:
     spec.actions.require_discrete(algorithm)
     if spec.observations.has_critic_only:
         raise UsageError(
-            f"{algorithm} acts by its values, so it has no critic for critic_only. Use --algo ppo."
+            f"{algorithm} has no critic to read the critic_only keys. Use --algo ppo."
         )
 
 

@@ -81,7 +81,7 @@ def _unused_masks(layers: Sequence[Any], spec: Spec, info: Mapping[str, Any]) ->
         if spec.actions.choices:
             remedy = (
                 f"If it has a 0 or 1 for each of the {sum(spec.actions.choices)} choices, train "
-                f"with --set mask={key}. Otherwise give such a one as info['action_mask']."
+                f"with --set mask={key}. Otherwise give such a mask as info['action_mask']."
             )
         text = f"{place} looks like an action mask, but is not used as one."
         yield Notice(text, f"{remedy} mask=none ends this warning.")

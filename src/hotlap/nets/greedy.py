@@ -24,9 +24,7 @@ def value_of(q: Float[Array, "batch action"], action: Array) -> Float[Array, "ba
 def require_fit(spec: Spec, algorithm: str) -> None:
     spec.actions.require_discrete(algorithm)
     if spec.observations.has_critic_only:
-        raise UsageError(
-            f"{algorithm} has no critic to read the critic_only keys. Use --algo ppo."
-        )
+        raise UsageError(f"{algorithm} has no critic to read the critic_only keys. Use --algo ppo.")
 
 
 def _order(actions: Actions) -> list[int]:

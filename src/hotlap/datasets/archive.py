@@ -20,7 +20,7 @@ _BLOCK = 2**21
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[dict[str, Any]]:
-    """By their names: an array, or `Rows` of the file."""
+    """The file's arrays by name. Each is a NumPy array, or `Rows` that are read on demand."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = (name for name in archive.namelist() if name.endswith(".npy"))
@@ -41,7 +41,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> Any:
 
 
 class Rows:
-    """An array that stays in its file. To go back to an earlier row, it has to begin again."""
+    """An array that stays in its file. Seeking backwards reads from the start again."""
 
     def __init__(self, file: Any) -> None:
         is_first = npy.read_magic(file) == (1, 0)
@@ -71,6 +71,6 @@ class Rows:
 
 
 def blocks(array: Any, rows: int) -> Iterator[slice]:
-    """The first `rows`, a few megabytes at a time."""
+    """Slices that cover the first `rows`, a few megabytes at a time."""
     each = max(_BLOCK // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
     return (slice(start, min(start + each, rows)) for start in range(0, rows, each))

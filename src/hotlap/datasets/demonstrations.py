@@ -1,4 +1,4 @@
-"""Episodes to learn from, as a run stores observations and actions."""
+"""Episodes to learn from, with observations and actions encoded as a run stores them."""
 
 import collections
 import hashlib
@@ -28,7 +28,10 @@ class Demonstration(NamedTuple):
     """How many of its actions were beyond the limits of a Box."""
 
     def checked(self, spec: Spec) -> "Demonstration":
-        """Every action is legal. A pick from an empty list becomes the one that a policy makes."""
+        """Check that observations are finite and actions legal.
+
+        A pick from an empty list is replaced by the one that a policy would make.
+        """
         actions, action = spec.actions, self.action.copy()
         if fault := spec.observations.first_non_finite(self.observation):
             raise BadData(f"at step {fault[0]:,}, {fault[1]}")
@@ -47,7 +50,7 @@ class Demonstration(NamedTuple):
 
 
 class Demonstrations:
-    """Several episodes end to end. `starts` has the number of each one's first step."""
+    """Several episodes, concatenated. `starts` has the index of each one's first step."""
 
     def __init__(self, episodes: Iterable[Demonstration]) -> None:
         # A bytearray grows in place, so the episodes are never in RAM twice.
@@ -92,7 +95,7 @@ class Demonstrations:
         return order, min(held, _MOST_HELD_OUT, len(order) - 1)
 
     def numbers(self, episodes: np.ndarray) -> np.ndarray:
-        """Those of all the steps of these episodes."""
+        """The indices of all the steps of these episodes."""
         return np.flatnonzero(
             np.repeat(np.isin(np.arange(len(self.starts)), episodes), self.lengths)
         )
@@ -105,7 +108,7 @@ class Demonstrations:
         return self._between(number, number + 1)
 
     def window(self, numbers: np.ndarray, length: int, gamma: float) -> tuple[Any, Any]:
-        """Of up to `length` steps from each, within its episode: the last, and their return."""
+        """The last step and the return of each n-step window, which stops at an episode's end."""
         last, reward = numbers, self._reward[numbers]
         for age in range(1, length):
             last = last + (goes_on := ~(self._terminated[last] | self._truncated[last]))
@@ -113,7 +116,7 @@ class Demonstrations:
         return last, reward
 
     def steps(self, numbers: np.ndarray, last: np.ndarray | None = None) -> Step:
-        """In the shape of `numbers`. With `last`, each ends as that later step does."""
+        """The steps at these indices. With `last`, each leads to the end of its n-step window."""
         now, last = self._place(numbers), numbers if last is None else last
         places = now, now + (last - numbers) + 1
         before, after = (tuple(x.take(at, 0) for x in self._observation) for at in places)
@@ -124,7 +127,7 @@ class Demonstrations:
         )  # fmt: skip
 
     def _place(self, numbers: Any) -> Any:
-        """Among the observations, of which each episode has one more than it has steps."""
+        """The index of each step's observation. An episode has one more observation than steps."""
         return numbers + self.starts.searchsorted(numbers, "right") - 1
 
     def _between(self, start: int, stop: int) -> Demonstration:

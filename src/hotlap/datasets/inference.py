@@ -1,4 +1,4 @@
-"""The spaces that logged arrays show, where no environment declares them."""
+"""Infers spaces from logged arrays, if no environment declares them."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _NAME_IT = "Or name an environment, which needs only observation_space and actio
 
 
 def spaces_of(arrays: Mapping[str, Any]) -> tuple[spaces.Space, spaces.Space]:
-    """Of observations and of actions. Text is left out."""
+    """The observation space and the action space. Text is left out."""
     found = {}
     for name, array in arrays.items():
         root = name.partition(".")[0]
@@ -38,7 +38,7 @@ def spaces_of(arrays: Mapping[str, Any]) -> tuple[spaces.Space, spaces.Space]:
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """From names with dots to dicts within dicts."""
+    """Turn dotted names into nested dicts."""
     tree: dict[str, Any] = {}
     for name, value in values.items():
         node, (*branch, last) = tree, name.split(".")
@@ -59,7 +59,7 @@ def _space(tree: Any) -> spaces.Space:
 
 
 def _observation(name: str, array: Any, after: Any) -> spaces.Space:
-    """A lone integer is a state's number. Any other may be an amount, and so is read as one."""
+    """An observation that is one integer is a discrete state. Other integers are quantities."""
     shape, is_whole = array.shape[1:], array.dtype.kind in "iub"
     if name == "observations" and is_whole and not shape:
         # A state that ends episodes, such as a goal, is only among the next observations.
@@ -68,7 +68,7 @@ def _observation(name: str, array: Any, after: Any) -> spaces.Space:
             return spaces.Discrete(count, start=start)
     if array.dtype == bool:
         return spaces.Box(0, 1, shape or (1,), np.int8)
-    if len(shape) > 1:  # A picture or a board is scaled by its limits.
+    if len(shape) > 1:  # An image or a grid is scaled by its limits.
         low, high, _ = _extremes(name, array)
         for least, most in (0, 1), (-1, 1), (0, 255), *[(-128, 127)] * is_whole:
             if least <= low.min() and high.max() <= most:
@@ -80,7 +80,7 @@ def _observation(name: str, array: Any, after: Any) -> spaces.Space:
 
 
 def _action(name: str, array: Any, masks: Any) -> spaces.Space:
-    """Integers are choices, and so are a few whole numbers in a column of floats."""
+    """Integer actions are discrete, and so is one column of floats with a few whole values."""
     (low, high, is_whole), shape = _extremes(name, array), array.shape[1:]
     start, is_one = np.minimum(low, 0), len(low) == 1
     counts = high - start + 1

@@ -39,12 +39,12 @@ class Logged(NamedTuple):
         try:
             action, clipped = actions.encode_clipped(actions.nest(iter(parts)))
         except BadData:
-            _blame(range(steps), lambda i: actions.check(actions.nest(x[i] for x in parts)))
+            _read_each(range(steps), lambda i: actions.check(actions.nest(x[i] for x in parts)))
             raise
         reward = np.asarray(self.rewards)
         are_numbers = reward.dtype.kind in "fiub" and reward.size == steps
         if not (are_numbers and (abs(reward.astype(float)) < LARGEST).all()):
-            _blame(range(steps), lambda i: finite_number(reward[i], "the reward"))
+            _read_each(range(steps), lambda i: finite_number(reward[i], "the reward"))
         mask, reward = self._legal(spec, observation), reward.astype(np.float32).ravel()
         whole = Demonstration(observation, mask, action, reward, self.terminated, clipped)
         return whole.checked(spec)
@@ -57,9 +57,9 @@ class Logged(NamedTuple):
         is_flat = isinstance(given, np.ndarray) and given.shape[1:] == mask.shape[1:]
         if is_flat and given.dtype.kind in "fiub" and not spec.actions.picks:
             mask[: len(given)] = legal = given != 0
-            is_sound = [legal[:, own].any(1) for own in spec.actions.entries]
-            rows = np.flatnonzero(~np.all([*is_sound, (given == legal).all(1)], 0))
-        _blame(rows, lambda i: mask.__setitem__(i, spec.read_mask(given[i], observation, i)))
+            allows_any = [legal[:, own].any(1) for own in spec.actions.entries]
+            rows = np.flatnonzero(~np.all([*allows_any, (given == legal).all(1)], 0))
+        _read_each(rows, lambda i: mask.__setitem__(i, spec.read_mask(given[i], observation, i)))
         return mask
 
     def _column(self, root: str, path: Path) -> Any:
@@ -84,8 +84,8 @@ class Logged(NamedTuple):
         return masks
 
 
-def _blame(steps: Iterable[int], read: Callable[[int], Any]) -> None:
-    """Read them one by one, which is slow, and tells the step of a fault."""
+def _read_each(steps: Iterable[int], read: Callable[[int], Any]) -> None:
+    """Read the steps one by one, which is slow, so that an error can name its step."""
     for step in steps:
         try:
             read(step)
@@ -113,7 +113,7 @@ def outline(name: str) -> Iterator[tuple[Any, Mapping[str, Any]]]:
 
 
 def from_minari(name: str) -> Iterator[Logged | BadData]:
-    """An episode that cannot be read is given as its fault."""
+    """For an episode that cannot be read, it yields the error instead."""
     dataset = _load(name)
     for number in range(len(dataset)):
         try:

@@ -31,19 +31,19 @@ _SPELLINGS = {
     "trajectory_id",
     "timesteps": "timestep steps step t",
 }
-"""If a file has several of one name's spellings, the first counts."""
+"""Other names for each array. If a file has several, the first in this list is used."""
 
 _MOST_JUMPS = 0.2
-"""The share of rows that may fail to follow the one before, though no end is marked there."""
+"""The share of rows that may be unmarked breaks, before the file counts as shuffled."""
 
 
 UNKNOWN = 0
-"""The time limit, where there is no environment to say whether it has one."""
+"""Stands for the time limit if there is no environment to give one."""
 
 
 @contextlib.contextmanager
 def outline(path: Path) -> Iterator[tuple[None, Arrays]]:
-    """It declares no spaces. `masks` with one number for each step are not those of actions."""
+    """No spaces, and the file's arrays. `masks` with one number a step are not action masks."""
     with archive.opened(path) as stored:
         arrays = _renamed(stored, True, path).items()
         yield None, {k: x for k, x in arrays if _root(k) != MASKS or math.prod(x.shape[1:]) > 1}
@@ -65,7 +65,7 @@ def _episodes(arrays: Arrays, path: Path, spec: Spec, time_limit: int | None) ->
     # The padding of a list may hold anything.
     plain = (x for i, x in enumerate(spec.observations.fields) if i not in spec.observations.lists)
     compared = {array_name("observations", *field.path) for field in plain} & after.keys()
-    marks = _Marks(arrays, len(rewards), path)
+    marks = _EpisodeEnds(arrays, len(rewards), path)
     marks.find_jumps([(after[name], columns[name]) for name in compared])
     stops, terminated = marks.episodes(time_limit)
     if arrays:
@@ -89,8 +89,8 @@ def _episodes(arrays: Arrays, path: Path, spec: Spec, time_limit: int | None) ->
         yield Logged(own, rewards[start : start + steps], bool(terminated[number]))
 
 
-class _Marks:
-    """All that says where episodes end. It removes the arrays that it reads from `arrays`."""
+class _EpisodeEnds:
+    """Finds where episodes end. It removes the arrays that it uses from `arrays`."""
 
     def __init__(self, arrays: Arrays, steps: int, path: Path) -> None:
         self._arrays, self._steps, self._path = arrays, steps, path
@@ -110,7 +110,7 @@ class _Marks:
             self._require_order(changes.sum() + 1 - len(np.unique(ids)), "episode_ids")
 
     def find_jumps(self, pairs: list[tuple[Any, Any]]) -> None:
-        """An episode was truncated where the next row does not begin at its next observation."""
+        """Mark a truncation wherever a row's next observation is not the next row's observation."""
         jumps = np.zeros(self._steps, bool)
         for nexts, own in (pair for pair in pairs if pair[0].shape[:1] == (self._steps,)):
             is_float, self._has_next = nexts.dtype.kind == own.dtype.kind == "f", True
@@ -145,11 +145,11 @@ class _Marks:
         return stops, self._ended[last] & ~self._truncated[last] & ~at_limit
 
     def _cut_at(self, limit: int | None, stops: list[int]) -> list[int]:
-        """For a file that marks no truncation, and has no next observations to show one."""
+        """Add ends at the time limit, if a file has neither truncations nor next observations."""
         for name, array in self._arrays.items():
             is_column = array.size == self._steps and array.dtype.kind in "fiub"
             inside = np.unique(np.ravel(array)[~self._terminated]) if is_column else ()
-            # Flags, whichever way round they are, or dm_env's step types.
+            # It looks like done flags, their negation, or dm_env's step types.
             if len(inside) > 1 and np.isin(inside, (0, 1, 2)).all():
                 raise UsageError(
                     f"In {self._path}, {name} may mark the ends of episodes. If it does, call it "
@@ -200,7 +200,7 @@ def _root(name: str) -> str:
 
 
 def _renamed(stored: Arrays, has_mask: bool, path: Path) -> Arrays:
-    """Under Hotlap's names for them."""
+    """The arrays under Hotlap's names. The required ones are checked."""
     arrays = {array_name(name): array for name, array in stored.items()}
     roots, names = {_root(name).strip().lower(): _root(name) for name in arrays}, {}
     for name, others in _SPELLINGS.items():

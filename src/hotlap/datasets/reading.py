@@ -1,4 +1,4 @@
-"""A log by its name, FILE.npz or minari:ID: what it shows of its spaces, and its sound episodes."""
+"""Reads FILE.npz or minari:ID: its spec, and its valid episodes."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ _MOST_DAMAGED, _FAULTS_TO_GIVE_UP = 0.25, 100
 
 
 def spec_of(name: str, options: Options, spaces: Any = None, stacked: bool = False) -> Spec:
-    """Of these two spaces, or else of the log's own. It has masks if the log does."""
+    """The spec of `spaces`, or else of the dataset's own. It has masks if the dataset does."""
     is_minari = name.startswith(MINARI)
     with logged.outline(name) if is_minari else npz.outline(paths.anchored(name)) as (own, arrays):
         is_inferred = not (spaces or own)
@@ -48,12 +48,12 @@ def spec_of(name: str, options: Options, spaces: Any = None, stacked: bool = Fal
 
 
 def read(name: str, spec: Spec, time_limit: int | None) -> tuple[Spec, Demonstrations]:
-    """With a spec that has room for its longest list."""
-    return gathered(_sound_episodes(name, spec, time_limit), spec)
+    """The episodes, and `spec` with room for their longest list."""
+    return gathered(_valid_episodes(name, spec, time_limit), spec)
 
 
 def gathered(episodes: Iterable[Demonstration], spec: Spec) -> tuple[Spec, Demonstrations]:
-    """Each is dropped once it is copied, unless the room in its lists may yet have to grow."""
+    """Concatenate the episodes. Each is freed once copied, unless its lists may need padding."""
     if spec.rooms:
         episodes = list(episodes)
         for episode in episodes:
@@ -76,8 +76,8 @@ def _counted(episodes: Iterable[Demonstration], spec: Spec) -> Iterator[Demonstr
         terminal.say(f"{clipped:,} of {steps:,} actions were beyond the limits, and are clipped.")
 
 
-def _sound_episodes(name: str, spec: Spec, time_limit: int | None) -> Iterator[Demonstration]:
-    """A few that are damaged are left out. More than a few mean that the data does not fit."""
+def _valid_episodes(name: str, spec: Spec, time_limit: int | None) -> Iterator[Demonstration]:
+    """Skip a few damaged episodes. If many are, the data does not fit, and is refused."""
     faults, read, empty = list[str](), 0, 0
     episodes: Iterator[logged.Logged | BadData]
     if name.startswith(MINARI):

@@ -24,7 +24,7 @@ from hotlap.spaces.spec import Spec
 
 
 class EpisodeState(NamedTuple):
-    """One under way. `state` and `seen` are the environment's, as `words`."""
+    """An episode in progress. `state` and `seen` are the environment's, stored as `words`."""
 
     state: Any
     seen: Any
@@ -35,9 +35,9 @@ class EpisodeState(NamedTuple):
 
 
 class Running(NamedTuple):
-    """An environment's random numbers follow from its `key`, and the `steps` that it has taken.
+    """An environment's state. Its random numbers depend only on `key` and `steps`.
 
-    With domain randomisation, it keeps a `model` of its own from one episode to the next.
+    With domain randomisation, it keeps its own physics `model` from one episode to the next.
     """
 
     episode: EpisodeState
@@ -47,9 +47,10 @@ class Running(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What Python needs to know of a step.
+    """The part of a step's result that the host reads.
 
-    `fault` is 0, or counts from 1 in the `faults`. That of the next reset is negative.
+    `fault` is 0, or an index into `Batch.faults` that counts from 1. It is negative if the fault
+    was in the reset that followed the step.
     """
 
     ended: Any
@@ -84,7 +85,7 @@ class Batch:
 
     @cached_property
     def first(self) -> Outcome:
-        """The shapes of a reset."""
+        """The shapes of a reset's results."""
         with self._own_code():
             return self.functions.traced[0].eval_shape(KEY, *self.functions.model_shapes)
 
@@ -104,7 +105,7 @@ class Batch:
         return spec
 
     def _first_of(self, key: str) -> dict[str, Any]:
-        """A key of a first observation, which is a mask only if it holds zeros and ones."""
+        """This key of a first observation. Its values show whether it can be an action mask."""
         if all(x.dtype == bool for x in jax.tree.leaves(self.first.observation[key])):
             return {}
         with self._own_code():
@@ -113,7 +114,7 @@ class Batch:
 
     @cached_property
     def _later(self) -> Outcome:
-        """The shapes of a step."""
+        """The shapes of a step's results."""
         spec = self.spec
         zeros = spec.actions.nest(np.zeros(x.shape) for x in spec.actions.parts)
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.first.state)
@@ -128,12 +129,12 @@ class Batch:
 
     @cached_property
     def metrics(self) -> list[Any]:
-        """Those that the environment reports."""
+        """The requested metrics that are in the environment's info."""
         return [metric for metric in self.options.metrics if metric.key in self._later.info]
 
     @cached_property
     def _types(self) -> tuple[Any, Any]:
-        """Of the state and the observation. A reset may give a whole number for a real one."""
+        """The types of the state and observation. A reset may give an int for a float."""
 
         def widest(first: Any, later: Any) -> Any:
             dtype = later.dtype if is_key(later) else jnp.result_type(first, later)
@@ -149,7 +150,7 @@ class Batch:
 
     @cached_property
     def faults(self) -> list[BadData]:
-        """In the order of the checks. Of several, the first is reported."""
+        """The error for each check, in order. If several checks fail, the first is reported."""
         numbers = ["the reward", *(f"info[{metric.key!r}]" for metric in self.metrics)]
         numbers += [field.name for field in self.spec.observations.fields]
         misfits = [
@@ -163,7 +164,7 @@ class Batch:
         return [*(NotFinite(f"{name} is not finite") for name in numbers), *map(BadData, misfits)]
 
     def reset(self, keys: Array) -> tuple[Running, Array]:
-        """And the fault of each."""
+        """Returns each environment's fault code too."""
         with self._own_code():
             episodes, faults = jax.vmap(self._begin)(keys, models := self.functions.models(keys))
         return Running(episodes, keys, jnp.zeros(self.size, np.uint32), models), faults
@@ -178,10 +179,11 @@ class Batch:
         return jax.tree.map(words.join, episodes[:2], self._types)
 
     def step(self, running: Running, actions: Any, sparing: bool) -> tuple[Running, Stepped]:
-        """`actions` are the environment's own. If `sparing`, a reset is worked out only if needed.
+        """`actions` are in the environment's units.
 
-        That saves time on a CPU. A GPU has to ask the host which way to go, which pays only where
-        a reset is slow: that of Playground's cheetah takes 200 steps.
+        With `sparing`, resets are computed only in steps where an episode ends. That saves time on
+        a CPU. On a GPU the branch needs a round trip to the host, which pays only if resets are
+        slow: Playground's cheetah takes 200 physics steps for one.
         """
         before, keys, count, models = running
         folded = partial(jax.vmap(jax.random.fold_in), keys)
@@ -204,18 +206,18 @@ class Batch:
         return Running(after, keys, count + 1, models), stepped._replace(report=report)
 
     def placed(self, wanted: devices.Placement) -> devices.Placement:
-        """For a program that steps it, and does not learn. Cameras are on any GPU that there is."""
+        """The placement for a program that only steps the batch. Cameras use any GPU."""
         if self.functions.worlds and (device := devices.find("auto")).platform != "cpu":
             wanted = wanted if wanted.device == device else devices.placement_on(device)
         return wanted.for_environments()._replace(compiles_quickly=self.functions.is_engine)
 
     def decode(self, actions: Array) -> Any:
-        """From an algorithm's to the environment's own."""
+        """Convert an algorithm's actions to the environment's structure and units."""
         return self.spec.actions.nest(iter(self.spec.actions.decode_parts(actions)))
 
     @contextlib.contextmanager
     def _own_code(self) -> Iterator[None]:
-        """It is traced in the environment's precision, and only 32 bits come out of it."""
+        """Trace the environment in its own precision, and name it in any error about its data."""
         try:
             with self.functions.own_options():
                 yield
@@ -224,8 +226,8 @@ class Batch:
 
     def _begin(self, key: Array, model: Any) -> tuple[EpisodeState, Array]:
         zeros: Any = np.int32(0), np.float32(0), [np.float32(0)] * len(self.metrics)
-        kept, sound = self._kept(self.functions.traced[0](key, *model))
-        return EpisodeState(*kept, *zeros), -_first_false([True] * (1 + len(self.metrics)) + sound)
+        kept, passed = self._kept(self.functions.traced[0](key, *model))
+        return EpisodeState(*kept, *zeros), -_first_false([True] * (1 + len(self.metrics)) + passed)
 
     def _advance(
         self, key: Array, before: EpisodeState, action: Any, model: Any
@@ -245,8 +247,8 @@ class Batch:
         totals = [metric.fold(total, value, length, jnp) for metric, total, value in each]
         finite = [jnp.isfinite(number) for number in (reward, *values)]
         sums = where_rows(jnp.stack(finite).all(), (before.score + reward, totals), before[-2:])
-        kept, sound = self._kept(outcome._replace(terminated=terminated))
-        after, fault = EpisodeState._make((*kept, length, *sums)), _first_false(finite + sound)
+        kept, passed = self._kept(outcome._replace(terminated=terminated))
+        after, fault = EpisodeState._make((*kept, length, *sums)), _first_false(finite + passed)
         valid = fault == 0
         terminated, truncated = terminated & valid, truncated | ~valid
         led_to = where_rows(valid, self._stored(outcome.observation), self._stored(seen))
@@ -262,22 +264,20 @@ class Batch:
         )
 
     def _kept(self, outcome: Outcome) -> tuple[Any, list[Any]]:
-        """The state, the observation and the mask, and whether each check of the last two holds."""
-        kept, fields = (
-            jax.tree.map(words.split, outcome[:2], self._types),
-            self.spec.observations.fields,
-        )
+        """The state, observation and mask to store, and the results of the checks on them."""
+        kept = jax.tree.map(words.split, outcome[:2], self._types)
+        fields = self.spec.observations.fields
         given = [field.to_stored(jnp.asarray(field.pick(outcome.observation))) for field in fields]
-        sound = [x.dtype.kind in "iub" or jnp.isfinite(x.astype(np.float32)).all() for x in given]
-        sound += [field.fits(x) for field, x in zip(fields, given, strict=True)]
+        passed = [x.dtype.kind in "iub" or jnp.isfinite(x.astype(np.float32)).all() for x in given]
+        passed += [field.fits(x) for field, x in zip(fields, given, strict=True)]
         if (source := self.spec.mask) is None:
-            return (*kept, None), sound
+            return (*kept, None), passed
         env, actions = self.functions.env, self.spec.actions
         mask = source.fetch(*outcome[1:3], lambda name: getattr(env, name)(outcome.state))
         legal = (mask := masks.flatten(mask, actions, xp=jnp)) != 0
         allows = jnp.stack([legal[own].any() for own in actions.entries]).all()
-        sound += [outcome.terminated | holds for holds in ((mask == legal).all(), allows)]
-        return (*kept, legal), sound
+        passed += [outcome.terminated | holds for holds in ((mask == legal).all(), allows)]
+        return (*kept, legal), passed
 
     def _stored(self, seen: Any) -> tuple[Array, ...]:
         fields = self.spec.observations.fields
@@ -286,7 +286,7 @@ class Batch:
 
 @jax.custom_batching.custom_vmap
 def any_of(flags: Array) -> Array:
-    """Under a `vmap` of seeds it is one answer for all, or else a `cond` would take both ways."""
+    """Gives one flag for all seeds under `vmap`, since a batched `cond` runs both branches."""
     return flags.any()
 
 
@@ -294,7 +294,7 @@ any_of.def_vmap(lambda _, __, flags: (any_of(flags), False))
 
 
 def _first_false(checks: list[Any]) -> Array:
-    """Counted from 1, or else 0."""
+    """The number of the first check that fails, counted from 1. It is 0 if all pass."""
     first = jnp.int32(0)
     for number, holds in reversed(list(enumerate(checks, 1))):
         first = jnp.where(holds, first, number)

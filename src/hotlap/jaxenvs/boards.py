@@ -1,4 +1,4 @@
-"""pgx's interface: one move of a game, whoever makes it, as the seat that learns is paid for it."""
+"""pgx's interface. A step is one move by any player, with the reward of the learning seat."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -14,15 +14,15 @@ from hotlap.jaxenvs.interfaces import KEY, Functions, Outcome
 from hotlap.spaces.reading import MIN_GRID_SIDE, Board
 
 OUTCOME = "outcome"
-"""The key of info that is 1 while the seat is ahead of all the others, and -1 while behind one."""
+"""An info key: 1 if the learning seat has the highest score, -1 if another has, 0 for a tie."""
 
 MOST_WAITED = 10_000
-"""The moves of the others in a row, after which a game is truncated."""
+"""A game is truncated if the opponents make more moves than this in a row."""
 
 _MASK = "legal_action_mask"
 
 
-class Table(NamedTuple):
+class SeatedGame(NamedTuple):
     """`seat` is the id of the player who learns. `scores` are all the players', by id."""
 
     game: Any
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 
 
 class Pgx(Functions):
-    """An observation is that of the player to move, or at the end that of the seat."""
+    """Observations are of the player to move. The last of a game is the learning seat's."""
 
     cannot_draw = (
         "A game of pgx is drawn from its to_svg(), unless that has text or images in it. "
@@ -49,11 +49,14 @@ class Pgx(Functions):
         self.action_space = gym.spaces.Discrete(first.info[_MASK].size)
 
     def reset(self, key: Any) -> Outcome:
-        """pgx may draw which id begins, so seats count from that. A first key ends in its seed."""
+        """Count seats from the first mover, whose id is random.
+
+        A first key's last word is the seed.
+        """
         game = self.env.init(key)
         seat = (game.current_player + (key[-1] % self.seats).astype(np.int32)) % self.seats
-        table = Table(game, seat, jnp.zeros(self.seats, np.float32), np.int32(0))
-        return Outcome(table, game.observation, {_MASK: game.legal_action_mask})
+        seated = SeatedGame(game, seat, jnp.zeros(self.seats, np.float32), np.int32(0))
+        return Outcome(seated, game.observation, {_MASK: game.legal_action_mask})
 
     def step(self, key: Any, state: Any, action: Any, length: Any) -> Outcome:
         game, seat = self.env.step(state.game, action, key), state.seat
@@ -63,12 +66,14 @@ class Pgx(Functions):
         best = jnp.where(np.arange(self.seats) == seat, -np.inf, scores).max()
         outcome = jnp.where(jnp.isclose(scores[seat], best, 1e-6), 0, jnp.sign(scores[seat] - best))
         seen, is_early = game.observation, _is_over(game) & (game.current_player != seat)
-        if self.seats > 1:  # Its public `observe` is about to lose the player's id.
+        if self.seats > 1:  # pgx has deprecated the player's id in its public `observe`.
             own = self.env._observe(game, seat)
             seen = jax.tree.map(lambda a, b: jnp.where(is_early, a, b), own, seen)
         info = {_MASK: game.legal_action_mask | is_early, OUTCOME: outcome}
         ends = game.terminated, game.truncated & ~game.terminated
-        return Outcome(Table(game, seat, scores, waited), seen, info, game.rewards[seat], *ends)
+        return Outcome(
+            SeatedGame(game, seat, scores, waited), seen, info, game.rewards[seat], *ends
+        )
 
     def is_own_turn(self, state: Any) -> Any:
         return (state.game.current_player == state.seat) & ~_is_over(state.game)
@@ -81,12 +86,12 @@ class Pgx(Functions):
     def random_game(self, rng: np.random.Generator, seed: int) -> Iterator[tuple[Any, int]]:
         """Each seat's score after every random move, as a `rivalry.RandomGame`."""
         reset, step = self.traced
-        table = reset(np.array([0, seed], np.uint32)).state
-        first = int(table.game.current_player)
-        while not (table.game.terminated or table.game.truncated):
-            action = np.int32(rng.choice(np.flatnonzero(np.asarray(table.game.legal_action_mask))))
-            table = step(rng.integers(2**32, size=2, dtype=np.uint32), table, action, 0).state
-            yield dict(enumerate(np.roll(np.asarray(table.scores), -first).tolist())), 1
+        seated = reset(np.array([0, seed], np.uint32)).state
+        first = int(seated.game.current_player)
+        while not (seated.game.terminated or seated.game.truncated):
+            action = np.int32(rng.choice(np.flatnonzero(np.asarray(seated.game.legal_action_mask))))
+            seated = step(rng.integers(2**32, size=2, dtype=np.uint32), seated, action, 0).state
+            yield dict(enumerate(np.roll(np.asarray(seated.scores), -first).tolist())), 1
 
     def draw(self, state: Any) -> Any:
         import pygame  # These are slow to import.
@@ -97,7 +102,7 @@ class Pgx(Functions):
             kinds = (seen * np.arange(1, 1 + seen.shape[-1])).max(-1).repeat(30, 0).repeat(30, 1)
             return colormaps["cubehelix"](kinds / seen.shape[-1], bytes=True)
         svg = state.game.to_svg()
-        if "<text" in svg or "<image" in svg:  # pygame would leave them out, and say nothing.
+        if "<text" in svg or "<image" in svg:  # pygame would silently leave them out.
             return None
         picture = pygame.image.load(io.BytesIO(svg.encode()), "svg")
         return pygame.surfarray.array3d(picture).swapaxes(0, 1)

@@ -54,7 +54,7 @@ class _Step(NamedTuple):
 
 
 class JaxEnvs(Envs):
-    """They are on the CPU until they are placed elsewhere. Their state is in `packs`."""
+    """The environments are on the CPU until `place` moves them. `packs` holds their state."""
 
     backend = "jax"
     plays_through = True
@@ -108,7 +108,10 @@ class JaxEnvs(Envs):
         return Step(*before, reward, *ends, *after, valid, self.episodes(report))
 
     def episodes(self, report: Report, envs: Any = None) -> list[Episode]:
-        """Those that ended in some steps of `envs`, by default of all. Other faults are raised."""
+        """The episodes that ended in a report. Any fault but a blow-up is raised.
+
+        `envs` gives each entry's environment. By default that is its index on the last axis.
+        """
         where = report.ended.nonzero()
         episodes, faults = self._listed(report, where, envs), report.fault[where]
         for index in np.flatnonzero(faults).tolist():
@@ -137,7 +140,7 @@ class JaxEnvs(Envs):
             )
 
     def save(self) -> list[dict[str, Any] | None]:
-        """The first entry holds all of them."""
+        """The first entry holds the whole batch."""
         return [{"arrays": arrays.name_arrays(self._running())}, *[None] * (self.size - 1)]
 
     def restore(self, saved: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[bool]:
@@ -178,10 +181,8 @@ class JaxEnvs(Envs):
         return self.batch.packing.unpack(list(map(np.array, self.packs)))
 
     def _listed(self, each: Any, where: tuple[np.ndarray, ...], envs: Any = None) -> list[Episode]:
-        names, rows = (
-            [x.name for x in self.batch.metrics],
-            where[-1] if envs is None else envs[where],
-        )
+        names = [metric.name for metric in self.batch.metrics]
+        rows = where[-1] if envs is None else envs[where]
         columns = (x[where].tolist() for x in (each.score, each.length, *each.totals))
         return [
             Episode(env, score, length, dict(zip(names, totals, strict=True)))
@@ -196,7 +197,7 @@ def functions_of(source: Source, size: int, built: Any = None) -> Functions:
 
 
 def _adapted(source: Source, built: Any) -> Functions:
-    """Its module or its constructor may switch 64 bits on too, for the whole process."""
+    """The environment's module or constructor may also enable 64 bits for the whole process."""
     with jax.enable_x64(True) if source.x64 else contextlib.nullcontext():
         env = built or source.build()
         with devices.usual_options(jax_has_64_bits()):

@@ -19,7 +19,7 @@ from hotlap.jaxenvs import physics
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 _LAST = np.uint32(2**32 - 1)
-"""An environment's steps fold their numbers into its key, from 0 up. Its model has this one."""
+"""Folded into an environment's key to draw its model. Its steps fold in numbers from 0 up."""
 
 _BRAX_EPISODE = 1000
 """The time limit that Brax's own trainers give every task."""
@@ -35,7 +35,7 @@ _RESETTING = ("AutoReset", "Episode", "Vmap", "Eval", "DomainRandomization")
 
 
 class Outcome(NamedTuple):
-    """Of a reset or a step."""
+    """The result of a reset or a step."""
 
     state: Any
     observation: Any
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
 
 class Functions(abc.ABC):
-    """One environment, which never resets by itself."""
+    """The pure functions of one environment, with no autoreset."""
 
     observation_space: gym.Space
     action_space: gym.Space
@@ -59,7 +59,7 @@ class Functions(abc.ABC):
     is_warp = False
     """Warp steps a batch as a whole, on one device."""
     worlds: int | None = None
-    """That its cameras film at once."""
+    """The batch size that its cameras render, if it has cameras."""
     seats = 1
     cannot_draw = (
         "Its library cannot draw it. If Gymnasium has the same task, name that with --env."
@@ -72,7 +72,7 @@ class Functions(abc.ABC):
 
     @contextlib.contextmanager
     def own_options(self) -> Iterator[None]:
-        """Its arithmetic does not follow the networks', nor a GPU's default of TF32."""
+        """Use the environment's own precision, whatever the networks or a GPU default to."""
         with jax.enable_x64(self.x64), jax.default_matmul_precision(self._precision):
             yield
 
@@ -84,12 +84,12 @@ class Functions(abc.ABC):
         return self.observation_space
 
     def is_own_turn(self, state: Any) -> Any:
-        """In a game, a `step` may be the move of another seat than the one that it pays."""
+        """Whether the learning seat is to move. In a game, a `step` may be an opponent's move."""
         return True
 
     @cached_property
     def traced(self) -> tuple[Any, Any]:
-        """Its reset and its step, traced only once, because a physics engine takes seconds."""
+        """`reset` and `step`, traced only once, because tracing a physics engine takes seconds."""
         return jax.jit(self.reset), jax.jit(self.step)
 
     @abc.abstractmethod
@@ -105,7 +105,7 @@ class Functions(abc.ABC):
 
 
 class Gymnax(Functions):
-    """Its `done` is also true at its time limit, which has to be told from a termination."""
+    """gymnax sets `done` at its time limit too, so truncations have to be told apart."""
 
     def __init__(self, env: Any, source: Source) -> None:
         super().__init__(env, source)
@@ -129,7 +129,7 @@ class Gymnax(Functions):
         observation, after, reward, done, info = self.env.step_env(key, state, action, self._params)
         done = jnp.asarray(done, bool)
         if limit := self._own_limit:
-            # The compiler does only once what the two steps have in common.
+            # Step again with a longer limit. The compiler merges the work that the two steps share.
             longer = _limited(self._params, limit + 1)
             ends_anyway = self.env.step_env(key, state, action, longer)[3]
             done &= (length != limit) | jnp.asarray(ends_anyway, bool)
@@ -153,7 +153,7 @@ class Gymnax(Functions):
 
 
 class Brax(Functions):
-    """Playground's too. Neither declares spaces, and both scale actions from -1 to 1."""
+    """Brax and Playground. Neither declares spaces, and both take actions from -1 to 1."""
 
     def __init__(self, env: Any, source: Source) -> None:
         super().__init__(env, source)
@@ -197,18 +197,20 @@ class Brax(Functions):
         return (self._randomiser.draw(jax.vmap(lambda x: jax.random.fold_in(x, _LAST))(keys)),)
 
     def reset(self, key: Any, *model: Any) -> Outcome:
-        return self._lean(self._own_reset if self.worlds else self._reset, key, *model)
+        return self._pruned(self._own_reset if self.worlds else self._reset, key, *model)
 
     def step(self, key: Any, state: Any, action: Any, length: Any, *model: Any) -> Outcome:
         step = self._own_step if self.worlds else self._step
-        return self._lean(lambda kept, *rest: step(self._whole(kept), *rest), state, action, *model)
+        return self._pruned(
+            lambda kept, *rest: step(self._whole(kept), *rest), state, action, *model
+        )
 
     def draw(self, state: Any) -> Any:
-        shown = getattr(whole := self._whole(state), "pipeline_state", whole)
-        return self.env.render([shown])[0] if hasattr(self.env, "render") else None
+        drawn = getattr(whole := self._whole(state), "pipeline_state", whole)
+        return self.env.render([drawn])[0] if hasattr(self.env, "render") else None
 
-    def _lean(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
-        """The outcome's state has only the arrays that are kept."""
+    def _pruned(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        """Call `function`, and drop the arrays of the state that no later step reads."""
 
         def call(*arguments: Any) -> Outcome:
             outcome = function(*arguments)
@@ -248,7 +250,7 @@ class Brax(Functions):
 
 
 class Func(Functions):
-    """A `FuncEnv`, or the Gymnasium environment around one. As there, a step has one key."""
+    """A `FuncEnv`, or a Gymnasium environment around one. A step's functions share one key."""
 
     def __init__(self, env: Any, source: Source) -> None:
         super().__init__(env, source)
@@ -280,7 +282,7 @@ _HARMLESS = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.Pa
 
 
 def adapt(env: Any, source: Source) -> Functions:
-    """It keeps the precision that JAX has now."""
+    """Wrap `env` in the adapter for its interface, which records JAX's current precision."""
     is_around = isinstance(env, gym.Env) and hasattr(env.unwrapped, "func_env")
     if not (is_around or kind_of(env) == "jax"):
         raise UsageError(
@@ -314,7 +316,7 @@ def _limited(params: Any, limit: int) -> Any:
 
 
 def _space(space: Any) -> gym.Space:
-    """From gymnax's, whose own conversion fails on Dict and Tuple."""
+    """Convert a gymnax space. gymnax's own conversion fails on Dict and Tuple."""
     if isinstance(space, gym.Space):
         return space
     if isinstance(parts := getattr(space, "spaces", None), Mapping):

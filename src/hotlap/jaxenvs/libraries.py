@@ -39,7 +39,7 @@ def _library(family: str) -> Any:
 
 
 def _make_gymnax(name: str, /, **args: Any) -> Any:
-    """An argument is a field of its parameters, or else goes to its constructor."""
+    """Each argument goes to the constructor if that takes it, or else to the parameters."""
     make = _library("gymnax").make
     env, params = make(name)
     own = {key: x for key, x in args.items() if key in inspect.signature(type(env)).parameters}
@@ -77,7 +77,7 @@ def _make_playground(name: str, /, domain_randomization: Any = False, **args: An
 
 
 def _randomiser(name: str, asked: Any, registered: Callable[[str], Any]) -> Any:
-    """Text is never taken for code, since a run folder could then have it run."""
+    """A string is never imported as code, since a run folder could then make Hotlap run it."""
     found = registered(name) if asked is True else asked
     if asked is not False and not callable(found):
         raise UsageError(
@@ -89,7 +89,7 @@ def _randomiser(name: str, asked: Any, registered: Callable[[str], Any]) -> Any:
 
 
 def _impl_on_a_cpu(args: Mapping[str, Any]) -> str:
-    """JAX is many times as fast as Warp there, but it has no cameras."""
+    """On a CPU, JAX is many times as fast as Warp, but only Warp has cameras."""
     return "warp" if args.get("vision") else "jax"
 
 
@@ -98,7 +98,7 @@ def is_physics(source: Source) -> bool:
 
 
 def for_device(source: Source, has_one_gpu: bool) -> Source:
-    """With Playground's `impl` among its arguments, so that a run records and keeps it."""
+    """Add Playground's `impl` to the source's arguments, so that a run records and keeps it."""
     if not source.name.startswith("playground/") or "impl" in source.args or ":" in source.name:
         return source
     own = _library("playground").registry.get_default_config(source.name.partition("/")[2])
@@ -107,7 +107,7 @@ def for_device(source: Source, has_one_gpu: bool) -> Source:
 
 
 def for_batch(source: Source, size: int) -> Source:
-    """Warp's room for contacts, and its cameras, are for all the environments together."""
+    """Size Warp's contact buffer and cameras, which the whole batch shares."""
     name, args = source.name.removeprefix("playground/"), dict(source.args)
     if name == source.name or ":" in name or args.get("impl", _impl_on_a_cpu(args)) != "warp":
         return source

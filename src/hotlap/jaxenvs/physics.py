@@ -1,4 +1,4 @@
-"""What a physics engine needs beyond its interface: a lean state, random models, and cameras."""
+"""For physics engines: pruning the state, domain randomisation, and cameras."""
 
 import contextlib
 import sys
@@ -30,8 +30,8 @@ def with_leaves(tree: Any, leaves: Leaves) -> Any:
 def read_by(step: Callable[[Any], tuple[Any, Any]], state: Any) -> set[str]:
     """The arrays of a state that any later result depends on. `step` gives a state and a result.
 
-    An engine works most of them out anew at every step. Without those, the compiler drops much of
-    a step, and most of a reset.
+    An engine recomputes most of its arrays at every step. If those are not stored, the compiler
+    drops much of a step, and most of a reset.
     """
     traced, (after, result) = jax.make_jaxpr(step, return_shape=True)(state)
     read: set[str] = set()
@@ -43,7 +43,7 @@ def read_by(step: Callable[[Any], tuple[Any, Any]], state: Any) -> set[str]:
 
 
 def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The compiler would drop it too, but only after each `vmap` had gone through it."""
+    """Call `function` without its dead code, which each `vmap` would otherwise have to trace."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     jaxpr = dce_jaxpr(traced.jaxpr, True, instantiate=True)[0]
     results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(arguments))
@@ -51,7 +51,7 @@ def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def shared_by_warp(state: Any) -> set[str]:
-    """The arrays that Warp keeps for the whole batch. They are contacts, which each step finds."""
+    """The arrays that Warp shares across the batch. They hold contacts, which each step redoes."""
     fields = getattr(sys.modules.get("mujoco.mjx.warp.types"), "DATA_NON_VMAP", ())
     shared = {k: x for k, x in leaves_of(state).items() if k.partition("_impl.")[2] in fields}
     if any("cdof_tri" in name and array.size for name, array in shared.items()):
@@ -60,7 +60,7 @@ def shared_by_warp(state: Any) -> set[str]:
 
 
 def worlds_rendered(env: Any) -> int | None:
-    """The one size of batch that its cameras work for, if it has any."""
+    """The batch size that the environment's cameras are built for, if it has any."""
     parts = getattr(layers(env)[-1], "__dict__", {}).values()
     return next((x.nworld for x in parts if type(x).__name__ == "RenderContext"), None)
 
@@ -98,7 +98,7 @@ class Randomiser:
         self._usual, self._lock = getattr(self._env, self._attribute), threading.RLock()
 
     def draw(self, keys: Any) -> Leaves:
-        """Only the arrays that it changes, with a row for each key."""
+        """The model's arrays that the randomiser changes, with a row for each key."""
         drawn, usual = self._function(self._usual, keys), leaves_of(self._usual)
         try:
             models, axes = drawn

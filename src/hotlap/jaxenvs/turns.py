@@ -1,7 +1,7 @@
-"""A game in JAX with several players, as a batch in which each row is one seat of one game.
+"""Multi-player games in JAX, as a batch in which each row is one seat of one game.
 
-A step runs from that seat's move to its next turn, and is joined from the batch's single moves.
-Here Python asks for each move of the others. `roles/device_opponents.py` has them in a rollout.
+A step runs from that seat's move to its next turn, so it combines several single moves. Here Python
+asks the opponents for each move. `roles/device_opponents.py` does so in a compiled rollout.
 """
 
 import dataclasses
@@ -27,15 +27,16 @@ from hotlap.multiagent.base import GameBatch, MoveRecorder, OpponentView
 from hotlap.spaces.reading import GameRules
 
 _OUTCOME = Metric("", OUTCOME, "last")
-"""It is carried as a metric is, under a name that none of the user's can have."""
+"""The outcome is tracked as a metric, under a name that no user's metric can have."""
 
 _PRIME = 1_000_003
 
 
 class Turn(NamedTuple):
-    """A step that is under way: what it has led to so far, and which games have another move.
+    """A step in progress: its result so far, and which games have another move to make.
 
-    `mover` counts among the other seats. `is_new` marks the games that the last move ended.
+    `mover` is the index of the opponent who is to move. `is_new` marks the games that the last move
+    ended.
     """
 
     stepped: Stepped
@@ -54,7 +55,10 @@ class Turn(NamedTuple):
 def move(
     batch: Batch, running: Running, turn: Turn, actions: Any, sparing: bool
 ) -> tuple[Running, Turn]:
-    """One, in each game that has one. After a game's end, they open the next, and are no step's."""
+    """Make one move in each game that is `moving`.
+
+    Moves after a game's end belong to the opening of the next game, and are not added to the step.
+    """
     after, later = batch.step(running, actions, sparing)
     running, before = where_rows(turn.moving, after, running), turn.stepped
     counts, fault = turn.moving & ~before.report.ended, later.report.fault
@@ -65,7 +69,7 @@ def move(
     functions: Any = batch.functions
     with functions.own_options():
         mover = functions.mover(batch.native(running.episode)[0])
-    # After a fault that stops the run, or with no next game, there is nothing left to play for.
+    # Stop moving after a fatal fault, or at a game's end if there is no autoreset.
     goes_on = (fault >= 0) if batch.options.autoreset else ~stepped.report.ended
     moving = turn.moving & goes_on & (mover >= 0)
     return running, Turn(stepped, moving, mover, turn.moving & later.report.ended)
@@ -124,12 +128,12 @@ class GameEnvs(GameBatch, JaxEnvs):
         super().refuse_unused({name: x for name, x in chosen.items() if name not in used})
 
     def reset(self, seeds: Sequence[int]) -> None:
-        """Up to each seat's first turn. A reward before that counts in its return alone."""
+        """Play up to each row's first turn. Rewards before that count only in its return."""
         self._earlier_games += self._game_hashes()
         super().reset(seeds)
         self._rng = generator(seeds[0], "baseline", 3)
-        deals = (tuple(x[row].tobytes() for x in self.observation) for row in range(len(seeds)))
-        self._digests = np.array([*map(hash, deals)], np.int64)
+        starts = (tuple(x[row].tobytes() for x in self.observation) for row in range(len(seeds)))
+        self._digests = np.array([*map(hash, starts)], np.int64)
         self._recorder.record(super().render)
         mover = self._game.mover(self.batch.native(self._running().episode)[0], np)
         turn = self._first._replace(moving=(mover >= 0) & ~self._idle, mover=mover)

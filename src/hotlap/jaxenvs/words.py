@@ -10,7 +10,7 @@ from hotlap.compute.traces import is_key
 
 
 def split(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """`value`, as one of this shape and type."""
+    """Cast `value` to the shape and type of `like`, and split it into words."""
     if is_key(like):
         return jax.random.key_data(value)
     value = jnp.broadcast_to(value, like.shape).astype(like.dtype)
@@ -18,7 +18,7 @@ def split(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def join(words: Any, like: jax.ShapeDtypeStruct) -> Any:
-    """From NumPy's array or JAX's, with any leading axes."""
+    """The inverse of `split`, for NumPy or JAX arrays with any leading axes."""
     if is_key(like):
         return jax.random.wrap_key_data(words, dtype=like.dtype)
     return words.view(like.dtype)[..., 0] if like.dtype.itemsize > 4 else words

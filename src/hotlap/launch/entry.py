@@ -1,4 +1,4 @@
-"""What holds during every public function: paths keep their meaning, and a GPU its memory."""
+"""The wrapper of every public function: it anchors paths, and stops GPU preallocation."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
-    """It knows the function's parameters by their names. A `Run` gets the whole call's seconds."""
+    """It reads the arguments `out`, `run`, `algo` and `network`, and sets a `Run`'s `seconds`."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -40,7 +40,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _as_given(result: Any, asked: Any) -> Any:
-    """A path that was asked for as a relative one comes back so, if it still means the same."""
+    """Return relative paths if the caller gave one, unless the working directory has changed."""
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
     if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.home():
         return result

@@ -26,9 +26,9 @@ from hotlap.spaces.spec import Spec
 
 
 def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, Envs]:
-    """Build and reset the environments, and resolve the plan for what they turn out to be.
+    """Build and reset the environments, and resolve the plan for their spaces.
 
-    Where workers build their own, one is built here only to be looked at, and is closed.
+    If workers build their own, one is built here only to read its spaces, and is closed.
     """
     plan = placing.before_opening(plan.knowing(cores=machine.cores(), backend=plan.source.backend))
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
@@ -45,7 +45,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
                 raise
             terminal.say(f"{plan.source.label} does not allow {size} copies: training on one.")
             envs = opened.enter_context(open_envs(plan.source, 1, plan.options))
-        if envs.backend == "jax" != run.backend:  # A factory shows only now what it builds.
+        if envs.backend == "jax" != run.backend:  # A factory's back end is only known now.
             source = plan.source.on_backend("jax")
             return open_for_training(dataclasses.replace(plan, source=source), stack)
         if (suited := plan.knowing(defaults=dict(envs.defaults))).options != plan.options:
@@ -58,12 +58,12 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
         if not spaces_only.can_step(plan, envs):
             opened.close()
             return open_for_training(spaces_only.without_evaluation(plan), stack)
-        if run.backend != "jax":  # There it is compiled, which waits until the size is certain.
+        if run.backend != "jax":  # A JAX reset compiles, so it waits for the final size.
             reset(envs, run.seed, "train")
         if room := _room_for_lists(plan, envs):
             plan = dataclasses.replace(plan, reading=dataclasses.replace(plan.reading, room=room))
             if envs.size == 1 and not run.is_distributed:
-                # It may be the only object that there is, and not survive being closed.
+                # The factory may always return this object, which closing could break.
                 copies.release(envs)
                 with contextlib.suppress(CannotBuild):
                     again = open_for_training(plan, stack)
@@ -94,7 +94,7 @@ def _fitted(plan: Plan, envs: Envs) -> Plan:
 
 
 def in_place_of(training: Envs, source: Source, plan: Plan, stack: contextlib.ExitStack) -> Envs:
-    """The same training environments from another source, unless workers build their own."""
+    """Replace the training environments by those of `source`, unless workers build their own."""
     if plan.run.is_distributed:
         return training
     training.close()
@@ -104,7 +104,7 @@ def in_place_of(training: Envs, source: Source, plan: Plan, stack: contextlib.Ex
 
 
 def _placed(envs: Envs, plan: Plan) -> Envs:
-    """Before their first reset, which a CPU would compile too, and take long over."""
+    """Move JAX environments to their device before the first reset, to compile it only there."""
     if envs.backend == "jax" and not plan.run.is_distributed:
         device = devices.find(plan.run.device)
         envs.place(devices.placement_on(device)._replace(compiler=plan.run.compiler))
@@ -112,7 +112,7 @@ def _placed(envs: Envs, plan: Plan) -> Envs:
 
 
 def _room_for_lists(plan: Plan, envs: Envs) -> int | None:
-    """If it has yet to be measured. This is also when a `picks` that would fit is pointed out."""
+    """The room that lists need, or None if it is known. It also warns if `picks` would fit."""
     spec = envs.spec
     lists = survey.Lists.of(envs) if spec.has_unmeasured_lists else None
     if "picks" not in resolver.chosen(plan.layers, resolver.SetBy.RESUMED) and (
@@ -128,9 +128,9 @@ def _room_for_lists(plan: Plan, envs: Envs) -> int | None:
 def for_evaluation(
     plan: Plan, training: Envs, end_training: Callable[[], None], stack: contextlib.ExitStack
 ) -> tuple[Plan, Callable[[], Envs]]:
-    """Environments placed as the training ones are: never more of them to a process.
+    """Open the evaluation environments, with no more to a process than training has.
 
-    If no further copy can be built while those are open, the run is evaluated only at its end.
+    If no further copy can be built while training's are open, the run is evaluated only at its end.
     """
     run, source, spec = plan.run, plan.eval_source, training.spec
     if source.is_instance and plan.eval_env_args:
@@ -155,7 +155,7 @@ def for_evaluation(
         return plan, lambda: envs
 
     def after_training() -> Envs:
-        """The one copy that there may be: the very object that was trained on, or a new one."""
+        """For an environment that allows one copy: reuse the training object, or replace it."""
         end_training()
         like = functools.partial(open_like, spec, source, 1, metrics, 0)
         copies.release(training)
@@ -185,7 +185,7 @@ def _can_build(source: Source) -> bool:
 
 @contextlib.contextmanager
 def for_teacher(plan: Plan, training: Envs) -> Iterator[Envs]:
-    """A further copy, or else the training ones, which are reset afterwards."""
+    """An environment for the teacher: a new copy, or else training's, which are then reset."""
     with contextlib.ExitStack() as stack:
         envs = training
         with contextlib.suppress(SameObject, CannotBuild):
@@ -196,7 +196,7 @@ def for_teacher(plan: Plan, training: Envs) -> Iterator[Envs]:
 
 
 def for_filming(plan: Plan, spec: Spec, stack: contextlib.ExitStack) -> Envs | None:
-    """It renders once now, so that an environment which cannot is refused before the run."""
+    """The environment for videos. It renders once now, so that a failure comes before training."""
     if plan.run.record_best == "none":
         return None
     source = dataclasses.replace(plan.eval_source, renders=True)
@@ -224,7 +224,7 @@ def open_like(
 ) -> Envs:
     """Environments that play one episode at a time, with masks read as `spec` read them."""
     reading = spec.reading if spec else otherwise
-    if source.renders and reading.room:  # To make room later would show an episode's start twice.
+    if source.renders and reading.room:  # Growing a list later would show an episode's start twice.
         reading = dataclasses.replace(reading, room=max(reading.room, UNMEASURED))
     options = Options(_mask_of(spec), tuple(metrics), autoreset=False, reading=reading)
     return open_envs(source, size, options, min(workers, size))

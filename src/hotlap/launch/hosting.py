@@ -18,16 +18,16 @@ import ray
 from hotlap.core import machine
 from hotlap.core.errors import RunError
 from hotlap.core.processes import attempt, recipe_for
-from hotlap.launch.scheduler import Idle, Stop, Work
+from hotlap.launch.scheduler import IdleProcesses, Stop, Work
 from hotlap.launch.session import Run, finish
 from hotlap.monitor.events import Event
 from hotlap.runs import files
 from hotlap.runs.folder import RunFolder
 
 Listing = dict[str, tuple[int, int]]
-"""The size and the time of each file."""
+"""The size and modification time of each file."""
 
-_PATIENCE = 0.5
+_POLL_SECONDS = 0.5
 _SECONDS_TO_CLOSE = 5
 
 
@@ -55,15 +55,15 @@ class _Node:
             jax.config.update("jax_platforms", "cpu")
         self._scratch = tempfile.TemporaryDirectory(prefix="hotlap")
         self._out = Path(self._scratch.name)
-        self._news: queue.Queue[tuple[Listing, Any]] = queue.Queue()
+        self._reports: queue.Queue[tuple[Listing, Any]] = queue.Queue()
         self._waiting = False
         self._stop: Callable[[], None] = lambda: None
 
     def clear(self) -> None:
-        """Make ready for a run. It is answered once the cluster has room."""
+        """Empty the folder for a new run. Ray delivers this call once the actor has a node."""
         shutil.rmtree(self._out)
         self._out.mkdir(0o700)
-        self._news, self._waiting, self._stop = queue.Queue(), False, lambda: None
+        self._reports, self._waiting, self._stop = queue.Queue(), False, lambda: None
 
     def put(self, name: str, contents: bytes) -> None:
         (self._out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -76,25 +76,28 @@ class _Node:
         def train() -> None:
             machine.share.set(self._budget)
             outcome = attempt(lambda: finish(pickle.loads(recipe)(self._out, self._on_event)))
-            self._news.put((_listing(self._out), outcome))
+            self._reports.put((_listing(self._out), outcome))
 
         listing = _listing(self._out)
         threading.Thread(target=train, daemon=True).start()
         return listing
 
-    def news(self, stop: bool) -> tuple[Listing, Any] | None:
-        """Asking again says that the last have been copied. The outcome comes with the final."""
+    def next_report(self, stop: bool) -> tuple[Listing, Any] | None:
+        """The folder's listing at the next checkpoint, or with the outcome at the run's end.
+
+        Each call also confirms that the previous checkpoint has been copied, so training continues.
+        """
         if stop:
             self._stop()
         if self._waiting:
             self._waiting = False
-            self._news.task_done()
+            self._reports.task_done()
         try:
-            news = self._news.get(timeout=_PATIENCE)
+            report = self._reports.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return None
         self._waiting = True
-        return news
+        return report
 
     def close(self) -> None:
         self._scratch.cleanup()
@@ -102,8 +105,8 @@ class _Node:
     def _on_event(self, event: Event) -> None:
         self._stop = event.stop
         if event.kind == "checkpoint":
-            self._news.put((_listing(self._out), None))
-            self._news.join()
+            self._reports.put((_listing(self._out), None))
+            self._reports.join()
 
 
 class _Lease:
@@ -117,15 +120,17 @@ class _Lease:
         ray.kill(self.node)
 
 
-def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: Stop) -> Any:
+def on_a_node(
+    cpus: int, gpus: float, idle: IdleProcesses, work: Work, out: Path, stop: Stop
+) -> Any:
     folder, recipe = RunFolder(out), recipe_for(work.start, out.name)
     lease, begun, outcome = idle.take() or _Lease(cpus, gpus), folder.has_begun(), None
     try:
         ready = lease.node.clear.remote()
-        while not ray.wait([ready], timeout=_PATIENCE)[0]:
+        while not ray.wait([ready], timeout=_POLL_SECONDS)[0]:
             if stop.soon.is_set():
                 return None
-            if free := idle.take():  # It may hold the very room that this one waits for.
+            if free := idle.take():  # The idle actor may hold the CPUs that this one waits for.
                 lease.close(seconds=0)
                 lease, ready = free, free.node.clear.remote()
         node = lease.node
@@ -136,13 +141,13 @@ def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: S
             while outcome is None:
                 if stop.now.is_set():
                     return None
-                if news := ray.get(node.news.remote(stop.soon.is_set())):
-                    _copy_back(node, new or folder, copied, news[0])
-                    copied, outcome = news
+                if report := ray.get(node.next_report.remote(stop.soon.is_set())):
+                    _copy_back(node, new or folder, copied, report[0])
+                    copied, outcome = report
     except ray.exceptions.RayError as error:
         raise RunError(f"The node of {out.name} was lost: {error}\nResume to go on.") from None
     finally:
-        idle.give_back(lease, is_sound=bool(outcome and outcome[0]))
+        idle.give_back(lease, is_reusable=bool(outcome and outcome[0]))
     succeeded, value = outcome
     if succeeded and isinstance(value, Run):
         return value.with_paths(lambda path: out / path.relative_to(value.out))
@@ -152,7 +157,7 @@ def on_a_node(cpus: int, gpus: float, idle: Idle, work: Work, out: Path, stop: S
 
 
 def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None:
-    """A checkpoint appears whole, after all that it needs. Removals come last."""
+    """Copy changed files. Checkpoints appear atomically after the rest, and removals come last."""
     out, renames = run.path, {}
     with files.writing(out):
         changed = (name for name in now if now[name] != copied.get(name))
@@ -160,7 +165,7 @@ def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None
             path, contents = out / name, ray.get(node.get.remote(name))
             run.require_in_place()
             if ".tfevents." in name and name in copied:
-                # TensorBoard keeps the file open, and would never see another of its name.
+                # TensorBoard keeps the file open and would miss a replacement, so append to it.
                 with path.open("ab") as file:
                     file.write(contents[file.tell() :])
                 continue
@@ -173,7 +178,7 @@ def _copy_back(node: Any, run: RunFolder, copied: Listing, now: Listing) -> None
             with files.replacing(path) as partial:
                 partial.write_bytes(contents)
         for folder, partial in renames.items():
-            # One of this name was damaged, and the node has set it aside under another.
+            # If this folder exists it was damaged, and the node has kept it under another name.
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
         for name in copied.keys() - now.keys():

@@ -38,8 +38,8 @@ class Clone(NamedTuple):
         assert plan.teacher
         plan.teacher.require_named()
         if plan.teacher.kind == SEARCH:
-            model, shown, scores, routes = searching.taught(plan, model, place, quiet)
-            return cls(model, training.spec, shown, scores, routes)
+            model, demonstrations, scores, routes = searching.taught(plan, model, place, quiet)
+            return cls(model, training.spec, demonstrations, scores, routes)
         if not quiet:
             terminal.say(f"Cloning {plan.teacher.name}.")
         run, (spec, whole) = plan.run, _episodes(plan.teacher, plan, training)
@@ -65,7 +65,7 @@ class Clone(NamedTuple):
         if "agreement" in metrics:
             found.append(f"chooses the same in {metrics['agreement']:.1%} of steps")
         if "success" in metrics:
-            found.append(f"gets there in {metrics['success']:.0%}")
+            found.append(f"reaches the goal in {metrics['success']:.0%}")
         if "error" in metrics:
             found.append(f"is off by {metrics['error']:.3f} of half a range, on average")
         return (
@@ -76,7 +76,7 @@ class Clone(NamedTuple):
 
 
 def _episodes(teacher: Teacher, plan: Plan, training: Envs) -> tuple[Spec, Demonstrations]:
-    """With a spec that has room for their longest list."""
+    """The teacher's episodes, and a spec with room for their longest list."""
     if teacher.kind == "logged":
         return reading.read(teacher.name, training.spec, training.time_limit)
     return reading.gathered(_played(teacher, plan, training), training.spec)

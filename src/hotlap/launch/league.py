@@ -1,4 +1,4 @@
-"""A game with several roles: a run for each, in one folder. They begin, stop and go on together."""
+"""Trains a game with several roles: a run for each, which start, stop and resume together."""
 
 import contextlib
 import dataclasses
@@ -66,7 +66,7 @@ def for_role(plan: Plan, rules: GameRules, role: str) -> Plan:
 def go_on(
     request: Request, launch: LaunchOptions, run: paths.PathLike, fork: paths.PathLike | None = None
 ) -> Turns:
-    """One run, or all the roles that it holds or is one of."""
+    """Resume a run. If it has roles or is one, all the roles resume."""
     if not (series := Series.with_roles(paths.anchored(run))):
         return (yield from resuming.go_on(request, launch, run, fork))
     with contextlib.ExitStack() as stack:
@@ -86,7 +86,7 @@ def go_on(
 
 
 def _in_common(folders: list[RunFolder]) -> list[Checkpoint | None]:
-    """Of the newest step at which no role's is damaged."""
+    """The roles' checkpoints of the newest step at which none is damaged."""
     while all(found := [folder.checkpoint_to_resume() for folder in folders]):
         if len(steps := {checkpoint.step for checkpoint in found if checkpoint}) == 1:
             return found
@@ -122,7 +122,7 @@ class _Roles:
         return self._sessions.setdefault(own.role, own)
 
     def join(self) -> None:
-        """Once all are prepared, and before any is restored."""
+        """Connect the roles. Call it after all are prepared, and before any is restored."""
         self.league.seat()
         first, *_ = sessions = self._sessions.values()
         for each in sessions:
@@ -144,9 +144,9 @@ class _Roles:
                 yield first.runner
                 for monitor in monitors:
                     monitor.advance()
-                RoleMonitor.keep_level(monitors)
+                RoleMonitor.save_together(monitors)
                 curve.refresh(any(monitor.finished for monitor in monitors))
-        RoleMonitor.keep_level(monitors)
+        RoleMonitor.save_together(monitors)
         folder.require_in_place()
         for own in folder, *self.folders.values():
             session.leave_curve(own.path)
@@ -156,7 +156,7 @@ class _Roles:
 
 
 def _joined(out: Path, runs: Mapping[str, Run]) -> Run:
-    """It has no score of its own, since a mean over rivals would say nothing."""
+    """The `Run` of all the roles. It has no score, since a mean over rivals would say nothing."""
     first, *_ = each = runs.values()
     counts: Any = {"updates": sum(run.updates for run in each), "eval_mean": None, "score": None}
     is_cut = any(run.cut_short for run in each)

@@ -22,7 +22,7 @@ from hotlap.spaces.spec import Spec
 
 
 def before_opening(plan: Plan) -> Plan:
-    """With its device, unless that depends on what the environments turn out to be."""
+    """The plan with its device, unless that choice needs the environments' spaces."""
     device, run = _required(plan) or plan.facts.device, plan.run
     if not device and libraries.is_physics(plan.source):  # How it is built depends on the device.
         device = "gpu" if run.steps * plan.facts.seeds >= estimates.PHYSICS_STEPS else "cpu"
@@ -54,7 +54,7 @@ def for_an_agent(algo: Algorithm, spec: Spec, network: Network | None, run: RunS
 
 
 def remarks(plan: Plan) -> list[str]:
-    """Why a GPU that the run could have had is left idle."""
+    """A line that says why an available GPU is not used."""
     if plan.run.device == "gpu" or _required(plan):
         return []
     is_resumed = any(set_by is resolver.SetBy.RESUMED for set_by, _ in plan.layers)
@@ -63,7 +63,7 @@ def remarks(plan: Plan) -> list[str]:
 
 
 def placement(plan: Plan, model: Any) -> devices.Placement:
-    """Of this process. Where workers learn, it only keeps the state and evaluates."""
+    """The placement of this process. If workers learn, it only keeps the state and evaluates."""
     run, how = plan.run, plan.run.arithmetic
     if plan.kind.workers_learn:
         return devices.choose("cpu", 1 if run.threads == "auto" else run.threads, model, **how)
@@ -77,7 +77,7 @@ def placement(plan: Plan, model: Any) -> devices.Placement:
 
 
 def _required(plan: Plan) -> str | None:
-    """The device that the machine or another setting leaves no choice about."""
+    """The device that the machine or the settings require, or None if there is a choice."""
     asked = plan.asked
     if asked["device"] != "auto":
         return asked["device"]
@@ -102,7 +102,7 @@ def _counts(algo: Algorithm, run: RunSettings) -> dict[str, Any]:
 def _workload(
     algo: Algorithm, spec: Spec, network: Network | None, run: RunSettings
 ) -> estimates.Workload:
-    """XLA counts the operations, with no need to compile them."""
+    """Estimate a run's work. XLA counts a forward pass's operations without compiling it."""
 
     def forward(model: Any, seen: Any, mask: Any, carry: Any) -> Any:
         return algo.act(model, seen, mask, carry, None), algo.value(model, seen, mask, carry)

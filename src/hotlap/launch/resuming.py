@@ -1,4 +1,4 @@
-"""Taking up a run again, with any changes to it."""
+"""Resuming a run, with any changes to its settings."""
 
 import contextlib
 import dataclasses
@@ -71,7 +71,7 @@ class Destination:
 
 
 class Resumption:
-    """All that can be refused comes before `record_in`, which is the first to write."""
+    """Prepares to resume one run. All checks come before `record_in`, the first to write files."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Resumption:
 def _spans(
     plan: Plan, before: Mapping[str, Any], recorded: Mapping[str, Span], step: int
 ) -> dict[str, Span]:
-    """A schedule keeps the span that it was given. A new one runs from here to the end."""
+    """The steps that each schedule spans. A changed schedule runs from `step` to the end."""
     total, spans = plan.run.steps, {}
     if total < step and total != before["steps"]:
         raise UsageError(f"--steps is the total, and the run is at step {step:,}. Give more.")

@@ -1,4 +1,4 @@
-"""Where several runs go: one compiled loop, threads, processes or a cluster."""
+"""Schedules several runs: in one compiled loop, in threads, in processes or on a cluster."""
 
 import concurrent.futures
 import contextlib
@@ -32,7 +32,7 @@ from hotlap.runners.shared_memory import SharedArrays
 from hotlap.runs.folder import RunFolder
 
 _PROCESS_BYTES, _GPU_BYTES = 800_000_000, 2_500_000_000
-"""Roughly what a run needs, apart from its replay."""
+"""Roughly the RAM and GPU memory that a run needs, apart from its replay buffer."""
 
 _POLL_SECONDS = 0.2
 
@@ -50,25 +50,25 @@ class Work(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Once `soon` is set, a run saves and gives up. Once `now` is too, it is ended as it is."""
+    """`soon` asks a run to save and stop. `now` ends it without waiting."""
 
     soon: threading.Event
     now: threading.Event
 
 
 Host = Callable[[Work, Path, Stop], Any]
-"""Does the work somewhere, for the folder here."""
+"""Runs a `Work` in a thread, a process or a node, and writes to a local folder."""
 
 
 OnEnd = Callable[[Path, Any], None]
-"""Takes a folder's result or exception."""
+"""Called with a run's folder, and its result or exception."""
 
 
 class Scheduler:
-    """A context for `count` runs. `plan` and `each` are as a run needs them where it goes.
+    """A context manager for `count` runs. Each should be started with `plan` and `each`.
 
-    By default `in_one_loop` share a compiled loop. With `reuses`, a process that has done one run
-    gets the next, which then imports nothing and finds its programs compiled.
+    `in_one_loop` is how many runs share a compiled loop by default. With `reuses`, a process that
+    has finished one run takes the next, which saves the imports and the compiling.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Scheduler:
                 "Each run needs its own environments. Give a function that builds them."
             )
         self._launch, self._on_nodes = launch, bool(launch.address) and plan.run.runner != "ray"
-        self._idle, self._fills_cluster = Idle(reuses), jobs is None and reuses
+        self._idle, self._fills_cluster = IdleProcesses(reuses), jobs is None and reuses
         together = min(in_one_loop or count, count)
         with contextlib.ExitStack() as stack:
             fitted, envs = environments.open_for_training(plan.knowing(seeds=together), stack)
@@ -134,19 +134,19 @@ class Scheduler:
         folder: RunFolder,
         works: Iterable[tuple[Path, Work]],
         end: OnEnd,
-        look: Callable[[], None] = lambda: None,
+        poll: Callable[[], None] = lambda: None,
     ) -> None:
-        """A work is taken only once it can begin. One that fails does not stop the others."""
+        """Take each `Work` only when it can start. A run that fails does not stop the others."""
         works = iter(works)
         if not self.in_this_thread:
-            return self._in_parallel(folder, works, end, look)
+            return self._in_parallel(folder, works, end, poll)
         while group := dict(itertools.islice(works, self.jobs)):
             folder.require_in_place()
-            _taking_turns({out: work.start(out) for out, work in group.items()}, end, look)
+            _taking_turns({out: work.start(out) for out, work in group.items()}, end, poll)
         return None
 
     def _in_parallel(
-        self, folder: RunFolder, works: Iterator[Any], end: OnEnd, look: Callable[[], None]
+        self, folder: RunFolder, works: Iterator[Any], end: OnEnd, poll: Callable[[], None]
     ) -> None:
         stop, running = Stop(threading.Event(), threading.Event()), dict[Any, Path]()
         with StopRequest() as request:
@@ -165,7 +165,7 @@ class Scheduler:
                             end(out, future.exception() or future.result())
                     if request.signal:
                         stop.soon.set()
-                    look()
+                    poll()
             finally:
                 stop.soon.set()
                 stop.now.set()
@@ -193,8 +193,8 @@ class Scheduler:
         return functools.partial(hosting.on_a_node, cpus, gpus, self._idle)
 
 
-class Idle:
-    """Processes that have done a run, and wait for another if they are `kept`."""
+class IdleProcesses:
+    """Processes that have finished a run. If `kept`, they wait for another."""
 
     def __init__(self, kept: bool) -> None:
         self._kept, self._waiting = kept, list[Any]()
@@ -203,8 +203,8 @@ class Idle:
         with contextlib.suppress(IndexError):
             return self._waiting.pop()
 
-    def give_back(self, process: Any, is_sound: bool) -> None:
-        if is_sound and self._kept:
+    def give_back(self, process: Any, is_reusable: bool) -> None:
+        if is_reusable and self._kept:
             self._waiting.append(process)
         else:
             process.close()
@@ -214,8 +214,8 @@ class Idle:
             process.close()
 
 
-def _taking_turns(runs: Mapping[Path, Turns], end: OnEnd, look: Callable[[], None]) -> None:
-    """Advance them strictly in turn, in this thread. Several share one compiled loop.
+def _taking_turns(runs: Mapping[Path, Turns], end: OnEnd, poll: Callable[[], None]) -> None:
+    """Advance the runs strictly in turn, in this thread. Several share one compiled loop.
 
     A run that ends saves within its turn, before the loop moves on.
     """
@@ -241,7 +241,7 @@ def _taking_turns(runs: Mapping[Path, Turns], end: OnEnd, look: Callable[[], Non
             stack.callback(turns.close)
         vectorise(take_a_turn_each())
         while take_a_turn_each():
-            look()
+            poll()
     stops = [outcome.signal for outcome in outcomes.values() if isinstance(outcome, Interrupted)]
     if number := request.signal or max(stops, default=None):
         raise Interrupted(number, next(iter(runs)))
@@ -260,7 +260,7 @@ def _in_a_thread(
 
 
 class _Job:
-    """It is asked to stop through shared memory: Windows has no signal that would let it save."""
+    """Runs in a subprocess. Its stop flag is shared memory, as Windows has no signal to catch."""
 
     def __init__(self, budget: machine.Budget, memory: SharedArrays) -> None:
         machine.share.set(budget)
@@ -290,7 +290,9 @@ class _Process(Remote):
         return self.receive()
 
 
-def _in_a_process(budget: machine.Budget, idle: Idle, work: Work, out: Path, stop: Stop) -> Any:
+def _in_a_process(
+    budget: machine.Budget, idle: IdleProcesses, work: Work, out: Path, stop: Stop
+) -> Any:
     recipe = recipe_for(work.start, out.name)
     process = idle.take() or _Process(budget, out.name)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -299,5 +301,5 @@ def _in_a_process(budget: machine.Budget, idle: Idle, work: Work, out: Path, sto
             process.stops[...] = stop.soon.is_set()
             if stop.now.is_set():
                 process.kill()
-    idle.give_back(process, is_sound=not (answer.exception() or stop.soon.is_set()))
+    idle.give_back(process, is_reusable=not (answer.exception() or stop.soon.is_set()))
     return answer.result()

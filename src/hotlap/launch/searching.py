@@ -18,6 +18,7 @@ from hotlap.core.errors import RunError, UsageError
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations
 from hotlap.envs.opening import stacking
 from hotlap.envs.source import Source
+from hotlap.monitor.selection import reaches
 from hotlap.roles import cloning
 from hotlap.roles.actor import Actor
 from hotlap.runs import routes
@@ -31,11 +32,11 @@ from hotlap.search.starts import AlongRoutes, Starts, add_progress
 
 _FIRST_EPISODE = 50_000
 _FEWEST_TRIES, _FEWEST_EPISODES = 16, 4
-_MOST_LESSONS, _FEW = 4, 0.1
+_MOST_CLONINGS, _FEW = 4, 0.1
 
 
 class Found(NamedTuple):
-    """`metrics` are those of the last clone, which played from seeds that it had not seen."""
+    """`metrics` are those of the last clone, on seeds that it was not trained on."""
 
     model: Any
     demonstrations: Demonstrations
@@ -58,17 +59,17 @@ class _Teacher:
             self._find()
         count = max(run.search_starts, _FEWEST_EPISODES)
         for number in range(run.search_corrections + 1):
-            shown = Demonstrations(self._episodes)
-            model = self._cloned(model, shown, place)
+            demos = Demonstrations(self._episodes)
+            model = self._cloned(model, demos, place)
             actor = Actor(algo, jax.device_put(model, place.device), np.random.default_rng(0))
             budget = run.search_steps // 10 if number < run.search_corrections else 0
             arrivals = self._correct(actor, count, budget)
-            self._say(f"The clone gets there in {arrivals} of {count} episodes.")
-            if len(self._ends) == len(shown.starts):
+            self._say(f"The clone reaches the goal in {arrivals} of {count} episodes.")
+            if len(self._ends) == len(demos.starts):
                 break
         metrics = {"episodes": count, "success": arrivals / count, "search_steps": self._steps}
         ends = [Route(end.seed, end.actions.tolist()) for end in self._ends]
-        return Found(model, shown, metrics | {"teacher_return": shown.mean_return}, ends)
+        return Found(model, demos, metrics | {"teacher_return": demos.mean_return}, ends)
 
     def _find(self) -> None:
         run = self._run
@@ -94,27 +95,33 @@ class _Teacher:
         self._episodes.append(episode)
         return end
 
-    def _cloned(self, model: Any, shown: Demonstrations, place: Placement) -> Any:
-        """One wrong step may lose a route. While only a few are, those are half of the lessons."""
+    def _cloned(self, model: Any, demos: Demonstrations, place: Placement) -> Any:
+        """Clone the routes. One wrong action can lose a route, so the errors are trained on again.
+
+        While there are only a few wrong steps, they are repeated to make up half of the data.
+        """
         algo, run, spec = self._plan.algo, self._run, self._explorers.here.spec
-        lessons, hard, updates = shown, set[int](), run.imitate_updates
-        for _ in range(_MOST_LESSONS):
+        data, hard, updates = demos, set[int](), run.imitate_updates
+        for _ in range(_MOST_CLONINGS):
             sizes = {"updates": updates, "envs": run.envs, "seed": run.seed}
-            model = cloning.cloned(algo, spec, model, lessons, placement=place, **sizes)
-            chosen = cloning.greedy_actions(algo, jax.device_put(model, place.device), shown)
-            wrong = np.flatnonzero((chosen != shown.action).any(1))
-            if not 0 < len(wrong) < _FEW * len(shown):
+            model = cloning.cloned(algo, spec, model, data, placement=place, **sizes)
+            chosen = cloning.greedy_actions(algo, jax.device_put(model, place.device), demos)
+            wrong = np.flatnonzero((chosen != demos.action).any(1))
+            if not 0 < len(wrong) < _FEW * len(demos):
                 break
             hard.update(wrong.tolist())
-            again = [shown.alone(step) for step in sorted(hard)] * (len(shown) // len(hard))
+            again = [demos.alone(step) for step in sorted(hard)] * (len(demos) // len(hard))
             every = [*self._episodes, *again]
             order = np.random.default_rng(0).permutation(len(every))
-            lessons = Demonstrations([every[i] for i in order])
+            data = Demonstrations([every[i] for i in order])
             updates = -(-run.imitate_updates // 2)
         return model
 
     def _correct(self, actor: Actor, count: int, budget: int) -> int:
-        """Returns how many of `count` new episodes need no correcting. The others become routes."""
+        """Play `count` new episodes, and return how many reach the goal unaided.
+
+        The search corrects the others, and adds them to the routes.
+        """
         longest = 2 * max(len(episode.reward) + 1 for episode in self._episodes)
         about = self._goal_of_a_clone(), self._at_once, dict(self._progress), longest
         arrivals, strayed = 0, set[Any]()
@@ -134,9 +141,9 @@ class _Teacher:
         return arrivals
 
     def _goal_of_a_clone(self) -> Goal:
-        """That of the search, if a route met it. Or else the rewards of the first routes.
+        """The search's goal if a route met it, or else the positive rewards of the first routes.
 
-        Another start may well pay less, so an episode that has ended needs only half of them.
+        Another start may offer less reward, so an episode that has ended needs only half as much.
         """
         ends = self._ends[: self._run.search_starts]
         if self._goal and any(map(self._goal, ends)):
@@ -165,7 +172,7 @@ def stored_routes(plan: Plan, checkpoint: Checkpoint | None) -> list[Route]:
 
 
 def starting_along(plan: Plan, found: Sequence[Route]) -> Source:
-    """For training. No state is stored, so the routes are played again."""
+    """A source whose episodes start along the routes, which are replayed to get their states."""
     with _explorers(plan) as explorers:
         starts = Starts(explorers.here.spec, (_played(route, explorers.here) for route in found))
     return dataclasses.replace(plan.source, wrap=functools.partial(AlongRoutes, starts))
@@ -200,14 +207,13 @@ def _explorers(plan: Plan) -> Iterator[Explorers]:
 
 
 def _goal_of(run: RunSettings) -> Goal | None:
-    """What `stop_at` asks of an evaluation, or else `keep_first`, of a single episode."""
+    """The condition of `stop_at`, or else of `keep_first`, applied to a single episode."""
     if not (target := run.target or (run.keep_first and (run.keep_first, np.finfo(float).tiny))):
         return None
-    name, sign, level = run.metric_name(target[0]), -1 if target[0][0] == "-" else 1, target[1]
 
     def goal(node: Node) -> bool:
         episode = node.episode
         numbers = {"return": episode.score, "length": episode.length, **episode.metrics}
-        return name in numbers and sign * numbers[name] >= sign * level
+        return reaches(run, numbers, *target)
 
     return goal

@@ -65,7 +65,7 @@ def of_stages(
 
 
 def go_on(series: Series, request: Request, launch: LaunchOptions, most: Any) -> Run:
-    """Changes hold for every seed; or for the stage under way, and those after it."""
+    """Resume a series. Changes apply to every seed, or to the current stage and later ones."""
     with (folder := RunFolder(series.path)).locked():
         if series.in_turn:
             left = _recorded_stages(series)[len(series.begun) :]
@@ -90,17 +90,17 @@ def _side_by_side(
         for out, overrides in zip(series.folders, series.runs.values(), strict=True)
     } | dict.fromkeys(series.begun, Work(league.go_on, request, scheduler.each))
     ended: dict[Path, Any] = {}
-    look = _progress(series, scheduler, quiet or not scheduler.each.quiet)
+    poll = _progress(series, scheduler, quiet or not scheduler.each.quiet)
 
     def is_worth_trying(_: Any) -> bool:
-        """After one is refused, the next would be too."""
+        """If one seed raised a `UsageError`, the next would too."""
         is_refused = any(isinstance(outcome, UsageError) for outcome in ended.values())
         return not (is_refused and scheduler.in_this_thread)
 
     with series.as_one(), scheduler:
         left = itertools.takewhile(is_worth_trying, works.items())
-        scheduler.run(folder, left, ended.__setitem__, look)
-    look(True)
+        scheduler.run(folder, left, ended.__setitem__, poll)
+    poll(True)
     outcomes = {out: ended[out] for out in works if out in ended}
     if failed := {out.name: e for out, e in outcomes.items() if isinstance(e, BaseException)}:
         error = next(iter(failed.values()))
@@ -130,13 +130,13 @@ def _over_seeds(out: Path, runs: Sequence[Run]) -> Run:
 
 
 def _progress(series: Series, scheduler: Scheduler, quiet: bool) -> Callable[..., None]:
-    """It speaks for runs that were told to be quiet only because there are several."""
+    """A function that prints the progress of all seeds, since parallel runs are quiet."""
     shown_at, curve = time.monotonic(), notebook.LiveCurve(series.path, quiet)
     if not quiet:
         title = f"{len(series.runs)} seeds, {scheduler.jobs} at a time, in {series.path}"
         terminal.say("\n".join([title, *scheduler.remarks]))
 
-    def look(is_last: bool = False) -> None:
+    def poll(is_last: bool = False) -> None:
         nonlocal shown_at
         curve.refresh(is_last)
         if not quiet and time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
@@ -144,18 +144,18 @@ def _progress(series: Series, scheduler: Scheduler, quiet: bool) -> Callable[...
             steps = ", ".join(f"{own[-1]['step'] if own else 0:,}" for own in rows)
             terminal.say(f"Steps of each, of {scheduler.plan.run.steps:,}: {steps}")
 
-    return look
+    return poll
 
 
 def _in_turn(
     series: Series, folder: RunFolder, first: Work, left: Sequence[Source], request: Request
 ) -> Run:
-    """Each of the stages `left` has the settings and the weights of the one before.
+    """Train the stages in order. Each starts with the settings and weights of the one before.
 
-    The counts and the score are those of the last.
+    The result has the counts and the score of the last stage.
     """
     algo = type(request.algo) if isinstance(request.algo, Algorithm) else request.algo
-    # What is kept of the request is what a run's config.toml may not be able to pass on.
+    # Keep only the parts of the request that a run's config.toml may be unable to store.
     request = request._replace(algo=algo, preset=None, set={}, imitate=None)
     current, *later = series.folders[-len(left) - 1 :]
     with series.as_one():
@@ -171,13 +171,13 @@ def _in_turn(
 
 
 def _recorded_stages(series: Series) -> list[configs.Config]:
-    """A stage is trusted as a part of this very curriculum."""
+    """A config for each stage. It lists all the stages, so trust covers only this curriculum."""
     names = [str(overrides.get("env")) for overrides in series.runs.values()]
     return [configs.Config(env=name, env_args={"stages": names}) for name in names]
 
 
 def _require_alike(first: Plan, stages: Sequence[Source]) -> None:
-    """Look at every stage now, so that none is refused after hours of training."""
+    """Check every stage's spaces now, so that none is refused after hours of training."""
     config, specs = first.as_config(), []
     for stage in stages:
         plan = make_plan(config, Request(stage, type(first.algo), first.network))

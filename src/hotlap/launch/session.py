@@ -1,4 +1,4 @@
-"""Carrying out a plan: all that can be refused first, and only then the run folder."""
+"""Carries out a plan for one run. Every check comes before the run folder is made."""
 
 import contextlib
 import dataclasses
@@ -90,13 +90,13 @@ class LaunchOptions(NamedTuple):
     quiet: bool
     callbacks: Sequence[Callback]
     warns: bool = True
-    """Among the many runs of a search, one is enough to warn and advise."""
+    """Whether to print warnings and advice. Only one of a search's runs does."""
     is_trial: bool = False
-    """It is chosen by its closing score, so that is not on `eval`'s episodes. It has no picture."""
+    """A trial is selected by its closing score, so it avoids `eval`'s episodes. It has no curve."""
 
 
 Turns = Generator[Runner, None, Run]
-"""A run under way. It yields its runner once that is built, and then before each advance."""
+"""A run in progress. It yields its runner once that is built, and then before each advance."""
 
 
 def finish(turns: Turns) -> Run:
@@ -120,7 +120,7 @@ def begin(plan: Plan, launch: LaunchOptions, out: paths.PathLike | None) -> Turn
 
 
 def leave_curve(folder: Path) -> None:
-    """The returns of a run, or of a folder of seeds. A run does not fail for want of a picture."""
+    """Write curve.png for a run or a folder of seeds. A failure to write it is only reported."""
     try:
         with files.replacing(folder / "curve.png") as partial:
             partial.write_bytes(notebook.picture_of(folder))
@@ -144,7 +144,7 @@ class Session:
             terminal.say(f"Warning: {text} {remedy}")
 
     def prepare_new(self) -> Callable[[], configs.Record]:
-        """Gives what makes the run's record, once its program has been compiled."""
+        """Returns a function that makes the run's record. Call that after compiling."""
         plan = self.plan
         self.prepare(spans := dict.fromkeys(plan.algo.rates(), (0, plan.run.steps)), None)
         return lambda: configs.Record(
@@ -225,7 +225,8 @@ class Session:
         self.plan, terms = plan, plan.evaluation_terms
         rest = plan.run, job.schedules, terms, quiet, diagnosis, policy_of
         self.monitor = self._monitor_of(job, evaluator, *rest)
-        # With the monitor's callback there would be a cycle, which keeps a replay in RAM.
+        # The monitor refers back to this session, and the cycle would keep the replay buffer in
+        # RAM.
         self._stack.callback(delattr, self, "monitor")
 
     def _monitor_of(self, job: Job, evaluator: Evaluator | None, *rest: Any) -> Monitor:
@@ -295,7 +296,7 @@ class Session:
         )
 
     def _record_room(self, event: Event) -> None:
-        """The run's file follows its newest checkpoint, where lists may have grown."""
+        """Update config.toml at a checkpoint, if the room in the observation's lists has grown."""
         job = self.runner.job if isinstance(self.runner, GrowingRunner) else None
         if job and event.kind == "checkpoint" and job.spec != self.spec:
             self.spec, self.plan = job.spec, dataclasses.replace(self.plan, algo=job.algo)
@@ -319,7 +320,7 @@ class Session:
 
 
 def _hindsight(her: Any, spec: Spec) -> str | None:
-    """For an observation with a goal. `her` is None where the algorithm has no replay."""
+    """The line on hindsight replay, if there is a goal. `her` is None with no replay buffer."""
     if her is False or goals.place_of_goal(spec) is None:
         return None
     if not spec.goals:

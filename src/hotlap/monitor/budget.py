@@ -6,7 +6,7 @@ from hotlap.monitor.history import History
 from hotlap.runs.settings import RunSettings
 
 _SHARE = 10
-"""Evaluation during a run gets one step in this many, and so does its closing score."""
+"""Evaluations get one step for this many of training. The closing score gets as much again."""
 
 _GROWTH = 4
 """Evaluation's episodes are taken to be at most this many times as long as training's."""
@@ -22,11 +22,12 @@ class Allowance(NamedTuple):
 def during_the_run(
     run: RunSettings, history: History, longest: int, times: int, is_last: bool
 ) -> Allowance | None:
-    """For the evaluation that is due, or None to leave it out. `longest` bounds an episode.
+    """The allowance of the evaluation that is due, or None to skip it.
 
-    All have as many episodes as the first, so that they compare. They are spread over the run,
-    and room is kept for the last. Each plays its allowance so many `times`. A clone, at step 0,
-    is never left out, or training could lose it unnoticed.
+    `longest` is the most steps in an episode, and an evaluation plays its allowance `times` times.
+    Every evaluation has as many episodes as the first, so that their scores compare. They are
+    spread over the run, with steps reserved for the last. A clone, at step 0, is always evaluated,
+    or training could make it worse unnoticed.
     """
     whole, most = run.steps // _SHARE // times, int(run.eval_episodes)
     spent = -(-history.eval_steps // times)
@@ -45,5 +46,5 @@ def during_the_run(
 
 
 def at_the_close(steps: int, mean_length: float) -> int:
-    """How many episodes are cheap, after a run of these steps."""
+    """How many episodes the closing score can afford, after a run of these steps."""
     return min(int(steps / _SHARE / max(mean_length, 1)), _MOST_AT_THE_CLOSE)

@@ -1,4 +1,4 @@
-"""The known ways in which a run fails, each told once and with a setting to try."""
+"""Warnings about the known ways in which a run fails. Each is given once, with a remedy."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ from hotlap.spaces.spec import Spec
 _PATIENCE, _SHARE_OF_PATIENCE = 10_000, 0.2
 _LARGE_OBSERVATION, _LARGE_VALUE = 1000, 100
 _NATS_LOST = 2.5
-"""By each continuous dimension, whose standard deviation is then a twelfth of what it was."""
+"""The entropy lost per continuous dimension when its standard deviation falls to a twelfth."""
 
 _ENOUGH_EPISODES, _ENOUGH_TO_BE_EQUAL = FIRST_EPISODES, 5
 _SECONDS_TO_JUDGE, _DOMINANT = 5, 0.7
@@ -48,7 +48,7 @@ def for_equal_returns(envs: Envs, settings: Mapping[str, Any], algorithms: Itera
 
 
 class Diagnosis:
-    """What it says of the whole run, it says only if it has seen it begin with new weights."""
+    """Warnings about the whole run are given only if this process started it from new weights."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Diagnosis:
         self._timed_steps += steps
 
     def real_value(self) -> float | None:
-        """What Q should be near: the discounted return of a recent step, were rewards even."""
+        """What Q should be near: a recent step's discounted return, assuming even rewards."""
         gamma, episodes = self._gamma, [x for x in self._latest if x.length]
         if gamma is None or not episodes:
             return None
@@ -122,7 +122,7 @@ class Diagnosis:
             yield from self._once("values", text, "Try a lower learning_rate, or a lower gamma.")
 
     def at_the_end(self) -> Iterator[str]:
-        """Dips on the way are usual, so only the last evaluation is held against the best."""
+        """Dips during training are usual, so only the last evaluation is compared with the best."""
         if len(self.evaluations) > 1 and self._first:
             best, last, start = max(self.evaluations), self.evaluations[-1], np.mean(self._first)
             if last.high < best.low and best.mean - last.mean > (best.mean - start) / 2 > 0:

@@ -27,7 +27,7 @@ _FIGURES = {
 
 
 class Display:
-    """`live` is a context in which the bar is drawn. One of several has lines with its `name`."""
+    """The bar is drawn inside the context `live`. With a `name`, it prints prefixed lines."""
 
     def __init__(self, total: int, quiet: bool, name: str = "", plays: bool = True) -> None:
         self.prefix = name and f"{name}: "

@@ -20,10 +20,10 @@ from hotlap.runs.settings import RunSettings
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """`envs` gives those to play on. `rendering` is one that renders, if the run is filmed.
+    """`envs` gives the evaluation environments, and `rendering` is the one for videos, if any.
 
-    With `has_budget`, evaluations are fitted to the run's steps. With `plays_on`, the closing score
-    has more episodes where they are cheap. Their seeds are those for `closing`.
+    With `has_budget`, the size of an evaluation follows from the run's steps. With `plays_on`, the
+    closing score has more episodes if they are cheap. `closing` chooses the seeds of that score.
     """
 
     run: RunSettings
@@ -34,10 +34,10 @@ class Evaluator:
     closing: Purpose = "test"
 
     plays_a_match = 1
-    """How many times as many episodes as an evaluation."""
+    """The episodes of a match, as a multiple of an evaluation's."""
 
     def at(self, step: int) -> Self:
-        """For the weights of that earlier step."""
+        """The evaluator for the weights of an earlier step."""
         return self
 
     def others(self, seed: int) -> Mapping[str, Player]:
@@ -54,21 +54,25 @@ class Evaluator:
         return Cuts(self.run.eval_max_steps, None).steps_in(self.envs())
 
     def allowance(self, history: History, is_last: bool) -> Allowance | None:
-        """For the evaluation that is due, if it is to be made."""
+        """The allowance of the evaluation that is due, or None to skip it."""
         if self.has_budget:
             times = 1 + self.has_matches * self.plays_a_match
             return budget.during_the_run(self.run, history, self.longest, times, is_last)
         return Allowance(int(self.run.eval_episodes), self.longest)
 
     def score(self, policy: Policy, episodes: int, steps_each: int | None = None) -> Scores:
-        """On the episodes that choose the best checkpoint."""
+        """Play the episodes that choose the best checkpoint."""
         seeds = env_seeds(self.run.seed, "select", episodes)
         return self._play(policy, self.run.seed, self.envs(), seeds, steps_each)
 
     def match(
         self, policy: Policy, scores: Scores, best: Policy, step: int, allowance: Allowance
     ) -> Scores:
-        """Against the `best` so far, of that `step`, with random openings. `scores` are its own."""
+        """Play `policy` against the `best`, saved at `step`, with random openings.
+
+        `scores` are the policy's last evaluation, whose game lengths set the length of the
+        openings.
+        """
         opening = opening_moves(scores)
         run, seeds = self.run, env_seeds(self.run.seed, "select", allowance.episodes)
         own, other = (
@@ -79,7 +83,7 @@ class Evaluator:
         return play(own, self.envs(), seeds, (), cuts, opponent=other, others=self.others(run.seed))
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
-        """Unless it is a trial's, on the first episodes of `eval`."""
+        """Score the final weights: on the first episodes of `eval`, unless this is a trial."""
         envs, least = self.envs(), int(self.run.eval_episodes)
         scores = self._play(policy, 0, envs, env_seeds(0, self.closing, least))
         cheap = budget.at_the_close(steps, scores.means()["length"]) * self.plays_on
@@ -88,7 +92,7 @@ class Evaluator:
         return scores
 
     def film(self, policy: Policy, stem: Path) -> None:
-        """The first of the episodes that choose the best."""
+        """Record a video of the first evaluation episode."""
         if self.rendering is not None:
             first = env_seeds(self.run.seed, "select", 1)
             with open_video(stem.with_suffix(f".{self.run.record_best}")) as video:

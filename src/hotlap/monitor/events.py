@@ -53,7 +53,7 @@ def as_list(given: Callback | Sequence[Callback] | None) -> list[Callback]:
 
 
 def added_to(row: Mapping[str, float], now: Mapping[Any, Any], own: Set[str]) -> dict[str, float]:
-    """What a callback wrote into its copy of a row. It may change only its `own` entries."""
+    """The entries that a callback added to its copy of a row. It may change only its `own`."""
     added = {}
     for name, value in now.items():
         if name in row and (value is row[name] or np.array_equal(value, row[name])):

@@ -25,10 +25,10 @@ class History:
     reached: str | None = None
     """The `stop_at` that an evaluation has met."""
     episode_length: float = 0.0
-    """The mean of the last row that had one."""
+    """The mean episode length in the last row that had one."""
     eval_steps: int = 0
     eval_episodes: int = 0
-    """Those of the last evaluation."""
+    """The number of episodes in the last evaluation."""
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     reported_metrics: list[str] = dataclasses.field(default_factory=list)
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -59,7 +59,10 @@ class History:
         self.reported_metrics = sorted(reported.union(self.reported_metrics))
 
     def count_blow_ups(self, tally: Tally, first: str, envs: int) -> None:
-        """Before they are added. Their rate is a moving mean, which starts with those under way."""
+        """Raise if too many episodes blow up. Call it before `add`.
+
+        The rate is a moving average, which at first also counts the episodes in progress.
+        """
         if _BLOW_UPS not in self.latest and not first:
             return
         count, rate = (self.latest.get(name, 0) for name in (_BLOW_UPS, _RATE))
@@ -94,7 +97,7 @@ class History:
             self._sum(f"{prefix}/{name}", [row[name] for row in rows if name in row])
 
     def _sum(self, name: str, values: Any, counts: Any = 1) -> None:
-        """Each of the `values` is a sum of as many as its count."""
+        """Add to a running mean. Each of the `values` is a sum over its count of samples."""
         values, counts = np.broadcast_arrays(np.asarray(values, float), counts)
         if (known := ~np.isnan(values) & (counts > 0)).any():
             total, count = self.sums.get(name, (0.0, 0))

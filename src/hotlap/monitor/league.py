@@ -1,4 +1,4 @@
-"""The monitor of one role of a game, which is scored among the others and saved with them."""
+"""The monitor of one role of a game. The roles are evaluated and saved together."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -18,9 +18,9 @@ from hotlap.policy.scores import Scores
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoleEvaluator(Evaluator):
-    """Partners play as they were at `step`, or else are now. Rivals play at random.
+    """Partners play with their weights of `step`, or their current ones. Rivals play at random.
 
-    `policy_of` gives a role's policy at a step, or with None as it is now.
+    `policy_of` gives a role's policy at a step, or for None its current policy.
     """
 
     policy_of: Callable[[str, int | None], Policy]
@@ -35,9 +35,9 @@ class RoleEvaluator(Evaluator):
     def match(
         self, policy: Policy, scores: Scores, best: Policy, step: int, allowance: Allowance
     ) -> Scores:
-        """Both play the same games against the same opponents: random play, and the rivals now.
+        """Both policies play the same games against random play and against the current rivals.
 
-        An outcome says which of the two had the higher return in a game.
+        Each outcome says which of the two had the higher return in a game.
         """
         if True not in self.envs().other_roles.values():
             return super().match(policy, scores, best, step, allowance)
@@ -64,7 +64,7 @@ class RoleEvaluator(Evaluator):
 
 
 class _Following(Selection):
-    """Partners only work as they were trained together, so they have their leader's best step."""
+    """Partners only work with the weights they trained beside, so they share one best step."""
 
     def __init__(self, leader: Selection) -> None:
         self._leader, self._settings, self._terms = leader, leader._settings, leader._terms
@@ -83,19 +83,19 @@ class _Following(Selection):
 
 
 class RoleMonitor(Monitor):
-    """Old checkpoints go once every role has a newer one, so they always have one in common."""
+    """Checkpoints are pruned only once every role has saved, so the roles always share a step."""
 
     follows = False
 
     def join(self, role: str, first: "RoleMonitor", leader: "RoleMonitor", quiet: bool) -> None:
-        """`first` is that of the game's first role, and `leader` that of its team's."""
+        """`first` monitors the game's first role, and `leader` this team's first role."""
         self._display, self._stop = Display(self._settings.steps, quiet, role), first._stop
         if leader is not self:
             self._selection, self.follows = _Following(leader._selection), True
 
     @staticmethod
-    def keep_level(monitors: Sequence["RoleMonitor"]) -> None:
-        """If one has been saved at this step, all are. They keep one another's best steps."""
+    def save_together(monitors: Sequence["RoleMonitor"]) -> None:
+        """If one role has saved at this step, save all. Each keeps every role's best step."""
         if any(each._saved_at == each.history.step for each in monitors):
             for each in monitors:
                 each._save()

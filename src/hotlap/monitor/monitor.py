@@ -24,7 +24,7 @@ from hotlap.monitor.evaluator import Evaluator
 from hotlap.monitor.events import Callback, Event, Kind
 from hotlap.monitor.history import History
 from hotlap.monitor.runner import Progress, Runner, Tally
-from hotlap.monitor.selection import Selection
+from hotlap.monitor.selection import Selection, reaches
 from hotlap.monitor.signals import StopRequest
 from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
@@ -40,7 +40,7 @@ _HISTORY = dataclasses.asdict(History(recent_returns=[0.0], reported_metrics=[""
 
 
 class _TrainingClock(threading.local):
-    """It stands still during an evaluation, for all the runs that take turns in its thread."""
+    """A clock that leaves out evaluations, shared by all the runs that take turns in a thread."""
 
     _skipped = 0.0
 
@@ -71,16 +71,14 @@ class Monitor:
         self._diagnosis, self._policy_of = diagnosis, policy_of
         self._runner, self._evaluator, self._settings = runner, evaluator, settings
         self._schedules, self._metrics = schedules, settings.episode_metrics
-        self._display, self._stop = (
-            Display(settings.steps, quiet, plays=runner.plays),
-            StopRequest(),
-        )
+        self._display = Display(settings.steps, quiet, plays=runner.plays)
+        self._stop = StopRequest()
         self.history = History()
         self._selection = Selection(settings, terms)
         self._saved_at: int | None = None
         self._row, self._callback_keys = dict[str, float](), set[str]()
         self.cut_short = False
-        """By a callback or by `max_seconds`."""
+        """Whether a callback or `max_seconds` stopped the run."""
         self._steps_timed, self._seconds_timed, self._warming_up = 0, 0.0, False
         self._seconds_evaluating, self._out_of_time = 0.0, False
 
@@ -104,7 +102,10 @@ class Monitor:
     def watching(
         self, folder: RunFolder, log: Log, callbacks: Sequence[Callback], first: dict[str, float]
     ) -> Iterator[None]:
-        """`first` are the metrics of weights that are worth a row already, and may be the best."""
+        """The context for `advance`.
+
+        With `first`, a clone's metrics, step 0 is logged and evaluated.
+        """
         self._folder, self._log, self._callbacks = folder, log, callbacks
         folder.checkpoints.sweep()
         self._selection.forget_lost(folder.checkpoints.is_whole)
@@ -139,7 +140,7 @@ class Monitor:
 
         self._record(self._runner.advance(is_due))
         if self._out_of_time and not self.finished:
-            self._display.note(f"That was max_seconds={settings.max_seconds:g}.")
+            self._display.note(f"The run stops at max_seconds={settings.max_seconds:g}.")
             self.cut_short = True
 
     @property
@@ -157,13 +158,13 @@ class Monitor:
 
     @property
     def _is_last(self) -> bool:
-        """Weights that `max_seconds` stops are evaluated too, if a best would hide them."""
+        """If `max_seconds` stops a run that has a best, its last weights are evaluated too."""
         has_best = self._selection.step is not None
         return self.history.step >= self._settings.steps or (self._out_of_time and has_best)
 
     @property
     def steps_per_second(self) -> float:
-        """Since this process took up the run, without compilation, warm-up and evaluation."""
+        """Since the start or the resume, without compilation, warm-up and evaluation."""
         return self._steps_timed / self._seconds_timed if self._seconds_timed else 0.0
 
     def _record(self, progress: Progress) -> None:
@@ -260,7 +261,10 @@ class Monitor:
             _training.skip_since(start)
 
     def _evaluate(self) -> dict[str, float]:
-        """The means, if it has an allowance. At the end, the closing score can stand in."""
+        """Evaluate if the budget allows, and return the means.
+
+        At the end the closing score can serve.
+        """
         assert self._evaluator is not None
         history, policy = self.history, self.policy()
         if allowance := self._evaluator.allowance(history, self._is_last):
@@ -269,7 +273,8 @@ class Monitor:
             history.eval_steps += sum(scores.lengths)
             history.eval_episodes = allowance.episodes
             if self._is_last and scores.cut and allowance.steps_each < self._evaluator.longest:
-                scores = self._closing_score  # Cut by the budget, it could lose to a worse one.
+                # Episodes that the budget cut could make these weights lose to worse ones.
+                scores = self._closing_score
         elif self._is_last:
             scores = self._closing_score
             allowance = Allowance(len(scores.returns), self._evaluator.longest)
@@ -284,8 +289,9 @@ class Monitor:
             with self._evaluating():
                 self._evaluator.film(policy, self._folder.path / "videos" / f"{step:012d}")
         if selection.is_first(step, means):
-            self._display.note(f"It has the first {self._settings.keep_first}: --checkpoint first")
-        if self._settings.target and selection.reaches(means, *self._settings.target):
+            name = self._settings.keep_first
+            self._display.note(f"This is the first {name}. It is kept as --checkpoint first.")
+        if self._settings.target and reaches(self._settings, means, *self._settings.target):
             self.history.reached = self._settings.stop_at
             self._display.note(f"That reaches stop_at={self._settings.stop_at}.")
         return means | {"cut": len(scores.cut)} if scores.cut else means
@@ -303,7 +309,7 @@ class Monitor:
         return match.outcomes
 
     def policy(self, step: int | None = None, folder: RunFolder | None = None) -> Policy:
-        """As it is now, or else as it was saved at that step."""
+        """The current policy, or the one that was saved at `step`."""
         model = self._runner.model
         if step is not None:
             weights = fill(model, (folder or self._folder).checkpoints.open(step).model())
@@ -324,10 +330,8 @@ class Monitor:
             assert self._evaluator is not None
             episodes = self.history.eval_episodes if self._evaluator.has_budget else 0
             episodes = episodes or int(self._settings.eval_episodes)
-            scores, selection.best = (
-                self._evaluator.at(step).score(self.policy(step), episodes),
-                None,
-            )
+            scores = self._evaluator.at(step).score(self.policy(step), episodes)
+            selection.best = None
             selection.consider(step, scores.means())
 
     def _save(self) -> None:

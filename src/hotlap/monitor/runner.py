@@ -1,4 +1,4 @@
-"""What a runner shows of itself to the monitor."""
+"""The interface between a runner and the monitor."""
 
 import abc
 import contextlib
@@ -18,12 +18,13 @@ IsDue = Callable[[int], bool]
 _POLL_SECONDS = 0.01
 
 FIRST_EPISODES, LATEST_EPISODES = 20, 100
-"""The monitor looks at this many one by one. Of the others it needs only a `Tally`."""
+"""The monitor reads this many episodes one by one. For the others it needs only a `Tally`."""
 
 
 class Tally(NamedTuple):
-    """Episodes in groups, with an entry for each group. Blow-ups are in no sum or extreme.
+    """Totals of groups of episodes, with an entry for each group.
 
+    `sound` counts the episodes that did not blow up, and only those are in the sums and extremes.
     `sums` has the return, the length and the metrics, which are NaN where none was reported.
     """
 
@@ -43,11 +44,11 @@ class Tally(NamedTuple):
 
 @dataclasses.dataclass
 class Progress:
-    """What has happened since the last one.
+    """What a runner has done in one `advance`.
 
-    `metrics` has a row for each update, and is logged as means; `latest` is logged as it stands.
-    `by_worker` says whose the steps and the rows of `metrics` are. A compiled loop gives its
-    metrics as `columns`, and has a `tally` of its episodes, of which only a few are listed.
+    `metrics` has a row for each update, and is logged as means. `latest` is logged unchanged.
+    `by_worker` splits the steps and `metrics` by worker. A compiled loop gives its metrics as
+    `columns`, and lists only a few of its `episodes`, with a `tally` of all of them.
     """
 
     steps: int = 0
@@ -72,13 +73,13 @@ class Progress:
 
 class Runner(abc.ABC):
     step: int
-    """Where the run stood when it last read its schedules."""
+    """The step at which the schedules were last read."""
 
     compiler = ""
-    """That of its program, if it is compiled only after the runner is built."""
+    """The compiler's name, for a runner that is compiled only after it is built."""
 
     plays = True
-    """Whether its steps are those of environments."""
+    """Whether its steps are environment steps, as opposed to gradient steps."""
 
     runs_in_background = False
     """Whether training goes on between advances, while the run is evaluated and saved."""
@@ -86,18 +87,18 @@ class Runner(abc.ABC):
     @property
     @abc.abstractmethod
     def model(self) -> Any:
-        """As it was at the last advance, so that a checkpoint holds what was evaluated."""
+        """The model as of the last advance, so that a checkpoint holds what was evaluated."""
 
     @abc.abstractmethod
     def advance(self, is_due: IsDue) -> Progress:
         """Train until `is_due`, and on to the next point at which the run can be saved."""
 
     def unreported(self) -> Progress:
-        """What an advance that an environment's error ended has added to `model` and `save`."""
+        """The progress of an advance that an environment's error interrupted."""
         return Progress()
 
-    def demonstrate(self, shown: Demonstrations) -> None:  # noqa: B027
-        """Before the first advance. A runner that has a replay starts it with these."""
+    def demonstrate(self, demonstrations: Demonstrations) -> None:  # noqa: B027
+        """Put demonstrations into the replay buffer, if there is one, before the first advance."""
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         """While this lasts, the arrays that `save` gives do not change."""
@@ -109,7 +110,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, saved: dict[str, Any]) -> int:
-        """Take back what `save` gave. Returns how many episodes had to start anew."""
+        """Restore what `save` returned. Returns how many episodes had to start again."""
 
     def close(self) -> None:  # noqa: B027
         """End the threads and processes that it started."""
@@ -128,8 +129,8 @@ class RunnerWrapper(Runner):
     def model(self) -> Any:
         return self._runner.model
 
-    def demonstrate(self, shown: Demonstrations) -> None:
-        self._runner.demonstrate(shown)
+    def demonstrate(self, demonstrations: Demonstrations) -> None:
+        self._runner.demonstrate(demonstrations)
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         return self._runner.paused()

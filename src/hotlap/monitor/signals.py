@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 _TWICE_OVER = 0.3
-"""Seconds within which a SIGTERM is the same one, sent both to the process and to its group."""
+"""A second SIGTERM within these seconds is the same one, sent to the process and its group."""
 
 asked: contextvars.ContextVar[Callable[[], int | None] | None]
 asked = contextvars.ContextVar("stop", default=None)
-"""For one of several runs: it gives the signal that whoever started them has noted."""
+"""Set for each of several runs: a function that gives any signal which their scheduler got."""
 
 
 class StopRequest:
-    """Notes the first signal. A second does not wait for the save."""
+    """Records the first signal. A second one raises `KeyboardInterrupt`, without saving."""
 
     def __init__(self) -> None:
         self._asked = asked.get()

@@ -1,7 +1,7 @@
-"""A game with several players, as a batch of environments in which each row is one seat.
+"""PettingZoo games as a batch of environments, in which each row is one seat of a game.
 
-A step runs from a seat's move to its next turn, so it has all the rewards that came between. The
-seats that are no rows are played by opponents, whose moves are part of the step.
+A step runs from a seat's move to its next turn, and has all the rewards in between. Opponents play
+the seats that are outside the batch, and their moves are part of the step.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from hotlap.envs.rendering import Clip
 from hotlap.envs.source import Source
 from hotlap.envs.tracker import TrackedEnvs
 from hotlap.multiagent.base import GameBatch, OpponentView
-from hotlap.multiagent.games import AgentStep, GamePool, Turn
+from hotlap.multiagent.games import AgentStep, GamePool, GameState
 from hotlap.multiagent.roles import STATE
 from hotlap.multiagent.rules import rules_of
 from hotlap.multiagent.seating import Seating
@@ -32,12 +32,12 @@ from hotlap.multiagent.seats import RoleSeats
 from hotlap.spaces.fields import BadData, NotFinite
 from hotlap.spaces.observations import Observation, Observations
 
-_MOST_DEALS = 1000
-_OVER = Turn({}, [], [], {})
+_MOST_EMPTY_GAMES = 1000
+_OVER = GameState({}, [], [], {})
 
 
 class MultiAgentEnvs(GameBatch, TrackedEnvs):
-    """The rows are of one role. All other seats play at random until a player is seated there."""
+    """The rows all have one role. Other roles play at random until they are given a player."""
 
     _has_idled = True  # Agents may join in any step.
     _resets_any_row = True
@@ -69,7 +69,7 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         source = source.portable() if workers else source
         pools = [partial(GamePool, source, seating, own) for own in self._shares]
         self._pool: Any = ProcessPool(pools, self.name) if workers else pools[0]()
-        self._turns = list[Turn]()
+        self._turns = list[GameState]()
 
     def refuse_unused(self, chosen: Mapping[str, Any]) -> None:
         unused = {"pool_size": not (self._competes or self._seating.rules.rivals_within)}
@@ -81,11 +81,11 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
             seats.seat(players.get(role))
 
     def render(self) -> Clip:
-        return self._ask("render", {0: ()})[0]
+        return self._call_games("render", {0: ()})[0]
 
     def save(self) -> list[dict[str, Any] | None]:
-        """The first entry holds all the games, each as its seed and its moves."""
-        saved = self._ask("save", dict.fromkeys(self._games, ()))
+        """The first entry holds all the games, each as its seed and the moves made so far."""
+        saved = self._call_games("save", dict.fromkeys(self._games, ()))
         games = [saved[game] | {"seen": self._seen_in(game)} for game in self._games]
         whole = {"games": games, "random_state": self._rng.bit_generator.state, "steps": self.moves}
         whole["ended"] = [list(episode[:4]) for episode in self._ended]
@@ -99,7 +99,7 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         exact = [self._replay(*each) for each in zip(self._games, whole["games"], strict=True)]
         self._turns = [turn if exact[game] else _OVER for game, turn in enumerate(self._turns)]
         self._opponents, self._ended = opponents, [Episode(*episode) for episode in whole["ended"]]
-        self._deal_again()
+        self._replace_finished()
         self._look_afresh()
         return [exact[row // self._seating.rows_a_game] for row in range(self.size)]
 
@@ -115,8 +115,8 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         if not hasattr(self, "spec"):
             self._find_spec(seeds[0])
             self.seat_opponents(self._opponents, self.has_rivals)
-        self._deal(dict(enumerate(seeds[: self.size : self._seating.rows_a_game])))
-        self._deal_again()
+        self._start_games(dict(enumerate(seeds[: self.size : self._seating.rows_a_game])))
+        self._replace_finished()
 
     def _send(self, actions: np.ndarray, record: Step) -> Iterator[Any]:
         self._actions[: self.size], self.moves = actions, self.moves + len(self._rows)
@@ -125,14 +125,12 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         return map(self._answers.pop, self._rows)
 
     def _start_again(self, ended: list[int]) -> None:
-        self._look(self._deal_again())
+        self._look(self._replace_finished())
 
     def _give_up(self, row: int) -> Sequence[int]:
         game = row // self._seating.rows_a_game
-        self._turns[game], rows = (
-            self._turns[game]._replace(to_move=[]),
-            self._seating.rows_of(game),
-        )
+        rows = self._seating.rows_of(game)
+        self._turns[game] = self._turns[game]._replace(to_move=[])
         self._joined = {other: step for other, step in self._joined.items() if other not in rows}
         return rows
 
@@ -154,12 +152,12 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         played = (turn for turn in self._turns if turn is not _OVER and not self.options.autoreset)
         return [hash((turn.digest, *sorted(turn.scores.values()))) for turn in played]
 
-    def _turn_of(self, row: int) -> Turn:
+    def _turn_of(self, row: int) -> GameState:
         return self._turns[row // self._seating.rows_a_game]
 
     def _find_spec(self, seed: int) -> None:
         seating, reading = self._seating, self.options.reading
-        first = self._ask("first_sight", {0: (seed,)})[0]
+        first = self._call_games("first_step", {0: (seed,)})[0]
         self._episodes[0].begin(first.observation, first.info)
         keys = tuple(key for key in reading.critic_only if not (seating.has_state and key == STATE))
         self.options = replace(self.options, reading=replace(reading, critic_only=keys))
@@ -181,24 +179,27 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         batch[-1][row] = self.spec.observations.fields[-1].convert(self._states[row])
         return False
 
-    def _deal(self, seeds: Mapping[int, int]) -> None:
-        """New games, up to the first turn of a row."""
+    def _start_games(self, seeds: Mapping[int, int]) -> None:
+        """Reset these games, and play each until a row of the batch is to move."""
         for game in seeds:
             for row in *self._seating.rows_of(game), *self._seating.rows_of_others(game).values():
                 self._forget(row)
         to_the_end = self.has_rivals and not self.options.autoreset
-        self._take("reset", {game: (seed, to_the_end) for game, seed in seeds.items()})
+        self._apply("reset", {game: (seed, to_the_end) for game, seed in seeds.items()})
         self._advance(seeds)
 
-    def _deal_again(self) -> list[int]:
-        """An evaluation does so only where the row's seat never took part. Gives the new rows."""
-        for _ in range(_MOST_DEALS):
+    def _replace_finished(self) -> list[int]:
+        """Start new games in place of finished ones, and return the rows that begin an episode.
+
+        An evaluation replaces only the games that ended before the evaluated seat took part.
+        """
+        for _ in range(_MOST_EMPTY_GAMES):
             ended = ((game, turn) for game, turn in enumerate(self._turns) if not turn.to_move)
             if not (over := [i for i, x in ended if self.options.autoreset or not x.has_played]):
                 self._play(self._waiting(self._games)[: self.size])
                 return self._start_episodes()
-            self._deal({game: int(self._rng.integers(2**29)) for game in over})
-        raise RunError(f"{_MOST_DEALS:,} games of {self.name} in a row ended before a move.")
+            self._start_games({game: int(self._rng.integers(2**29)) for game in over})
+        raise RunError(f"{_MOST_EMPTY_GAMES:,} games of {self.name} in a row ended before a move.")
 
     def _start_episodes(self) -> list[int]:
         """A reward before a row's first move counts in its score, and belongs to no move."""
@@ -208,7 +209,7 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         return list(joined)
 
     def _advance(self, games: Iterable[int], with_rows: bool = False) -> None:
-        """Whoever is waiting moves, again and again, until it is the turn of a row."""
+        """Step these games until it is the turn of a row of the batch."""
         turns, first = self._turns, 0 if with_rows else self.size
         while games := [game for game in games if min(turns[game].to_move, default=-1) >= first]:
             waiting, spare = self._waiting(games), slice(self.size, self._seating.total)
@@ -219,7 +220,7 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
             for seats in self._roles.values():
                 seats.choose(waiting, self._rng)
             moves = {i: ([self._action_of[x].copy() for x in turns[i].to_move],) for i in games}
-            self._take("step", moves, NotFinite if with_rows else ())
+            self._apply("step", moves, NotFinite if with_rows else ())
             first = self.size
 
     def _waiting(self, games: Iterable[int]) -> np.ndarray:
@@ -227,7 +228,7 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         waiting[[row for game in games for row in self._turns[game].to_move]] = True
         return waiting
 
-    def _ask(
+    def _call_games(
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], tolerated: Any = ()
     ) -> dict[int, Any]:
         if self.workers:
@@ -238,14 +239,14 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
             answers = self._pool.call(method, arguments)
         for game, answer in answers.items():
             if isinstance(answer, BaseException) and not isinstance(answer, tolerated):
-                has_begun = method not in ("reset", "first_sight")
+                has_begun = method not in ("reset", "first_step")
                 self._blame(answer, game, has_begun * (self._turns[game].number + 1))
         return answers
 
-    def _take(
+    def _apply(
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], tolerated: Any = ()
     ) -> None:
-        for game, turn in self._ask(method, arguments, tolerated).items():
+        for game, turn in self._call_games(method, arguments, tolerated).items():
             if isinstance(turn, NotFinite):
                 for row in {*self._give_up(game * self._seating.rows_a_game)} & {*self._rows}:
                     self._answers[row] = AgentStep(
@@ -261,14 +262,14 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
                 self._answers[row] = step
             try:
                 for row, step in turn.others:
-                    self._meet(row, step)
+                    self._receive(row, step)
             except BadData as error:
                 self._blame(error, game, turn.number)
 
-    def _meet(self, row: int, step: AgentStep) -> None:
-        """An opponent, or a row that has yet to move."""
+    def _receive(self, row: int, step: AgentStep) -> None:
+        """Take in a step that answers no learning move: an opponent's, or a row's first."""
         if row in self._seats_at:
-            self._seats_at[row].meet(row, step)
+            self._seats_at[row].receive(row, step)
         elif row < self.size and not step.has_left:
             self._joined[row] = step  # The tracker may have yet to end the row's last episode.
         elif row < self.size:
@@ -292,15 +293,15 @@ class MultiAgentEnvs(GameBatch, TrackedEnvs):
         return [array[rows] for array in self._seen]
 
     def _replay(self, game: int, saved: dict[str, Any]) -> bool:
-        """Whether the same moves led to the same place."""
+        """Replay a saved game, and return whether it reached the saved observations."""
         log = io.BytesIO(saved["actions"].tobytes())
         with contextlib.suppress(*FAILURES):
-            self._take("reset", {game: (saved["seed"],)})
+            self._apply("reset", {game: (saved["seed"],)})
             for _ in range(saved["rounds"]):
                 self._start_episodes()
                 like = map(self._action_of.__getitem__, self._turns[game].to_move)
                 moves = [np.frombuffer(log.read(x.nbytes), x.dtype).reshape(x.shape) for x in like]
-                self._take("step", {game: ([move.copy() for move in moves],)})
+                self._apply("step", {game: ([move.copy() for move in moves],)})
                 for row in self._turns[game].answers:
                     seen, reward, _, _, info = self._answers[row]
                     self._episodes[row].add(seen, reward, info)

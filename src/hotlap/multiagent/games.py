@@ -1,4 +1,4 @@
-"""One game's agents as rows: who has which seat, and what each is paid between its turns."""
+"""Maps a game's agents to batch rows, and sums each agent's rewards between its turns."""
 
 import contextlib
 import copy
@@ -16,15 +16,15 @@ from hotlap.envs import copies
 from hotlap.envs.rendering import Clip, clip_of
 from hotlap.envs.source import Source
 from hotlap.multiagent.base import MoveRecorder
-from hotlap.multiagent.rounds import MOST_ROUNDS, AtOnce, InTurn, News, Round
+from hotlap.multiagent.rounds import MOST_ROUNDS, AgentUpdate, Round, Simultaneous, TurnBased
 from hotlap.multiagent.seating import Seating, as_played
 from hotlap.spaces.fields import BadData
 
-_GAMES_TO_MEET = 100
+_GAMES_FOR_FIRST_STEP = 100
 
 
 class AgentStep(NamedTuple):
-    """Unless it has left, the agent moves next. One that has left may have no observation."""
+    """What an agent gets when it is to move, or when it leaves, perhaps with no observation."""
 
     observation: Any
     reward: float
@@ -37,11 +37,12 @@ class AgentStep(NamedTuple):
         return self.terminated or self.truncated
 
 
-class Turn(NamedTuple):
-    """What a reset or a round led to, by row. The game is over if nobody is `to_move`.
+class GameState(NamedTuple):
+    """The result of a reset or a round, by row. The game is over if `to_move` is empty.
 
-    `answers` are for the moves of rows that learn. `number` counts the rounds with such a move.
-    `scores` are of the whole game so far, and `digest` is of its moves.
+    `answers` are the steps that follow the moves of learning rows, and `others` are all the rest.
+    `number` counts the rounds in which a learning row moved. `scores` are the returns so far, and
+    `digest` is a checksum of the moves.
     """
 
     answers: dict[int, AgentStep]
@@ -64,18 +65,18 @@ class Turn(NamedTuple):
 
 
 class Game:
-    """The seed of each game says which agents are the rows that learn."""
+    """One game. The seed of each reset decides which agents take the learning rows."""
 
     def __init__(self, env: Any, source: Source, seating: Seating, index: int) -> None:
         env, self._source, self._seating = as_played(env), source, seating
-        self.rounds = InTurn(env) if seating.takes_turns else AtOnce(env, seating)
+        self.rounds = TurnBased(env) if seating.takes_turns else Simultaneous(env, seating)
         self._env = self.rounds.env
         self._rows, self._recorder = seating.rows_of(index), MoveRecorder(source.renders)
         self._others = seating.rows_of_others(index)
         self._is_team = sum(row < seating.size for row in self._rows) > 1
         self._stops_with_its_row = not (self._is_team or seating.awaits_returns)
 
-    def reset(self, seed: int, to_the_end: bool = False) -> Turn:
+    def reset(self, seed: int, to_the_end: bool = False) -> GameState:
         """With `to_the_end`, the episode of a row that learns lasts until the game is over."""
         rows, players = self._rows, self._seating.players
         first = -seed % players if self._seating.size else 0
@@ -84,13 +85,13 @@ class Game:
         self._scores, self._pending = defaultdict[int, float](float), defaultdict[int, float](float)
         self._before_seated = defaultdict[Any, float](float)
         self._moved, self._in_play, self._gone, self._out = (set[Any]() for _ in range(4))
-        self._to_the_end, self._held, self._has_played = to_the_end, dict[int, News](), False
+        self._to_the_end, self._held, self._has_played = to_the_end, dict[int, AgentUpdate](), False
         self._seed, self._log, self._digest, self._state = seed, bytearray(), 0, None
         self._rounds = self._turns = self._rounds_waited = 0
         return self._turn(self.rounds.reset(seed))
 
-    def step(self, actions: Sequence[np.ndarray]) -> Turn:
-        """For each row that is to move, its decoded action as a batch of one."""
+    def step(self, actions: Sequence[np.ndarray]) -> GameState:
+        """`actions` has a decoded action, as a batch of one, for each row that is to move."""
         self._log += (raw := b"".join([action.tobytes() for action in actions]))
         self._digest, role_at = zlib.crc32(raw, self._digest), self._seating.role_at
         pairs = zip(self._to_move.items(), actions, strict=True)
@@ -102,22 +103,22 @@ class Game:
         found = self.rounds.step(moves)
         if self._is_team:
             # A team's rows step together, so one that waits has its episode truncated.
-            for agent in {*own.values()} - {news.agent for news in found.news}:
-                found.tell(agent, None, False, True, {})
+            for agent in {*own.values()} - {update.agent for update in found.updates}:
+                found.add_update(agent, None, False, True, {})
         return self._turn(found)
 
-    def step_at_random(self, turn: Turn, rng: np.random.Generator) -> Turn:
-        """After a `turn` in which no row that learns has moved."""
+    def step_at_random(self, turn: GameState, rng: np.random.Generator) -> GameState:
+        """Take random legal moves. No learning row may have moved in `turn`."""
         steps, moves = dict(turn.others), []
         for row in turn.to_move:
             role, step = self._seating.role_at(row), steps[row]
             moves.append(role.random_move(rng, role.legal(step.observation, step.info)))
         return self.step(moves)
 
-    def first_sight(self, seed: int) -> AgentStep:
-        """What the role that learns first sees. Other roles may have to move before."""
+    def first_step(self, seed: int) -> AgentStep:
+        """The learning role's first step. Other roles move at random until it has one."""
         rng, seating = np.random.default_rng(0), self._seating
-        for game in range(_GAMES_TO_MEET):
+        for game in range(_GAMES_FOR_FIRST_STEP):
             if not (turn := self.reset(seed + game)).others:
                 raise UsageError(f"{self._source.label} has no agents after a reset.")
             while (
@@ -128,7 +129,7 @@ class Game:
                 self._recorder.clips.clear()
                 return next((step for step in own if not step.has_left), own[0])
         raise UsageError(
-            f"The role {seating.role.name} had no move in {_GAMES_TO_MEET} random games."
+            f"The role {seating.role.name} had no move in {_GAMES_FOR_FIRST_STEP} random games."
         )
 
     def render(self) -> Clip:
@@ -141,35 +142,36 @@ class Game:
     def _draw(self) -> Clip:
         return clip_of(self._env, self._source.label)
 
-    def _turn(self, found: Round) -> Turn:
+    def _turn(self, found: Round) -> GameState:
         for agent, reward in found.rewards.items():
-            self._pay(agent, reward)
-        told = [news.agent for news in found.news]
-        unlisted = sorted(self._in_play.difference(self._env.agents, told), key=str)
-        turn, self._to_move = Turn({}, [], [], {}), dict[int, Any]()
-        for news in [*(News(agent, None, True, False, {}) for agent in unlisted), *found.news]:
-            self._hear(news, turn)
-        self._to_move = {} if self._is_given_up() else dict(sorted(self._to_move.items()))
+            self._add_reward(agent, reward)
+        updated = [update.agent for update in found.updates]
+        unlisted = sorted(self._in_play.difference(self._env.agents, updated), key=str)
+        turn, self._to_move = GameState({}, [], [], {}), dict[int, Any]()
+        dropped = [AgentUpdate(agent, None, True, False, {}) for agent in unlisted]
+        for update in *dropped, *found.updates:
+            self._apply_update(update, turn)
+        self._to_move = {} if self._is_abandoned() else dict(sorted(self._to_move.items()))
         while self._held and not self._to_move:
-            self._pass_on(*self._held.popitem(), turn)
+            self._emit_step(*self._held.popitem(), turn)
         self._recorder.record(self._draw)
-        if self._seating.has_state and not all(news.terminated for news in found.news):
+        if self._seating.has_state and not all(update.terminated for update in found.updates):
             # A game that is over need have no state. The one before then stands in for it.
             with contextlib.suppress(*() if self._to_move else FAILURES):
                 state = self._env.state()
                 self._state = self._state if state is None and not self._to_move else state
         so_far = dict(self._scores), self._has_played, self._turns, self._digest, self._state
-        return Turn(turn.answers, turn.others, list(self._to_move), *so_far)
+        return GameState(turn.answers, turn.others, list(self._to_move), *so_far)
 
-    def _pay(self, agent: Any, reward: float) -> None:
+    def _add_reward(self, agent: Any, reward: float) -> None:
         if reward and agent in self._row_of:
             self._scores[self._row_of[agent]] += reward
             self._pending[self._row_of[agent]] += reward
         elif reward:
             self._before_seated[agent] += reward
 
-    def _hear(self, news: News, turn: Turn) -> None:
-        agent, has_left = news.agent, news.terminated or news.truncated
+    def _apply_update(self, update: AgentUpdate, turn: GameState) -> None:
+        agent, has_left = update.agent, update.terminated or update.truncated
         if (has_left and agent in self._gone) or (row := self._seat(agent)) in self._out:
             return
         learns = row < self._seating.size
@@ -177,12 +179,12 @@ class Game:
         self._has_played |= learns
         self._held.pop(row, None)
         if learns and self._turns == self._source.max_episode_steps:
-            news = news._replace(observation=copy.deepcopy(news.observation), truncated=True)
+            update = update._replace(observation=copy.deepcopy(update.observation), truncated=True)
             self._out.add(row)
         if learns and has_left and self._to_the_end:
-            self._held[row] = news
+            self._held[row] = update
         else:
-            self._pass_on(row, news, turn)
+            self._emit_step(row, update, turn)
             if learns and has_left and self._stops_with_its_row:
                 self._out.add(row)
         if has_left or row in self._out:
@@ -208,19 +210,19 @@ class Game:
                 )
             self._seating.admit(self._env, agent)
             self._row_of[agent] = next(row for row in self._seats if row not in taken)
-            self._pay(agent, self._before_seated.pop(agent, 0.0))
+            self._add_reward(agent, self._before_seated.pop(agent, 0.0))
         return self._row_of[agent]
 
-    def _pass_on(self, row: int, news: News, turn: Turn) -> None:
-        step = AgentStep(news.observation, self._pending.pop(row, 0.0), *news[2:])
+    def _emit_step(self, row: int, update: AgentUpdate, turn: GameState) -> None:
+        step = AgentStep(update.observation, self._pending.pop(row, 0.0), *update[2:])
         if row in self._moved:
             turn.answers[row] = step
             self._moved.remove(row)
         else:
             turn.others.append((row, step))
 
-    def _is_given_up(self) -> bool:
-        """Whether nobody who learns is left, or will come."""
+    def _is_abandoned(self) -> bool:
+        """Whether to abandon the game, because no learning agent is in it or is expected back."""
         if self._rounds_waited > MOST_ROUNDS:
             raise BadData(f"an agent has not been asked to move for {MOST_ROUNDS:,} turns")
         seating, limit = self._seating, self._source.max_episode_steps
@@ -233,7 +235,7 @@ class Game:
 
 
 class GamePool:
-    """Several games in one process. A game's failure is returned in place of its answer."""
+    """Several games in one process. If a game raises, its exception is returned as its result."""
 
     def __init__(self, source: Source, seating: Seating, games: range) -> None:
         self.name, self._games = source.label, dict[int, Game]()

@@ -1,4 +1,4 @@
-"""Who plays against whom, from the scores of random games."""
+"""Infers which players are rivals from the scores of random games."""
 
 import contextlib
 import math
@@ -58,10 +58,11 @@ class Survey:
 
 
 def cancel(table: np.ndarray, centred: bool) -> bool:
-    """Whether the scores in each row, a game's, do so: as they are, or less each column's mean.
+    """Whether each game's scores, a row of `table`, sum to about zero.
 
-    The square of their sum is 0 in a constant-sum game, and on average the sum of their
-    squares if they are independent. The margin allows for the number of games.
+    With `centred`, each column's mean is subtracted first, which finds constant-sum games. The
+    square of the sum is then 0, while for independent scores it averages the sum of their squares.
+    The margin allows for the number of games.
     """
     margin = math.exp(-5 / math.sqrt(len(table) - 2)) if len(table) > 2 else 0
     if centred:
@@ -76,7 +77,7 @@ def are_rivals(table: np.ndarray) -> bool:
 
 
 def declared(setting: Sequence[str], roles: Sequence[str]) -> tuple[tuple[str, ...], ...]:
-    """From the setting `teams`. A role that it leaves out is a team by itself."""
+    """The teams that the setting `teams` names. A role that it leaves out is a team by itself."""
     found = [tuple(choose(x.strip(), roles, "role") for x in team.split("+")) for team in setting]
     named = [role for team in found for role in team]
     if len(set(named)) < len(named):
@@ -89,7 +90,7 @@ def teams(
 ) -> tuple[tuple[str, ...], ...]:
     """Each role joins the first team in which it has no rival.
 
-    A game is its scores so far, by round and seat. `seats` are those of each role.
+    Each of `games` has the scores so far, by round and seat. `seats` lists each role's seats.
     """
 
     is_contest = are_rivals(np.array([game[-1] for game in games]))
@@ -99,7 +100,7 @@ def teams(
         every, ends = np.concatenate(pairs), np.array([pair[-1] for pair in pairs])
         if in_turn and not (every.prod(1) > 0).any():  # They never gain or lose together.
             return True
-        # Among many who all compete, any two look nearly independent.
+        # In a zero-sum game of many players, any two scores look nearly independent.
         if is_contest and not (np.allclose(*every.T) or _rise_together(ends)):
             return True
         return are_rivals(ends) or _are_opposed(pairs)
@@ -118,10 +119,11 @@ def _rise_together(ends: np.ndarray) -> bool:
 
 
 def _are_opposed(games: Sequence[np.ndarray]) -> bool:
-    """Sign tests of whether, when two are both paid, one's reward falls as the other's rises.
+    """Sign tests of whether one role's reward falls as the other's rises, when both get one.
 
-    One is of all the rounds, and one of the largest changes in each role's reward, which finds a
-    rare capture among shaping rewards. Successive rounds are alike, so a block counts once.
+    One test covers all the rounds. The others cover only each role's largest changes in reward,
+    which finds a rare capture among shaping rewards. Successive rounds are correlated, so a block
+    of rounds counts as one sample.
     """
     votes, largest = list[float](), (list[Any](), list[Any]())
     for scores in games:

@@ -20,11 +20,11 @@ STATE = "state"
 
 _WORDS = "first|second|third|fourth|black|white|[a-z]"
 _NUMBER = re.compile(rf"-*(\d+(?=\D*$)|(?<![^\W_])({_WORDS})$)", re.IGNORECASE)
-"""What only tells one agent from the next: the last digits, an ordinal, a colour or a letter."""
+"""The part of a name that only numbers an agent: last digits, an ordinal, a colour or a letter."""
 
 
 class Role:
-    """It reads its agents' masks from where the setting `mask` says."""
+    """A role's agents and spaces. `mask` is the setting that says where their action masks are."""
 
     _source: masks.MaskSource | None = None
 
@@ -43,7 +43,7 @@ class Role:
                 )
 
     def legal(self, seen: Any, info: Mapping[str, Any]) -> np.ndarray | None:
-        """An agent's mask as a batch of one, if it has any. Its faults are reported elsewhere."""
+        """An agent's mask as a batch of one, or None. The tracker reports invalid masks."""
         with contextlib.suppress(BadData, UsageError):
             if self._source is None:
                 self._source = masks.find_mask(
@@ -65,7 +65,7 @@ class Role:
         return any(isinstance(leaf, spaces.Sequence) for _, leaf in leaves(self.spaces[0]))
 
     def own_part(self, reading: SpaceOptions, others: Sequence["Role"]) -> SpaceOptions:
-        """Without the settings that are about the observations of the `others` alone."""
+        """`reading`, without the options that apply only to the observations of `others`."""
 
         def is_own(key: str) -> bool:
             return self.has_key(key) or not any(role.has_key(key) for role in others)
@@ -78,7 +78,7 @@ class Role:
 
 
 def grouped(env: Any, agents: Sequence[Any], setting: Sequence[str]) -> dict[str, list[Any]]:
-    """The agents of each role, as the setting `roles` says. A role's name can be a folder's."""
+    """The agents of each role, by the setting `roles`. Each role's name is a valid folder name."""
     if tuple(setting) == ("shared",):
         return {"agent": list(agents)}
     if tuple(setting) == ("auto",):
@@ -97,7 +97,7 @@ def _spaces_of(env: Any, agent: Any) -> list[Any]:
 
 
 def _by_name(agents: Sequence[Any]) -> dict[str, list[Any]]:
-    """If each would be alone, a second number goes too, as in first_0 and second_0."""
+    """Group agents by name less its number. Names like first_0 and second_0 lose both."""
     names = [re.sub(r"\W+", "-", str(agent)).strip("-") for agent in agents]
     shorter = [_NUMBER.sub("", name, 1).rstrip("_") for name in names]
     shortest = [_NUMBER.sub("", name, 1).rstrip("_") for name in shorter]
@@ -109,7 +109,7 @@ def _by_name(agents: Sequence[Any]) -> dict[str, list[Any]]:
 
 
 def _by_spaces(env: Any, name: str, agents: Sequence[Any]) -> list[tuple[str, list[Any]]]:
-    """If the spaces differ, each role is named after its first agent."""
+    """Split a group whose spaces differ. Each part is then named after its first agent."""
     kinds, groups = list[Any](), list[list[Any]]()
     for agent in agents:
         if (own := _spaces_of(env, agent)) not in kinds:
@@ -120,7 +120,7 @@ def _by_spaces(env: Any, name: str, agents: Sequence[Any]) -> list[tuple[str, li
 
 
 def _by_prefix(agents: Sequence[Any], prefixes: Sequence[str]) -> list[tuple[str, list[Any]]]:
-    """An agent has the longest that fits."""
+    """Each agent goes to the longest prefix that its name starts with."""
     groups: dict[str, list[Any]] = {prefix: [] for prefix in prefixes}
     choices = f"The agents are {', '.join(map(str, agents[:20]))}. Or use auto or shared."
     for agent in agents:

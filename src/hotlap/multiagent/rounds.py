@@ -1,4 +1,4 @@
-"""PettingZoo's two APIs as one: rounds of moves, each with its rewards and its news of agents."""
+"""PettingZoo's AEC and parallel APIs as one: rounds of moves, with rewards and agent updates."""
 
 import copy
 from collections import Counter, defaultdict
@@ -16,8 +16,8 @@ from hotlap.spaces.fields import BadData
 MOST_ROUNDS = 10_000
 
 
-class News(NamedTuple):
-    """The agent moves next, or else has left, and then may have no observation."""
+class AgentUpdate(NamedTuple):
+    """An agent is to move next, or it has left the game, perhaps with no observation."""
 
     agent: Any
     observation: Any
@@ -28,22 +28,24 @@ class News(NamedTuple):
 
 class Round(NamedTuple):
     rewards: defaultdict[Any, float]
-    news: list[News]
+    updates: list[AgentUpdate]
 
-    def pay(self, rewards: Mapping[Any, Any]) -> None:
+    def add_rewards(self, rewards: Mapping[Any, Any]) -> None:
         for agent, reward in rewards.items():
             self.rewards[agent] += finite_number(reward, f"the reward of {agent}")
 
-    def tell(self, agent: Any, seen: Any, end: Any, cut: Any, info: Mapping[str, Any]) -> None:
-        # The game may go on without the agent, and write over its last observation.
+    def add_update(
+        self, agent: Any, seen: Any, end: Any, cut: Any, info: Mapping[str, Any]
+    ) -> None:
+        # The game may continue without the agent, and overwrite its last observation.
         seen = copy.deepcopy(seen) if end or cut else seen
-        self.news.append(News(agent, seen, bool(end), bool(cut), info))
+        self.updates.append(AgentUpdate(agent, seen, bool(end), bool(cut), info))
 
 
-class PaidByLast(BaseWrapper):  # type: ignore[misc]
-    """Its `rewards` are what each step has added to the sums that `last()` pays.
+class RewardsFromLast(BaseWrapper):  # type: ignore[misc]
+    """Sets `rewards` to what each step added to the cumulative rewards that `last()` returns.
 
-    A game that keeps no such sums is paid its own `rewards`.
+    For a game that never accumulates rewards, it uses the game's own `rewards`.
     """
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
@@ -57,7 +59,7 @@ class PaidByLast(BaseWrapper):  # type: ignore[misc]
         env.step(action)
         if action is not None:
             self._counted[mover] = 0.0
-        elif mover in env.agents:  # It stays listed, or is back at once, and has had its pay.
+        elif mover in env.agents:  # It stayed listed or respawned, and its reward is counted.
             self._counted[mover] = getattr(env, "_cumulative_rewards", {}).get(mover, 0.0)
         else:
             self._counted.pop(mover, None)
@@ -82,59 +84,59 @@ def _checked(rewards: Mapping[Any, Any]) -> dict[Any, float]:
     return {agent: finite_number(x, f"the reward of {agent}") for agent, x in rewards.items()}
 
 
-class InTurn:
-    """Those who have finished take their empty last steps, and then one is asked to move."""
+class TurnBased:
+    """An AEC game. Finished agents take their `step(None)`, and then one agent is to move."""
 
     def __init__(self, env: Any) -> None:
-        self.env, self._paid = env, PaidByLast(env)
+        self.env, self._rewarded = env, RewardsFromLast(env)
 
     def reset(self, seed: int) -> Round:
-        self._paid.reset(seed)
+        self._rewarded.reset(seed)
         return self._next()
 
     def step(self, moves: Mapping[Any, Any]) -> Round:
-        self._paid.step(*moves.values())
+        self._rewarded.step(*moves.values())
         return self._next()
 
     def _next(self) -> Round:
         env, found = self.env, Round(defaultdict(float), [])
         for _ in range(MOST_ROUNDS):
-            found.pay(self._paid.rewards)
+            found.add_rewards(self._rewarded.rewards)
             if not (agents := env.agents):
                 return found
             ends, cuts, selected = env.terminations, env.truncations, env.agent_selection
             done = [agent for agent in agents if ends[agent] or cuts[agent]]
             if not (is_over := len(done) == len(agents)) and selected not in agents:
                 raise BadData(f"agent_selection is {selected}, which is not among its agents")
-            # A game's own `last()` pays only the agent that is selected.
-            for agent in done if is_over and not self._paid.has_own_last else [selected]:
+            # A game that overrides `last()` gives only the selected agent's reward.
+            for agent in done if is_over and not self._rewarded.has_own_last else [selected]:
                 info = env.infos.get(agent, {})
-                found.tell(agent, env.observe(agent), ends[agent], cuts[agent], info)
-            if selected not in done or (is_over and {x.agent for x in found.news} >= {*done}):
+                found.add_update(agent, env.observe(agent), ends[agent], cuts[agent], info)
+            if selected not in done or (is_over and {x.agent for x in found.updates} >= {*done}):
                 return found
-            self._paid.step(None)
+            self._rewarded.step(None)
         raise BadData(f"{selected} has finished, but step(None) does not pass the turn on")
 
 
-class AtOnce:
-    """An agent waits while it has no observation or no legal action, or another is `active_agent`.
+class Simultaneous:
+    """A parallel game. Every listed agent is sent an action, as in PettingZoo's own loop.
 
-    Every listed agent is sent an action, as in PettingZoo's own loop. `events` counts the times
-    that one has "waited", and that one which had finished but was still listed "respawned" or
-    "stayed".
+    An agent waits if it has no observation or no legal action, or if another is `active_agent`.
+    `events` counts the times that an agent "waited", and that a finished agent which was still
+    listed "respawned" or "stayed".
     """
 
     def __init__(self, env: Any, seating: Seating) -> None:
         self.env = aec_to_parallel(env) if is_aec(env) else env
         if getattr(self.env, "aec_env", None) is env:
-            self.env.aec_env = PaidByLast(env)
+            self.env.aec_env = RewardsFromLast(env)
         self._seating, self.events = seating, Counter[str]()
 
     def reset(self, seed: int) -> Round:
         self._live, self._finished, self._rng = list[Any](), set[Any](), np.random.default_rng(seed)
         seen, infos = self.env.reset(seed=seed)
         found = self._next(seen, {}, {}, {}, infos)
-        if found.news and not self._can_move:
+        if found.updates and not self._can_move:
             raise BadData("no agent ever had an observation, and an action that its mask allows")
         return found
 
@@ -153,7 +155,7 @@ class AtOnce:
         return actions.first(actions.decode(action))
 
     def _next(self, *result: Any) -> Round:
-        """Steps in which all wait are part of the round."""
+        """Keep stepping while every agent waits. Those steps are part of the same round."""
         found = Round(defaultdict(float), [])
         for _ in range(MOST_ROUNDS):
             self._read(found, *result)
@@ -165,13 +167,13 @@ class AtOnce:
         )
 
     def _read(self, found: Round, seen: Any, paid: Any, ends: Any, cuts: Any, infos: Any) -> None:
-        found.pay(paid)
+        found.add_rewards(paid)
         listed, self._seen, self._infos = list(self.env.agents), seen, infos
         finished = {agent for agent in listed if ends.get(agent) or cuts.get(agent)}
         for agent in self._live:
             if agent in finished or agent not in listed:
                 end = ends.get(agent) or not cuts.get(agent)
-                found.tell(agent, seen.get(agent), end, cuts.get(agent), infos.get(agent, {}))
+                found.add_update(agent, seen.get(agent), end, cuts.get(agent), infos.get(agent, {}))
         for agent in self._finished.intersection(listed) if len(finished) < len(listed) else ():
             self.events["stayed" if agent in finished else "respawned"] += 1
         are_back = self._seating.rules.respawns and len(finished) < len(listed)
@@ -182,12 +184,12 @@ class AtOnce:
                 self.events["waited"] += 1
             else:
                 self._can_move = True
-                found.tell(agent, seen[agent], False, False, info)
+                found.add_update(agent, seen[agent], False, False, info)
 
     def _waits(self, agent: Any, seen: Any, info: Mapping[str, Any]) -> bool:
         if seen is None or info.get("active_agent", agent) != agent:
             return True
-        # One that plays alone has nobody to wait for, so its empty mask is a fault.
+        # An agent that plays alone has nobody to wait for, so an empty mask is an error.
         seating = self._seating
         legal = None if len(seating.everyone) == 1 else seating.role_of(agent).legal(seen, info)
         return legal is not None and not legal.any()

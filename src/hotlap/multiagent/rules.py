@@ -1,4 +1,4 @@
-"""What kind of game it is, from its own time limit and from some random play."""
+"""Infers a PettingZoo game's `GameRules` from random play."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 1024
 
 
 def rules_of(env: Any, source: Source, options: Options) -> GameRules:
-    """A run keeps those that it began with. The same game always gives the same."""
+    """The rules that a run has stored, or else those that random play from fixed seeds shows."""
     known, is_listed = options.reading.game, bool(getattr(env, "possible_agents", None))
     if known != GameRules():  # A run of format 3 may have recorded a limit that has no effect.
         _require_shorter_limit(env, source)

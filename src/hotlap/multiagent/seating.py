@@ -12,9 +12,9 @@ from hotlap.multiagent.roles import STATE, Role, grouped
 from hotlap.spaces.reading import FIRST_ROLE, GameRules
 
 _LEAST_SEATS, _SEATS_A_PLAYER = 64, 4
-"""For a game with no `possible_agents`, which may come to have more than random play has met."""
+"""Spare seats: a game with no `possible_agents` may have more agents than random play showed."""
 
-_TO_PART = "Give each kind a policy: train with --set roles=auto, or score one with --role."
+_TO_SPLIT = "Give each kind a policy: train with --set roles=auto, or score one with --role."
 _TO_LIST = "For a policy for each kind, the game has to list them in its possible_agents."
 
 
@@ -27,11 +27,12 @@ def as_played(env: Any) -> Any:
 
 
 class Seating:
-    """The first `size` rows learn. Then come the other seats of their `role`, up to `total`.
+    """Numbers the seats of all the games in a batch as rows.
 
-    After those, each of the `other_roles` has its rows, game by game. A team has several rows
-    that learn in each game. `agents`, `players` and `seats` are those of the one role. `agents`
-    is empty if the game does not list them, and it then has more `seats` than `players`.
+    The first `size` rows learn. The other seats of their `role` follow, up to `total`, and then
+    those of each of the `other_roles`, game by game. Partners who move at once have several
+    learning rows in each game. `agents`, `players` and `seats` are those of `role`. If the game has
+    no `possible_agents`, `agents` is empty and there are more `seats` than `players`.
     """
 
     def __init__(self, env: Any, name: str, size: int, options: Options) -> None:
@@ -61,14 +62,12 @@ class Seating:
         self.total = start = (self.games or 1) * self.seats
         self.other_roles = dict[Role, range]()
         for role in others:
-            rows = self.other_roles[role] = range(
-                start, start + (self.games or 1) * len(role.agents)
-            )
-            start = rows.stop
+            stop = start + (self.games or 1) * len(role.agents)
+            self.other_roles[role], start = range(start, stop), stop
         self._by_row = [self.role] * self.total
         self._by_row += [role for role, rows in self.other_roles.items() for _ in rows]
         self._by_agent = {agent: role for role in others for agent in role.agents}
-        # A key of the observation by that name comes before the game's `state()`.
+        # An observation key named "state" takes precedence over the game's `state()`.
         keys = getattr(self.role.spaces[0], "spaces", ())
         self.has_state = STATE in reading.critic_only and STATE not in keys
         self.state_space: Any = getattr(env, "state_space", None)
@@ -89,13 +88,13 @@ class Seating:
         return named[choose(str(asked), named, f"role in {self._name} called")]
 
     def rows_of(self, game: int) -> list[int]:
-        """Those of the role that learns."""
+        """The rows of the learning role's seats in a game."""
         own = range(game * self.rows_a_game, min((game + 1) * self.rows_a_game, self.size))
         start = self.size + game * (self.seats - self.rows_a_game)
         return [*own, *range(start, start + self.seats - len(own))]
 
     def rows_of_others(self, game: int) -> dict[Any, int]:
-        """For each agent of another role."""
+        """The row of each agent of the other roles in a game."""
         return {
             agent: rows[game * len(role.agents) + place]
             for role, rows in self.other_roles.items()
@@ -109,13 +108,13 @@ class Seating:
         return self._by_agent.get(agent, self.role)
 
     def team_at(self, row: int) -> Hashable:
-        """Those who win together have the same. With one role, each seat plays for itself."""
+        """A key that is equal for rows that win together. With one role, each row has its own."""
         name = self.role_at(row).name
         is_alone = not self.other_roles or name in self.rules.rivals_within
         return row if is_alone else self.rules.team_of(name)
 
     def admit(self, env: Any, agent: Any) -> None:
-        """A newcomer to a game that does not list its agents."""
+        """Check the spaces of a new agent, in a game with no `possible_agents`."""
         self.role.require_spaces(env, [agent], self._name, _TO_LIST)
 
     def __str__(self) -> str:
@@ -142,9 +141,9 @@ def _roles(env: Any, name: str, options: Options) -> list[Role]:
     if reading.picks and len(groups) > 1:
         raise UsageError(f"picks does not work with several roles. {name} has {', '.join(groups)}.")
     mask = "none" if reading.picks else options.mask
-    # An evaluation says none if the role that it scores has no mask. Another role may have one.
+    # An evaluation sets mask=none if the scored role has no mask, but another role may have one.
     mask = "auto" if mask == "none" and len(groups) > 1 and not options.autoreset else mask
     roles = [Role(role, agents, env, mask) for role, agents in groups.items()]
     for role in roles:
-        role.require_spaces(env, role.agents, name, _TO_PART if listed else _TO_LIST)
+        role.require_spaces(env, role.agents, name, _TO_SPLIT if listed else _TO_LIST)
     return roles

@@ -1,4 +1,4 @@
-"""The seats that are no rows of a batch, as the player who takes them reads them."""
+"""The seats of another role, with the attributes of `Envs` that its player reads."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from hotlap.spaces.spec import Spec
 
 
 class RoleSeats:
-    """Another role's, in every game. Its `player` reads the game's own observations.
+    """One role's seats in all the games. With no `player`, they play at random.
 
-    With no player, they play at random.
+    The player reads the game's own observations, and converts them by its own spec.
     """
 
     player: Any = None
@@ -30,7 +30,7 @@ class RoleSeats:
         if player:
             player.begin(self)
 
-    def meet(self, row: int, step: AgentStep) -> None:
+    def receive(self, row: int, step: AgentStep) -> None:
         if step.has_left:
             return self.forget(row)
         self._seen[row - self.rows.start] = step.observation
@@ -44,7 +44,7 @@ class RoleSeats:
             self.player.forget(row - self.rows.start)
 
     def choose(self, waiting: np.ndarray, rng: np.random.Generator) -> None:
-        """The `actions` of those who are `waiting`, among all the rows of the batch."""
+        """Fill in `actions` for the seats that are to move. `waiting` covers every role."""
         if (asked := waiting[self.rows.start : self.rows.stop]).any():
             theirs = self.player.act(self, asked) if self.player else self.random_actions(rng)
             self.actions[asked] = theirs[asked]

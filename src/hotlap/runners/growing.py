@@ -1,4 +1,4 @@
-"""Any runner, built again with more room whenever a list of entities outgrows `auto`."""
+"""Rebuilds a runner with more room whenever a list of entities outgrows `max_entities=auto`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ from hotlap.spaces.entities import ListTooLong
 
 
 class GrowingRunner(RunnerWrapper):
-    """The weights, the optimiser and the buffer carry over. The episodes under way start anew.
+    """The weights, the optimiser and the buffer carry over. Episodes in progress start again.
 
-    A replay buffer that would no longer fit in RAM keeps its newest transitions.
-    `rooms` are those of the lists in a checkpoint that is too old to say.
+    A replay buffer that would no longer fit in RAM keeps its newest transitions. `rooms` are the
+    lists' sizes, for a checkpoint that is too old to record them.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class GrowingRunner(RunnerWrapper):
             self._runner.close()
 
     def _build(self, model: Any, saved: dict[str, Any] | None, room: int | None = None) -> int:
-        """A new episode may begin with a still longer list."""
+        """Build the runner. That is repeated if a new episode begins with a still longer list."""
         while True:
             self.close()
             if room:

@@ -1,6 +1,6 @@
 """The `hogwild` runner: workers update weights in shared memory, with no lock and no waiting.
 
-The parent only looks in now and then, to log, evaluate and save.
+The parent process only logs, evaluates and saves.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class _Worker(Worker):
         return self._choices
 
     def train_until(self, report: int) -> Progress:
-        """Until the parent asks for this report, or the run has all its steps."""
+        """Train until the parent asks for this report, or the run has all its steps."""
         job, shared, progress = self._job, self._shared, Progress()
         while shared.reports_asked < report:
             if (step := job.first_step + int(shared.steps.sum())) >= job.run.steps:
@@ -63,8 +63,9 @@ class _Worker(Worker):
         absorber.learn(self._schedules.at(step))
         packs = zip(self._shared.packs, before, absorber.packs, absorber.fields, strict=True)
         for shared, old, new, field in packs:
-            # Adding keeps the steps that others took meanwhile. The rest are running means, which
-            # can spare a sample, but would swing or go negative if stale changes were added.
+            # Adding the change keeps other workers' updates to the weights. The other arrays are
+            # running means. Losing one sample does them no harm, but adding stale changes could
+            # make them oscillate or go negative.
             if field == "trained" and old.dtype.kind == "f":
                 shared += np.asarray(new) - old
             else:
@@ -93,7 +94,7 @@ class HogwildRunner(Parent):
                 place[...] = pack
             self._send(1)
         wait_until(lambda: is_due(self._job.first_step + int(shared.steps.sum())))
-        # Each worker has its next order before it is asked to report, so it does not pause.
+        # Each worker gets its next call before it is asked to report, so it does not pause.
         self._reports += 1
         self._send(self._reports + 1)
         shared.reports_asked[...] = self._reports

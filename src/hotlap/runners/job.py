@@ -24,14 +24,14 @@ from hotlap.spaces.spec import Spec
 
 
 def options_for(algo: Algorithm, run: RunSettings, reading: SpaceOptions) -> Options:
-    """For the environments that are trained on."""
+    """The options of the training environments."""
     last_masks = algo.data().next_masks
     return Options(run.mask, run.episode_metrics, True, reading, last_masks, run.pool_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """`first_step` is where the run stands: above 0 if it is resumed. `address` is a cluster's."""
+    """`first_step` is above 0 if the run is resumed. `address` is that of a Ray cluster."""
 
     algo: Algorithm
     network: Network | None

@@ -20,9 +20,9 @@ from hotlap.runners.sync import SyncRunner
 
 
 class Kind(NamedTuple):
-    """`settings` are those of a run that have an effect only with some kinds, this among them.
+    """`settings` are the runner-specific settings that this kind uses.
 
-    `make` ignores the environments where each worker builds its own.
+    `make` ignores the environments if each worker builds its own.
     """
 
     make: Callable[[Job, Any, Placement, Envs], Runner]

@@ -23,7 +23,7 @@ _TURN = 256
 
 
 class League:
-    """Its `step` is that of the role which has taken the fewest, and stands for them all.
+    """The league's `step` is that of the role which has taken the fewest steps.
 
     So the roles are evaluated and saved at the same steps, even if their agents wait or leave.
     """
@@ -36,7 +36,7 @@ class League:
         return min(member.own_steps for member in self.members.values())
 
     def seat(self) -> None:
-        """Once every role has joined."""
+        """Put each role into the others' games. Call it once every role has joined."""
         for member in self.members.values():
             member.seat_others()
 
@@ -54,7 +54,7 @@ class League:
 
 
 class Member(RunnerWrapper):
-    """One role's `runner`. The first to be advanced trains them all, and the others follow."""
+    """Wraps one role's runner. The first to be advanced trains all, and the rest only report."""
 
     progress: Progress | None = None
 
@@ -63,7 +63,7 @@ class Member(RunnerWrapper):
     ) -> None:
         self._league, self._runner, self.job, self._envs = league, runner, job, envs
         self.own_steps, self.spec = job.first_step, spec
-        self._guests: dict[str, _Guest] = {}
+        self._others: dict[str, _OtherRole] = {}
         self._weights: Packs | None = None
         league.members[str(job.spec.reading.role)] = self
 
@@ -75,18 +75,20 @@ class Member(RunnerWrapper):
         return self._weights
 
     def seat_others(self) -> None:
-        """Rivals play as they are now or were before. Partners always play as they are now."""
+        """Rivals play with current or earlier weights. Partners always play with current ones."""
         run, places = self.job.run, list(self._league.members)
         for role, is_rival in self._envs.other_roles.items():
             pair = places.index(str(self.job.spec.reading.role)), places.index(role)
             rng = seeds.generator(run.seed, "explore", 0, *pair)
-            self._guests[role] = _Guest(self._league.members[role], rng, run.pool_size * is_rival)
-        self._envs.seat_roles(self._guests)
+            self._others[role] = _OtherRole(
+                self._league.members[role], rng, run.pool_size * is_rival
+            )
+        self._envs.seat_roles(self._others)
 
     def train_until(self, end: int) -> None:
         while self.own_steps < end:
-            for guest in self._guests.values():
-                guest.use(guest.member.weights, self.own_steps)
+            for other in self._others.values():
+                other.use(other.member.weights, self.own_steps)
             made, whole = self._runner.advance(lambda step: step >= end), self.progress
             assert whole
             self.own_steps, self._weights = self.own_steps + made.steps, None
@@ -103,21 +105,21 @@ class Member(RunnerWrapper):
         return progress
 
     def save(self) -> dict[str, Any]:
-        guests = {role: guest.save() for role, guest in self._guests.items()}
-        return self._runner.save() | {"own_steps": self.own_steps, "roles": guests}
+        others = {role: other.save() for role, other in self._others.items()}
+        return self._runner.save() | {"own_steps": self.own_steps, "roles": others}
 
     def restore(self, saved: dict[str, Any]) -> int:
-        """Playing the saved games again would clear the others' recurrent state."""
+        """The other roles are unseated, or replaying games would clear their recurrent state."""
         self._envs.seat_roles({})
         restarted, self.own_steps = self._runner.restore(saved), saved["own_steps"]
-        self._envs.seat_roles(self._guests)
-        for role, guest in self._guests.items():
-            guest.restore(saved["roles"][role])
+        self._envs.seat_roles(self._others)
+        for role, other in self._others.items():
+            other.restore(saved["roles"][role])
         return restarted
 
 
-class _Guest(Opponents):
-    """Another role in this one's games, where it reads the observations as its own run does."""
+class _OtherRole(Opponents):
+    """Another role in this role's games. It reads observations by the spec of its own run."""
 
     def __init__(self, member: Member, rng: np.random.Generator, room: int) -> None:
         super().__init__(member.job.algo, member.model, rng, room)

@@ -23,7 +23,7 @@ _TOGETHER = 20
 
 
 class OfflineRunner(Runner):
-    """It learns from all but the `held_out` episodes. A checkpoint has only the data's digest."""
+    """Learns from all but the `held_out` episodes. A checkpoint stores only the data's digest."""
 
     plays = False
 
@@ -39,7 +39,7 @@ class OfflineRunner(Runner):
         if len(held_out):
             placed, rng = jax.device_put(model, place.device), seeds.generator(run.seed, "clone", 1)
             self._held_out = HeldOut(algo, spec, placed, dataset, held_out, rng)
-            self._held_out.metrics(self._learner.weights)  # It compiles before the clock starts.
+            self._held_out.metrics(self._learner.weights)  # Compile before the clock starts.
         self.step, self._run, self._schedules = job.first_step, run, job.schedules
         self._digest = dataset.digest()
 

@@ -22,9 +22,9 @@ from hotlap.runners.job import Job, options_for
 
 @contextlib.contextmanager
 def setting_up(job: Job, index: int, life: int) -> Iterator[tuple[Envs, Any]]:
-    """A worker's own environments, which are closed if it fails to start, and a new model.
+    """Build a worker's environments and a new model. The environments are closed on an error.
 
-    `life` counts the workers that died in this one's place.
+    `life` counts the workers with this index that have died before.
     """
     algo, run, rows = job.algo, job.run, job.rows(index)
     with contextlib.ExitStack() as stack:
@@ -51,7 +51,7 @@ class Worker:
         self._schedules = job.schedules
 
     def train(self, packs: Packs, step: int) -> tuple[Progress, Any]:
-        """Collect with this state, at this step of the run, and learn once: with its output."""
+        """Collect a rollout with this state and learn once. Returns the progress and the output."""
         self._collect(packs, step)
         return self._learn()
 
@@ -75,7 +75,7 @@ class Worker:
 
 
 def absorbing(job: Job, model: Any, placement: Placement) -> tuple[Contributions, Learner]:
-    """The other half of an asynchronous update, for `gradients_per_update` workers at a time."""
+    """The learner that applies workers' gradients, `gradients_per_update` at a time."""
     blank = job.algo.blank_contribution(model)  # type: ignore[attr-defined]
     width = sum(leaf.size for leaf in jax.tree.leaves(blank))
     inbox = Contributions(job.run.gradients_per_update, width)
@@ -83,7 +83,7 @@ def absorbing(job: Job, model: Any, placement: Placement) -> tuple[Contributions
 
 
 class Parent(Runner):
-    """It has the state, and no environments. Their episodes start anew on a resume."""
+    """A runner whose workers hold the environments. Their episodes start again on a resume."""
 
     def __init__(self, job: Job, state: PackedState) -> None:
         self._job, self._state = job, state

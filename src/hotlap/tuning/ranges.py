@@ -18,7 +18,7 @@ from hotlap.tuning.trials import require_equal_steps
 
 _CALL = re.compile(r"(log|uniform|choice)\s*\((.*)\)", re.IGNORECASE | re.DOTALL)
 _COMMA = re.compile(r",(?![^\[\]()]*+[\])])")
-"""One that is not inside a list or a schedule."""
+"""A comma that is not inside a list or a schedule."""
 
 
 class Range(NamedTuple):
@@ -40,7 +40,7 @@ class Range(NamedTuple):
         return self._rounded(drawn)
 
     def nearest_to_usual(self) -> Any:
-        """As it would be drawn. None if nothing is near."""
+        """The drawn value that is nearest to the default, or None if there is none."""
         usual = self._schedule.start if self._schedule else self.usual
         if self.usual in self.choices:
             return self.choices.index(self.usual)
@@ -52,7 +52,7 @@ class Range(NamedTuple):
 
     @property
     def ends(self) -> list[Any]:
-        """As they would be drawn: every choice, or both limits."""
+        """The index of every choice, or the interval's two limits."""
         about = vars(self.distribution)
         return list(range(len(self.choices))) or [about["low"], about["high"]]
 
@@ -63,14 +63,14 @@ class Range(NamedTuple):
         return None
 
     def _rounded(self, drawn: float) -> float:
-        """To three digits, or to more where the interval is narrow."""
+        """Round to three digits, or to more if the interval is narrow."""
         low, high = self.ends
         digits = (float(f"{drawn:.{count}g}") for count in range(3, 18))
         return next(x for x in digits if low <= x <= high and abs(x - drawn) <= (high - low) / 100)
 
 
 def for_plan(fitted: Plan, asked: Mapping[str, Any] | None) -> dict[str, Range]:
-    """Those asked for; or else the algorithm's own, but for what is fixed or has no effect here."""
+    """The ranges asked for, or else the algorithm's own, without fixed or unused settings."""
     fixed, cls = resolver.chosen(fitted.layers, SetBy.FLAGS), type(fitted.algo)
     about, found = declared(cls) | {"envs": declared(RunSettings)["envs"]}, {}
     for name, given in (asked or cls.ranges).items():
@@ -90,7 +90,7 @@ def for_plan(fitted: Plan, asked: Mapping[str, Any] | None) -> dict[str, Range]:
 
 
 def _parse(about: Declared, given: Any, fitted: Plan, is_asked: bool) -> Range:
-    """An algorithm's own choices gain the default, and lose those that do not fit the run."""
+    """Parse a range. An algorithm's own choices also get the default, and drop invalid values."""
     usual = fitted.settings[about.name]
 
     def fits(value: Any) -> bool:
@@ -115,7 +115,8 @@ def _parse(about: Declared, given: Any, fitted: Plan, is_asked: bool) -> Range:
         choices = list(filter(fits, listed))
         if len(choices) < 2:
             raise UsageError("A choice needs two values or more. For one, use --set.")
-        if all(map(_is_number, choices)):  # Then a trial says something about its neighbours.
+        # Ordered choices let the sampler generalise between neighbours.
+        if all(map(_is_number, choices)):
             places = distributions.IntDistribution(0, len(choices) - 1)
             return Range(places, usual, tuple(sorted(choices)))
         return Range(distributions.CategoricalDistribution(range(len(choices))), usual, (*choices,))

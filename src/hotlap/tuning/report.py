@@ -10,6 +10,7 @@ from hotlap.config.plan import Plan
 from hotlap.config.resolver import SetBy
 from hotlap.core import terminal
 from hotlap.media import charts, tables
+from hotlap.monitor.selection import sign_of
 from hotlap.policy.comparison import TOO_FEW, difference, is_enough
 from hotlap.policy.scores import Interval
 from hotlap.runs import config as configs
@@ -40,11 +41,11 @@ class Tuning:
     settings: Mapping[str, Any]
     """What `config` changes. It is empty if the defaults scored as well in the final."""
     score: Interval | None
-    """The finalist's, on the final's seeds. That of the defaults is in `checks`."""
+    """The finalist's score on the final's seeds. The defaults' score is in `checks`."""
     gain: Interval | None
     """By how much the finalist did better than the defaults."""
     is_better: bool
-    """Whether that gain is beyond doubt."""
+    """Whether the gain's interval is above zero, on enough seeds."""
     checks: Sequence[Checked]
     trials: Sequence[Trial]
     importances: Mapping[str, float]
@@ -60,7 +61,7 @@ class Tuning:
 def conclude(
     out: Path, plan: Plan, study: Study, shortlist: list[Candidate], final: list[Candidate]
 ) -> Tuning:
-    sign, metric = (-1 if plan.run.best_by.startswith("-") else 1), plan.run.best_by.lstrip("-")
+    sign, metric = sign_of(plan.run.best_by), plan.run.best_by.lstrip("-")
 
     def score(each: Candidate) -> Interval | None:
         return difference([[sign * x for x in r] for r in each.episodes]) if each.episodes else None
@@ -90,7 +91,7 @@ def conclude(
 
 
 def _write_config(found: Tuning, plan: Plan) -> None:
-    """Only what the user or the search chose: the rest comes from the preset, as it did here."""
+    """Write only what the user or the search chose. The rest comes from the preset again."""
     chosen = resolver.chosen(plan.layers, SetBy.RUN)
     if plan.facts.for_gpu is None:  # An algorithm that was given as an object has no preset.
         chosen |= plan.algo.as_dict().keys()

@@ -1,6 +1,6 @@
-"""The three rounds of a search: the trials, a shortlist on fresh seeds, and the final on others.
+"""The three rounds of a search: trials, then a shortlist and a final, each on fresh seeds.
 
-The best of many noisy scores is mostly luck, so no round reports a score that it was chosen by.
+The best of many noisy scores is mostly luck, so no round reports a score that it selected by.
 """
 
 import itertools
@@ -15,20 +15,21 @@ from typing import Any, NamedTuple
 from hotlap.core import terminal
 from hotlap.core.errors import Diverged, RunError, UsageError, described
 from hotlap.launch.scheduler import Scheduler, Work
+from hotlap.monitor.selection import sign_of
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import trials
 from hotlap.tuning.study import Study, Trial
-from hotlap.tuning.trials import Attempt, Outcome
+from hotlap.tuning.trials import Attempt, TrialResult
 
 DEFAULTS, MOST_SEEDS = "defaults", 100
 
 _SHORTLIST = 3
-_MOST_FAULTS, _MOST_FAILURES = 5, 20
-"""Faults in a row, and failures of any kind before the first success, that end a search."""
+_MOST_CRASHES, _MOST_FAILURES = 5, 20
+"""A search ends after this many crashes in a row, or failures before its first success."""
 
 
 class Candidate(NamedTuple):
-    """`episodes` has a row for each seed that did not fail, of those that all of them played."""
+    """`episodes` has a row of scores for each seed that succeeded, cut to the same length."""
 
     name: str
     settings: Mapping[str, Any]
@@ -42,7 +43,7 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    """It goes on from whatever the study has. `seeds` is their number in the final."""
+    """Continues from what the study holds. `seeds` is the number of seeds in the final."""
 
     def __init__(
         self, study: Study, scheduler: Scheduler, folder: RunFolder, seeds: int, quiet: bool
@@ -54,18 +55,21 @@ class Search:
         self._shortlist_seeds = range(first + MOST_SEEDS, first + MOST_SEEDS + -(-seeds // 2))
         self._first_trial_seed = first + 2 * MOST_SEEDS
         self._launch, self._has_warned = scheduler.each, False
-        self._faults: dict[Path, BaseException] = {}
-        """Since the last trial that ended well. Only the next shows that it was no outage."""
+        self._crashes: dict[Path, BaseException] = {}
+        """Crashes since the last good trial.
+
+        They may be an outage, so they count only after another.
+        """
 
     def try_settings(self, most: float, deadline: float) -> None:
-        """Until there are `most` trials, or only the time for the two checks is left."""
+        """Run trials until there are `most`, or only the time for the last two rounds is left."""
         study, rates = self._study, self._plan.algo.rates().keys()
         # Trials in one compiled loop can differ only in what may follow a schedule.
         together = self._scheduler.jobs if self._scheduler.is_one_loop else 1
         together = together if rates & study.ranges.keys() else 1
 
         def numbers() -> Iterator[int]:
-            while study.cut_off and len(self._faults) < _MOST_FAULTS:
+            while study.cut_off and len(self._crashes) < _MOST_CRASHES:
                 yield study.cut_off.pop(0)
             for count in itertools.count():
                 if study.begun >= most or not self._goes_on(deadline):
@@ -78,18 +82,18 @@ class Search:
         def works() -> Iterator[tuple[Path, Work]]:
             for number in numbers():
                 own = study.settings(number) | {"seed": self._first_trial_seed + number}
-                attempt = Attempt(self._plan, own | trials.of_trial(self._plan), study.bars())
+                attempt = Attempt(self._plan, own | trials.of_trial(self._plan), study.thresholds())
                 launch = self._launch._replace(is_trial=True, warns=not self._has_warned)
                 self._has_warned = True
                 out = self._folder.path / "running" / str(number)
                 yield out, Work(trials.play_out, attempt, launch)
 
-        # A slow trial may end well after quick faults have halted the others.
+        # A slow trial may succeed after quick crashes have stopped new ones from starting.
         while study.cut_off or (study.begun < most and self._goes_on(deadline)):
             self._scheduler.run(self._folder, works(), self._end_trial)
-            if len(self._faults) >= _MOST_FAULTS or (self._faults and not study.has_finished):
-                raise _resumable(self._faults.popitem()[1])
-        self._count_faults()
+            if len(self._crashes) >= _MOST_CRASHES or (self._crashes and not study.has_finished):
+                raise _resumable(self._crashes.popitem()[1])
+        self._record_crashes()
         shutil.rmtree(self._folder.path / "running", ignore_errors=True)
         if not study.has_finished:
             raise RunError(f"Every trial failed. The last: {study.trials()[-1].error}")
@@ -111,31 +115,31 @@ class Search:
         study, root = self._study, self._folder.path
         settings = {DEFAULTS: {}, **rivals}
         launch = self._launch._replace(warns=False, is_trial=title != "final")
-        spared = trials.of_trial(self._plan) if launch.is_trial else {}
-        faults = dict[Path, BaseException]()
+        overrides = trials.of_trial(self._plan) if launch.is_trial else {}
+        crashes = dict[Path, BaseException]()
 
         def works() -> Iterator[tuple[Path, Work]]:
             for name, seed in itertools.product(settings, seeds):
                 if study.kept(key := f"{title}/{name}/seed-{seed}") is None:
-                    attempt = Attempt(self._plan, settings[name] | spared | {"seed": seed})
+                    attempt = Attempt(self._plan, settings[name] | overrides | {"seed": seed})
                     yield root / key, Work(trials.play_out, attempt, launch)
 
         def end(out: Path, outcome: Any) -> None:
-            if _is_fault(outcome):  # It may pass, so it is not kept.
-                faults[out] = outcome
+            if _is_crash(outcome):  # A crash may be temporary, so it is not stored.
+                crashes[out] = outcome
             else:
                 study.keep(out.relative_to(root).as_posix(), _failure(outcome) or outcome.episodes)
 
         def result(name: str, seed: int) -> Any:
             key = f"{title}/{name}/seed-{seed}"
-            return study.kept(key) or _failure(faults[root / key])
+            return study.kept(key) or _failure(crashes[root / key])
 
         self._say(f"The {title}: {', '.join(settings)}, each on {len(seeds)} fresh seeds.")
         for _ in range(2):
-            faults.clear()
+            crashes.clear()
             self._scheduler.run(self._folder, works(), end)
-        for out in (out for out in faults if out.parent.name == DEFAULTS):
-            raise _resumable(faults[out])
+        for out in (out for out in crashes if out.parent.name == DEFAULTS):
+            raise _resumable(crashes[out])
         shutil.rmtree(root / "shortlist", ignore_errors=True)
         results = {name: [result(name, seed) for seed in seeds] for name in settings}
         for name, own in results.items():
@@ -154,16 +158,16 @@ class Search:
         ]
 
     def _end_trial(self, out: Path, outcome: Any) -> None:
-        if _is_fault(outcome):
-            self._faults[out] = outcome
+        if _is_crash(outcome):
+            self._crashes[out] = outcome
             return
         if not _failure(outcome):
-            self._count_faults()
+            self._record_crashes()
         self._tell(out, outcome)
 
-    def _count_faults(self) -> None:
-        while self._faults:
-            self._tell(*self._faults.popitem())
+    def _record_crashes(self) -> None:
+        while self._crashes:
+            self._tell(*self._crashes.popitem())
 
     def _tell(self, out: Path, outcome: Any) -> None:
         self._study.tell(number := int(out.name), _failure(outcome) or outcome)
@@ -173,7 +177,7 @@ class Search:
     def _goes_on(self, deadline: float) -> bool:
         study, leaders = self._study, self._study.leaders(_SHORTLIST)
         is_hopeless = not study.has_finished and len(study.trials()) >= _MOST_FAILURES
-        if is_hopeless or len(self._faults) >= _MOST_FAULTS:
+        if is_hopeless or len(self._crashes) >= _MOST_CRASHES:
             return False
         if not leaders:
             return time.monotonic() < deadline or not study.begun
@@ -182,7 +186,7 @@ class Search:
         return time.monotonic() + each * sum(math.ceil(n / jobs) for n in runs) < deadline
 
     def _describe(self, trial: Trial) -> str:
-        sign = -1 if self._plan.run.best_by.startswith("-") else 1
+        sign = sign_of(self._plan.run.best_by)
         ends = {"finished": terminal.number(sign * trial.score), "stopped": "stopped early"}
         settings = " ".join(f"{name}={value}" for name, value in trial.settings.items())
         text = f"Trial {trial.number}: {ends.get(trial.state, 'failed')}  {settings}"
@@ -193,17 +197,17 @@ class Search:
             terminal.say(text)
 
 
-def _is_fault(outcome: Outcome | BaseException) -> bool:
-    """Unlike divergence or a refusal, it may have nothing to do with the settings."""
+def _is_crash(outcome: TrialResult | BaseException) -> bool:
+    """Unlike divergence or a refusal, a crash may have nothing to do with the settings."""
     return isinstance(outcome, BaseException) and not isinstance(outcome, Diverged | UsageError)
 
 
 def _resumable(error: BaseException) -> BaseException:
-    error.add_note("The search is saved. Once this is mended, repeat it with its --out to go on.")
+    error.add_note("The search is saved. To continue it, fix this and repeat it with its --out.")
     return error
 
 
-def _failure(outcome: Outcome | BaseException) -> str:
+def _failure(outcome: TrialResult | BaseException) -> str:
     if isinstance(outcome, BaseException):
         return described(outcome).strip().splitlines()[-1]
     is_whole = all(map(math.isfinite, outcome.episodes))

@@ -1,4 +1,4 @@
-"""What a search has tried and found, in an Optuna study that outlasts a kill."""
+"""The trials and results of a search, in an Optuna study that survives a kill."""
 
 import collections
 import math
@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from hotlap.core.errors import UsageError
 from hotlap.runs import files
 from hotlap.tuning.ranges import Range
-from hotlap.tuning.trials import RUNGS, Outcome
+from hotlap.tuning.trials import RUNGS, TrialResult
 
 _LEAST_TO_COMPARE = 5
 
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 
 class _Unlocked:
-    """The folder has a lock, which unlike Optuna's own does not outlast a kill."""
+    """Replaces Optuna's lock file, which a kill would leave behind. The folder is locked anyway."""
 
     def acquire(self) -> bool:
         return True
@@ -43,7 +43,7 @@ class _Unlocked:
 
 
 class Study:
-    """`terms` describe the search. One that is taken up again has to have the same."""
+    """`terms` describe the search, and must be the same when it is continued."""
 
     def __init__(
         self, folder: Path, ranges: Mapping[str, Range], terms: Mapping[str, str], seed: int
@@ -72,7 +72,7 @@ class Study:
         self.keep("terms", dict(terms))
         running = self._all(TrialState.RUNNING)
         self.cut_off = [each.number for each in running if len(each.params) == len(ranges)]
-        # Another stream after a resume, or the first random trials would come again.
+        # Use another seed after a resume, or the first random trials would repeat.
         self._study.sampler = optuna.samplers.TPESampler(
             seed=(seed + 1000 * len(self._all())) % 2**32, multivariate=True, constant_liar=True
         )
@@ -102,14 +102,14 @@ class Study:
     def settings(self, number: int) -> dict[str, Any]:
         return self._settings(self._all()[number])
 
-    def bars(self) -> list[float]:
-        """At each rung, the median of the trials that came so far."""
+    def thresholds(self) -> list[float]:
+        """For each rung, the median score of the trials that reached it."""
         reached = [each.intermediate_values for each in self._all()]
         columns = ([own[rung] for own in reached if rung in own] for rung in range(len(RUNGS)))
         return [statistics.median(x) if len(x) >= _LEAST_TO_COMPARE else -math.inf for x in columns]
 
-    def tell(self, number: int, outcome: Outcome | str) -> None:
-        """Text says why it failed. Optuna learns nothing from a failure, so it counts as pruned."""
+    def tell(self, number: int, outcome: TrialResult | str) -> None:
+        """A string is a failure's reason. Optuna ignores failures, so it counts as pruned."""
         trial = optuna.Trial(self._study, self._all()[number]._trial_id)
         with files.writing(self._path):
             if isinstance(outcome, str):
@@ -133,7 +133,7 @@ class Study:
         return self._study.user_attrs.get(name)
 
     def trials(self) -> list[Trial]:
-        """Those that have ended."""
+        """The trials that have ended."""
         found = []
         for each in self._all(TrialState.COMPLETE, TrialState.PRUNED):
             error, seconds = each.user_attrs.get("error", ""), each.user_attrs.get("seconds", 0.0)
@@ -144,7 +144,10 @@ class Study:
         return found
 
     def leaders(self, count: int) -> list[Trial]:
-        """The best, but for the defaults. Equal settings count once, by their mean."""
+        """The best trials, apart from the defaults.
+
+        Equal settings count once, with their mean score.
+        """
         usual, alike = {k: x.usual for k, x in self.ranges.items()}, collections.defaultdict(list)
         for trial in self.trials():
             if trial.state == "finished" and trial.settings != usual:
@@ -167,7 +170,7 @@ class Study:
             return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
 
     def drawn(self, name: str) -> list[Any]:
-        """For each of `trials`, the number or the place among the choices."""
+        """The value drawn for each of `trials`: a number, or an index among the choices."""
         return [each.params[name] for each in self._all(TrialState.COMPLETE, TrialState.PRUNED)]
 
     def _all(self, *states: TrialState) -> list[FrozenTrial]:

@@ -1,4 +1,4 @@
-"""One run of a search, wherever it goes: it is scored, or stopped once it falls behind."""
+"""One run of a search: it is trained and scored, or stopped early if it falls behind."""
 
 import dataclasses
 import itertools
@@ -15,6 +15,7 @@ from hotlap.core.errors import UsageError
 from hotlap.launch import resuming, session
 from hotlap.launch.session import LaunchOptions, Turns
 from hotlap.monitor.events import Event
+from hotlap.monitor.selection import sign_of
 from hotlap.runs import logs
 from hotlap.runs.folder import RunFolder
 
@@ -25,7 +26,7 @@ _ROWS, _MOST_STEPS = 20, 1.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """Higher is better in both lists. `episodes` is empty for a trial that was stopped early."""
 
     out: Path
@@ -35,26 +36,26 @@ class Outcome:
 
 
 class Attempt(NamedTuple):
-    """`plan` has the score to maximise as `best_by`. `bars` has the least to reach at each rung."""
+    """The plan's `best_by` names the score. `thresholds` has the score needed to pass each rung."""
 
     plan: Plan
     overrides: Mapping[str, Any]
-    bars: Sequence[float] | None = None
+    thresholds: Sequence[float] | None = None
 
 
-class _Behind(Exception):
-    """Unlike `event.stop`, it spares the checkpoint and the closing score."""
+class _Pruned(Exception):
+    """Stops a trial. Unlike `event.stop`, it skips the checkpoint and the closing score."""
 
 
 def of_trial(plan: Plan) -> dict[str, Any]:
-    """The settings that spare a trial all that it needs neither to learn nor to be scored."""
-    spared = {"log_every": max(plan.run.steps // _ROWS, 1), "checkpoint_every": 0}
-    spared |= {"keep_checkpoints": 1, "keep_first": None, "record_best": "none"}  # type: ignore[dict-item]
-    return spared | ({} if plan.run.stop_at else {"eval_every": 0, "best_by": "return"})
+    """Settings that turn off the checkpoints, evaluations and videos that a trial does not need."""
+    overrides = {"log_every": max(plan.run.steps // _ROWS, 1), "checkpoint_every": 0}
+    overrides |= {"keep_checkpoints": 1, "keep_first": None, "record_best": "none"}  # type: ignore[dict-item]
+    return overrides | ({} if plan.run.stop_at else {"eval_every": 0, "best_by": "return"})
 
 
 def require_equal_steps(own: Plan, usual: Plan) -> None:
-    """A run ends with a whole rollout, and must not win by the steps that this adds."""
+    """A run ends on a whole rollout, so longer rollouts could win just by taking more steps."""
     mine, theirs = (x.algo.data().steps_taken(x.run.steps, x.run.envs) for x in (own, usual))
     if mine > _MOST_STEPS * theirs:
         raise UsageError(
@@ -64,20 +65,22 @@ def require_equal_steps(own: Plan, usual: Plan) -> None:
 
 
 def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
-    """Begin it, or go on if it was cut off. It returns an `Outcome`."""
-    plan, overrides, bars = attempt
+    """Start a trial, or resume it if it was interrupted. It returns a `TrialResult`."""
+    plan, overrides, thresholds = attempt
     run, rungs, episodes = plan.run, list[float](), list[float]()
-    name, sign = run.metric_name(run.best_by), -1 if run.best_by.startswith("-") else 1
+    name, sign = run.metric_name(run.best_by), sign_of(run.best_by)
 
     def watch(event: Event) -> None:
         if scores := event.scores:
             episodes.extend(sign * x for x in scores.columns()[name])
-        for bar in (bars or ())[len(rungs) :]:
+        for threshold in (thresholds or ())[len(rungs) :]:
             if event.kind != "log" or event.step < (end := RUNGS[len(rungs)] * run.steps):
                 break
-            rungs.append(sign * _lately(logs.read(out), f"episode/{name}", end / 2, event.step))
-            if rungs[-1] < bar:
-                raise _Behind
+            rungs.append(
+                sign * _recent_mean(logs.read(out), f"episode/{name}", end / 2, event.step)
+            )
+            if rungs[-1] < threshold:
+                raise _Pruned
 
     launch, began = launch._replace(callbacks=[watch, *launch.callbacks]), time.perf_counter()
     try:
@@ -88,13 +91,13 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
             own = plan.knowing((SetBy.FLAGS, overrides))
             require_equal_steps(own, plan)
             yield from session.begin(own, launch, out)
-    except _Behind:
+    except _Pruned:
         pass
-    return Outcome(out, rungs, episodes, time.perf_counter() - began)  # type: ignore[return-value]
+    return TrialResult(out, rungs, episodes, time.perf_counter() - began)  # type: ignore[return-value]
 
 
-def _lately(rows: Sequence[Mapping[str, Any]], key: str, first: float, last: int) -> float:
-    """The mean of training's episodes, which costs no evaluation. NaN if none shows learning."""
+def _recent_mean(rows: Sequence[Mapping[str, Any]], key: str, first: float, last: int) -> float:
+    """The mean of a logged training metric, which needs no evaluation. NaN before any update."""
     learned = (row for before, row in itertools.pairwise(rows) if before.get("updates"))
     logged = [
         row[key] for row in learned if first < row["step"] <= last and row.get(key) is not None

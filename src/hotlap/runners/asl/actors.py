@@ -1,4 +1,4 @@
-"""Where the steps come from: an actor in this process, or on Ray several elsewhere."""
+"""The actors' interface, and the actor that runs in this process. Others run on Ray."""
 
 import abc
 from typing import Any
@@ -23,24 +23,24 @@ class Actors(abc.ABC):
 
     @abc.abstractmethod
     def act(self, sharer: Sharer) -> None:
-        """Collect with the sharer's weights, and give it what is ready."""
+        """Collect with the sharer's weights, and add any steps that are ready to the buffer."""
 
     def start_anew(self) -> None:  # noqa: B027
-        """The run is being resumed, and has seen the episodes that it began with."""
+        """On a resume, start new episodes, so that the run's first ones are not repeated."""
 
     def close(self) -> None:  # noqa: B027
-        """After the last `act`."""
+        """Called after the last `act`."""
 
 
 class LocalActor(Actors):
-    seconds_to_stop = 5  # An environment may be stuck for good.
+    seconds_to_stop = 5  # An environment may hang for ever.
 
     def __init__(
         self, job: Job, model: Any, placement: Placement, envs: Envs, buffer: ReplayBuffer
     ) -> None:
         run, self._step, self.turn = job.run, job.first_step, buffer.turn
         wanted = run.device if run.actor_device == "auto" else run.actor_device
-        # On one CPU, acting is a pass forward for each several passes of learning.
+        # On a shared CPU the actor gets fewer threads, as learning costs several forward passes.
         threads: Any = (
             max(placement.threads // 4, 1) if placement.device.platform == "cpu" else "auto"
         )

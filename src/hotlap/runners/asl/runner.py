@@ -1,4 +1,4 @@
-"""The actor's loop, the learner's loop, and the parent that looks in to log, evaluate and save."""
+"""The actor's thread, the learner's thread, and the main one that logs, evaluates and saves."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ class ActorSharerLearner(Runner):
         self._run, self._data, self._buffer, self._schedules = run, data, buffer, job.schedules
         self._actors = actors(buffer)
         earned = -(-self._actors.turn * run.envs // data.train_freq) * data.gradient_steps
-        # While the learner works off one turn of the actors', the next is ready behind it.
+        # A lead of two turns lets the actors collect one while the learner trains on the last.
         self._sharer = Sharer(buffer, self._learner, run.steps, lead=2 * earned)
         self._report = self._sharer.take_report()
         self._threads: list[threading.Thread] = []
@@ -61,14 +61,14 @@ class ActorSharerLearner(Runner):
         steps, updates = now.steps - before.steps, now.updates - before.updates
         return dataclasses.replace(now, steps=steps, updates=updates, warming_up=warm)
 
-    def demonstrate(self, shown: Demonstrations) -> None:
-        self._buffer.demonstrate(shown)
+    def demonstrate(self, demonstrations: Demonstrations) -> None:
+        self._buffer.demonstrate(demonstrations)
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         return self._buffer.lock
 
     def save(self) -> dict[str, Any]:
-        """The replay may hold a few more steps than the rest has counted, which does no harm."""
+        """The replay buffer may hold a few more steps than the counts say, which does no harm."""
         counts = {"steps": self._report.progress.steps, "owed": self._report.pending}
         return self._report.saved | {"buffer": self._buffer.save() | counts}
 

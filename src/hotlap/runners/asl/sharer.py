@@ -1,4 +1,4 @@
-"""What the actor and the learner share: the replay, the newest weights, and the pace."""
+"""What the actor and the learner share: the replay buffer, the weights and the replay ratio."""
 
 import contextlib
 import threading
@@ -18,7 +18,7 @@ class Weights(NamedTuple):
     packs: list[Any]
 
 
-class Report(NamedTuple):
+class Snapshot(NamedTuple):
     """The run at one moment between two updates, with the totals so far in `progress`."""
 
     progress: Progress
@@ -28,10 +28,10 @@ class Report(NamedTuple):
 
 
 class Sharer:
-    """Everything here is read and written under `changed`, which tells of each change.
+    """All state is guarded by the condition `changed`, which is notified of each change.
 
-    The pace is kept on counts: steps earn gradient steps, the learner waits while it has none to
-    take, and the actor waits while more than `lead` are owed.
+    The replay ratio is kept by counting. Collected steps make gradient steps pending. The learner
+    waits while none is pending, and the actor waits while more than `lead` are.
     """
 
     def __init__(self, buffer: ReplayBuffer, learner: Learner, total: int, lead: int) -> None:
@@ -39,7 +39,7 @@ class Sharer:
         self.changed = threading.Condition(buffer.lock)
         self.waited = {"actor": 0.0, "learner": 0.0}
         self.stopped = self.report_wanted = False
-        self.report: Report | None = None
+        self.report: Snapshot | None = None
         self.error: BaseException | None = None
         self._progress = Progress()
         self.publish()
@@ -60,7 +60,7 @@ class Sharer:
 
     @contextlib.contextmanager
     def giving(self, version: int) -> Iterator[Progress]:
-        """For adding to the replay, and to the progress, what was collected with these weights."""
+        """Hold the lock while the actor adds steps, collected with weights of this `version`."""
         with self.changed:
             yield self._progress
             self._progress.metrics.append({"staleness": self._learner.updates - version})
@@ -90,14 +90,14 @@ class Sharer:
     def publish(self) -> None:
         self.weights = Weights(self._learner.updates, self._learner.copy_weights())
 
-    def take_report(self) -> Report:
+    def take_report(self) -> Snapshot:
         progress, self._progress, learner = self._progress, Progress(), self._learner
         progress.steps, progress.updates = self._buffer.steps, learner.updates
         progress.latest = {f"train/{side}_waited": s for side, s in self.waited.items()}
         saved = {"learner": learner.save(), "waited": dict(self.waited)}
-        return Report(progress, learner.model, saved, self._buffer.pending)
+        return Snapshot(progress, learner.model, saved, self._buffer.pending)
 
-    # Anyone's.
+    # Any thread.
 
     def stop(self, error: BaseException | None = None) -> None:
         with self.changed:

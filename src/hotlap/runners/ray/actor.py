@@ -12,7 +12,7 @@ class Actor:
 
     def build(self, recipe: bytes, has_gpu: bool) -> tuple[bool, Any]:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if not has_gpu:  # Ray leaves the node's GPUs visible to one that asked for none.
+        if not has_gpu:  # Ray leaves the GPUs visible to an actor that asked for none.
             os.environ["JAX_PLATFORMS"] = "cpu"
         from hotlap.compute import compilers
 

@@ -30,7 +30,7 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 _ALWAYS = {
-    # A package travels whole, with data that git ignores. Under `uv run`, nothing else travels.
+    # Send whole packages, with files that git ignores. Under `uv run`, send nothing else.
     "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -62,10 +62,10 @@ def _private(cpus: int, with_gpus: bool) -> Iterator[None]:
         janitor.receive()
         janitor.send("folder")
         folder = janitor.receive()
-        # Given no token, Ray would write one into the home folder. It remembers the last it read.
+        # With no token, Ray would write one into the home folder. It caches the last that it read.
         token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         stack.callback(forget_token := AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(_told(_PRIVATE | token | usercode.search_path()))
+        stack.enter_context(_configured(_PRIVATE | token | usercode.search_path()))
         forget_token()
         gpus = None if with_gpus else 0  # With None, Ray counts those of the machine.
         options = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": _OBJECT_STORE_BYTES}
@@ -102,7 +102,7 @@ def _initialised(**options: Any) -> Iterator[None]:
     is_searched = str(paths.cwd()) in usercode.search_path()["PYTHONPATH"].split(os.pathsep)
     start = paths.starting_in(paths.cwd() if is_searched else Path(sys.prefix))
     try:
-        with warnings.catch_warnings(), start, _timers_held(), _told(_ALWAYS):
+        with warnings.catch_warnings(), start, _timers_blocked(), _configured(_ALWAYS):
             # JAX warns of every fork, but Ray's only start other programs.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
             ray.init(logging_level=logging.ERROR, **options)
@@ -115,8 +115,8 @@ def _initialised(**options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _timers_held() -> Iterator[None]:
-    """A fork starts again at each signal, so under a profiler's timer Ray's would never end."""
+def _timers_blocked() -> Iterator[None]:
+    """Block timer signals. Each restarts a fork, so under a profiler Ray's would never finish."""
     if os.name != "posix":
         yield
         return
@@ -130,8 +130,8 @@ def _timers_held() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _told(settings: Mapping[str, str]) -> Iterator[None]:
-    """Ray reads a few variables only when it is imported, into constants that are not public."""
+def _configured(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and the private constants that Ray made of them on import."""
     constants = sys.modules.get("ray._private.ray_constants")
     names = [_CONSTANTS[name] for name in settings if name in _CONSTANTS]
     before = {name: getattr(constants, name) for name in names if hasattr(constants, name)}
@@ -151,14 +151,14 @@ def require_gpus(workers: int) -> None:
 
 
 def gpu_share(jobs: int, device: str) -> float:
-    """What each of this many asks for, so that they all fit on the cluster's GPUs."""
+    """The share of a GPU for each job, so that all the jobs fit on the cluster."""
     if device == "cpu" or not (gpus := ray.cluster_resources().get("GPU", 0)):
         return int(device == "gpu")  # An autoscaler has to add one.
     return math.floor(100 / min(math.ceil(jobs / gpus), _JOBS_ON_A_GPU)) / 100
 
 
 def cpu_share(wanted: int) -> int:
-    """No more than the largest node has, unless none has any and an autoscaler has to add one."""
+    """The CPUs for a job: at most the largest node's, unless an autoscaler has to add a node."""
     if largest := int(
         max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
     ):

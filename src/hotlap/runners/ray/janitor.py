@@ -1,6 +1,6 @@
-"""Clearing up after a private Ray, also when the process that started it is killed outright.
+"""Cleans up after a private Ray, even if the process that started it gets SIGKILL.
 
-Ray's agents outlive it by a minute then, and nothing would remove its folder.
+Ray's agents would otherwise outlive that process by a minute, and its folder would stay.
 """
 
 import contextlib
@@ -12,13 +12,13 @@ import threading
 import psutil
 
 MARK = "HOTLAP_PRIVATE_RAY"
-"""A variable that holds the folder, in the processes that Ray starts with."""
+"""An environment variable that marks the processes which Ray starts. It holds the folder."""
 
 _POLL_SECONDS = 0.25
 
 
 class Janitor:
-    """Lives in a worker process, which closes it however its parent ends."""
+    """Runs in a subprocess, which calls `close` however its parent ends."""
 
     def __init__(self) -> None:
         # A socket's path in the folder has to be short, and macOS's own temporary folder is not.
@@ -47,7 +47,7 @@ class Janitor:
             self._look()
 
     def _look(self) -> None:
-        """Ray's Python processes write over their variables, so they are known by descent."""
+        """Find Ray's processes. Some overwrite their variables, so children count too."""
         children: dict[int, list[psutil.Process]] = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

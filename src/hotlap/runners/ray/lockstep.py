@@ -1,4 +1,4 @@
-"""A worker whose update stops at each sum over all workers, until the master has added it up."""
+"""A data-parallel worker. Its update pauses at each all-reduce, which the master computes."""
 
 import functools
 import queue
@@ -18,7 +18,7 @@ from hotlap.runners.worker import Worker
 
 
 class LockstepWorker(Worker):
-    """Each call gives a vector to add up, or in the end the progress and the new state."""
+    """Each call returns a vector to sum over workers. The last returns the progress and state."""
 
     def __init__(self, job: Job, index: int, life: int) -> None:
         self._given: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -60,7 +60,7 @@ class LockstepWorker(Worker):
 
 
 def _on_the_host(exchange: Callable[[Any], Any], tree: Any) -> Any:
-    """From compiled code. `exchange` gives a pytree like the one that it takes."""
+    """Call `exchange` from compiled code. It must return a pytree like the one that it takes."""
     if not jax.tree.leaves(tree):
         return tree
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

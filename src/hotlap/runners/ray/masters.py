@@ -29,7 +29,7 @@ class _Master(Parent):
     def advance(self, is_due: IsDue) -> Progress:
         progress, first = Progress(), self._steps
         self._progress = progress
-        self._pool.move_in()
+        self._pool.move_to_reserved()
         while True:
             self.step = self._steps
             self._update(progress)
@@ -77,7 +77,7 @@ class AsynchronousMaster(_Master):
 
 
 class LockstepMaster(_Master):
-    """Every worker runs the same update on its own rollout. The master only adds up for them."""
+    """Every worker runs the same update on its own rollout. The master only sums their vectors."""
 
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         algo: Any = job.algo

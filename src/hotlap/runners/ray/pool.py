@@ -33,16 +33,16 @@ _DEATHS = (
 )
 
 _MOST_DEATHS = 3
-"""In a row, in one place, with nothing delivered between them."""
+"""The run stops if one worker dies this many times in a row, with no result in between."""
 
-_PATIENCE = 0.5
+_POLL_SECONDS = 0.5
 """Seconds to wait for an answer, before the caller gets a chance to see a signal."""
 
 _HUNG_AFTER, _TIMES_THE_SLOWEST = 120, 20
 """A worker hangs if its answer takes this many seconds, and this many times as long as any yet."""
 
 _UNTIL_MEASURED = 90
-"""Seconds that an answer is taken to need, before any has come."""
+"""The seconds that an answer is assumed to take, until one has been timed."""
 
 _SECONDS_TO_CLOSE = _SECONDS_TO_RESERVE = 5
 _WORTH_SHARING = 100_000
@@ -53,7 +53,7 @@ class WorkerPool:
     def __init__(
         self, kind: Callable[[Job, int, int], Any], job: Job, cpus: int = 1, gpus: int = 0
     ) -> None:
-        """It is connected to Ray until it is closed. `kind` takes a job, a place and a life."""
+        """Connects to Ray until `close`. `kind` builds a worker from a job, an index and a life."""
         self._kind, self._job, self._cpus, self._gpus = kind, job, cpus, gpus
         self._sent_at: dict[int, float] = {}
         self._slowest: float | None = None
@@ -66,26 +66,26 @@ class WorkerPool:
         with contextlib.ExitStack() as stack:
             stack.enter_context(connection.connected(job.address, cpus * job.workers, gpus > 0))
             connection.require_gpus(gpus * job.workers)
-            # The CPUs of all workers are asked for all at once, so two runs never hold half each.
+            # Reserve all workers' CPUs at once, so that two runs never hold half each.
             bundle: dict[str, Any] = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
             self._group = placement_group([bundle] * job.workers, strategy="SPREAD")
             stack.callback(remove_placement_group, self._group)
-            stack.callback(self._dismiss)
+            stack.callback(self._stop_all)
             # Until the cluster has them, workers reserve none, and an autoscaler sees the request.
             self._granted = self._group.ready()
             is_granted = bool(ray.wait([self._granted], timeout=_SECONDS_TO_RESERVE)[0])
             if gpus and not is_granted:
                 terminal.say(f"Waiting for a free GPU and {cpus} CPUs for each worker.")
-            self._hire_all(reserved=is_granted or gpus > 0)
+            self._start_all(reserved=is_granted or gpus > 0)
             self._open = stack.pop_all()
 
-    def move_in(self, wait: bool = True) -> None:
-        """Between updates: onto the CPUs that were asked for, if they have been granted since."""
+    def move_to_reserved(self, wait: bool = True) -> None:
+        """Between updates, restart the workers on the reserved CPUs if those are now granted."""
         if not self._reserved and ray.wait([self._granted], timeout=0)[0]:
             terminal.say("The cluster now has a CPU for each worker. They move, with new episodes.")
-            self._dismiss()
+            self._stop_all()
             self._lives.update(range(self._job.workers))
-            self._hire_all(reserved=True, wait=wait)
+            self._start_all(reserved=True, wait=wait)
 
     @property
     def idle(self) -> list[int]:
@@ -93,7 +93,7 @@ class WorkerPool:
 
     @property
     def busy(self) -> set[int]:
-        """Those that have yet to answer what they were sent."""
+        """The workers that have yet to answer a call."""
         return set(self._calls.values()) - self._starting
 
     def send(self, index: int, method: str, *arguments: Any) -> None:
@@ -103,7 +103,7 @@ class WorkerPool:
     def receive(self, wait: bool = True) -> dict[int, Any]:
         """The next worker's answer, if one comes soon."""
         answers = {}
-        for call in ray.wait(list(self._calls), timeout=_PATIENCE * wait)[0]:
+        for call in ray.wait(list(self._calls), timeout=_POLL_SECONDS * wait)[0]:
             index = self._calls.pop(call)
             try:
                 succeeded, value = ray.get(call)
@@ -122,11 +122,11 @@ class WorkerPool:
         self._replace_hung()
         return answers
 
-    def ask(self, team: Iterable[int], method: str, arrays: Any, *more: Any) -> dict[int, Any]:
-        """The answers of all those that live to give one, in order. `arrays` travel once."""
+    def ask(self, workers: Iterable[int], method: str, arrays: Any, *more: Any) -> dict[int, Any]:
+        """Call these workers, and return the survivors' answers. `arrays` are sent once."""
         if sum(array.nbytes for array in jax.tree.leaves(arrays)) > _WORTH_SHARING:
             arrays = ray.put(arrays)
-        waiting = set(team)
+        waiting = set(workers)
         answers: dict[int, Any] = {}
         for index in waiting:
             self.send(index, method, arrays, *more)
@@ -138,7 +138,7 @@ class WorkerPool:
     def close(self) -> None:
         self._open.close()
 
-    def _dismiss(self) -> None:
+    def _stop_all(self) -> None:
         ready = [actor for index, actor in self._actors.items() if index not in self._starting]
         closing = [actor.call.remote("close") for actor in ready]
         if closing:
@@ -147,14 +147,14 @@ class WorkerPool:
             ray.kill(self._actors.popitem()[1])
         self._calls.clear()
 
-    def _hire_all(self, reserved: bool, wait: bool = True) -> None:
+    def _start_all(self, reserved: bool, wait: bool = True) -> None:
         self._reserved = reserved
         for index in range(self._job.workers):
-            self._hire(index, reserved)
+            self._start(index, reserved)
         while wait and self._starting:
             self.receive()
 
-    def _hire(self, index: int, reserved: bool) -> None:
+    def _start(self, index: int, reserved: bool) -> None:
         worker = functools.partial(self._kind, self._job, index, self._lives[index])
         recipe = recipe_for(worker, self._job.source.label)
         where = PlacementGroupSchedulingStrategy(self._group, index) if reserved else "SPREAD"
@@ -164,7 +164,7 @@ class WorkerPool:
         self._starting.add(index)
 
     def _replace_hung(self) -> None:
-        """In case it was only slow, a replacement gets twice as long."""
+        """Replace workers that hang. A replacement gets twice as long, in case it was only slow."""
         usual = _UNTIL_MEASURED if self._slowest is None else self._slowest
         limit, now = max(_HUNG_AFTER, _TIMES_THE_SLOWEST * usual), time.monotonic()
         for call, index in list(self._calls.items()):
@@ -183,4 +183,4 @@ class WorkerPool:
         ray.kill(self._actors[index])
         # Its node may be gone too, and then a request for a CPU could wait for ever. But the
         # only GPU to be had is the one that is reserved.
-        self._hire(index, reserved=self._gpus > 0)
+        self._start(index, reserved=self._gpus > 0)

@@ -1,7 +1,7 @@
-"""Actor-Sharer-Learner with its actors on Ray, each with environments and exploration of its own.
+"""Actor-Sharer-Learner with actors on Ray, each with its own environments and exploration.
 
-An actor has one order at a time, so no queue can grow. Its steps count when they reach the
-replay, so each counts once or not at all.
+An actor has one `Order` at a time, so no queue can grow. Its steps count when they reach the replay
+buffer, so each counts once or not at all.
 """
 
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ class RemoteActors(Actors):
 
     def act(self, sharer: Sharer) -> None:
         pool, job = self._pool, self._job
-        pool.move_in(wait=False)
+        pool.move_to_reserved(wait=False)
         for index in pool.idle:
             self._orders[index] = self._order(job.rows(index), sharer.weights)
             pool.send(index, "collect", self._orders[index])
@@ -95,7 +95,7 @@ class RemoteActors(Actors):
         algo, run, step = self._job.algo, self._job.run, self._buffer.steps
         coming = sum(self._orders[i].length * len(self._job.rows(i)) for i in self._pool.busy)
         at_random = step + coming < self._warm_up
-        # The run's end waits for no order, since one may never be filled.
+        # Pending orders do not count towards the run's end, since one may never be answered.
         left = self._warm_up - step - coming if at_random else run.steps - step
         if weights.version != self._published[0]:
             self._published = weights.version, ray.put(jax.device_get(weights.packs))

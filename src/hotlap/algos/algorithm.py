@@ -83,7 +83,7 @@ class Algorithm(Settings, abc.ABC):
 
     @abc.abstractmethod
     def init(self, model: Any, envs: int) -> State:
-        """The state in which a model starts to train."""
+        """The state in which a model starts to train. This is not compiled, so NumPy is quicker."""
 
     def carry_size(self, model: Any) -> int:
         return 0

@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with its usual refinements as settings."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Set
 from typing import Any, ClassVar, Literal, Self
@@ -30,6 +31,9 @@ from hotlap.spaces.spec import Spec
 
 _LOWEST_LOG_POLICY = -1 / 0.03
 """Vieillard et al. clip the bonus at -1, with a temperature of 0.03."""
+
+_WORTH_A_BRANCH = 200_000
+"""With fewer weights, a pass that leaves the target network as it is costs less than a branch."""
 
 
 def munchausen_bonus(target: Greedy, action: Array, temperature: Any) -> Float[Array, "batch"]:
@@ -221,9 +225,11 @@ class DQN(OffPolicy):
         return {"target_share": 1 - (1 - self.tau) ** max(moves, 0)}
 
     def prepare(self, state: State, rates: Rates) -> State:
-        return state._replace(
-            extra=follow(state.extra, state.model.networks, rates["target_share"])
-        )
+        share, target = rates["target_share"], state.extra
+        move = functools.partial(follow, target, state.model.networks, share)
+        if sum(x.size for x in jax.tree.leaves(target)) < _WORTH_A_BRANCH:
+            return state._replace(extra=move())
+        return state._replace(extra=jax.lax.cond(share > 0, move, lambda: target))
 
     def update_noise(self, rng: Rng, model: Model, steps: int) -> Any:
         # One draw each for the online network, the target network and the choice of action.

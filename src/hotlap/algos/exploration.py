@@ -123,8 +123,8 @@ class NoveltyBonus(Epochs):
         if self.exploration_bonus is None:
             return local
         shape = len(model.networks.actor.torso.encoder.fields), len(_FREQUENCIES)
-        roots = jnp.broadcast_to(_UNVISITED, (envs, *_UNVISITED.shape))
-        return local, Novelty(roots, jnp.zeros(envs, jnp.float32), Moments.of_nothing(shape))
+        roots = np.broadcast_to(_UNVISITED, (envs, *_UNVISITED.shape))
+        return local, Novelty(roots, np.zeros(envs, np.float32), Moments.of_nothing(shape))
 
     def update(self, state: State, batch: Any, noise: Any, rates: Rates, across: Across) -> Updated:
         if self.exploration_bonus is None:

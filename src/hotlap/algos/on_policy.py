@@ -7,7 +7,6 @@ from collections.abc import Set
 from typing import Any, Literal, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -125,7 +124,7 @@ class LambdaReturns(architecture.RolloutArchitecture, OnPolicy):
         return Model(self._networks(spec, rng, network), normaliser, returns)
 
     def _first_local(self, model: Model, envs: int) -> Any:
-        return jnp.zeros(envs, jnp.float32)
+        return np.zeros(envs, np.float32)
 
     def carry_size(self, model: Model) -> int:
         return model.networks.carry_size

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -16,27 +16,41 @@ _BATCHES = 99
 """That a layer's running statistics remember, which makes their momentum 0.99."""
 
 
+_BETAS = 0.9, 0.999
+
+
+class AdamState(NamedTuple):
+    count: Any
+    mu: Any
+    nu: Any
+
+
 class Adam(NamedTuple):
-    """On all of a network's weights as one vector: a few large kernels, not many small ones."""
+    """Kingma and Ba (2015), on all of a network's weights as one vector.
+
+    That takes a few large kernels, not many small ones. Importing Optax would add a twentieth to
+    every start, and its clipping a pass over the gradient.
+    """
 
     epsilon: float = 1e-8
     max_grad_norm: float | None = None
 
-    def init(self, network: Any) -> Any:
-        weights = eqx.filter(trainable(network), eqx.is_inexact_array)
-        return self._transform().init(ravel_pytree(weights)[0])
+    def init(self, network: Any) -> AdamState:
+        weights = jax.tree.leaves(eqx.filter(trainable(network), eqx.is_inexact_array))
+        zeros = np.zeros(sum(x.size for x in weights), np.float32)
+        return AdamState(np.int32(0), zeros, zeros)
 
-    def step(self, network: Any, grads: Any, state: Any, rate: Any) -> tuple[Any, Any]:
+    def step(self, network: Any, grads: Any, state: AdamState, rate: Any) -> tuple[Any, AdamState]:
         """The network after one step, and the optimiser's state."""
         flat, unravel = ravel_pytree(trainable(grads))
         if self.max_grad_norm is not None:
-            flat, _ = optax.clip_by_global_norm(self.max_grad_norm).update(flat, optax.EmptyState())
-        direction, state = self._transform().update(flat, state)
+            flat *= jnp.minimum(self.max_grad_norm / jnp.sqrt((flat * flat).sum()), 1)
+        (first, second), count = _BETAS, jnp.minimum(state.count, 2**31 - 2) + 1
+        mu = (1 - first) * flat + first * state.mu
+        nu = (1 - second) * flat**2 + second * state.nu
+        direction = mu / (1 - first**count) / (jnp.sqrt(nu / (1 - second**count)) + self.epsilon)
         network = eqx.apply_updates(network, unravel(-rate * direction))
-        return projected(map_moments(_running, network, grads)), state
-
-    def _transform(self) -> Any:
-        return optax.scale_by_adam(eps=self.epsilon)
+        return projected(map_moments(_running, network, grads)), AdamState(count, mu, nu)
 
 
 def _running(node: Any, grad: Any) -> Any:

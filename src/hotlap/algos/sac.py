@@ -63,7 +63,7 @@ class SAC(TwinCritics):
     policy_delay: int = setting(1, "Critic updates for each actor update.", **COUNT, fixed=True)
 
     def init(self, model: Model, envs: int) -> State:
-        log_temperature = jnp.log(jnp.float32(self.ent_coef_init))
+        log_temperature = np.log(np.float32(self.ent_coef_init))
         optimiser = _Learned(*map(self._adam.init, (*model.networks, log_temperature)))
         return State(model, optimiser, _Extra(model.networks.critic, log_temperature))
 

@@ -28,7 +28,7 @@ def smoothed_action(action: Array, *, normal: Array, scale: float, clip: float) 
 
 class _Extra(NamedTuple):
     target: Networks
-    since_actor: Array
+    since_actor: Any
     """Gradient steps of the critics since the actor's last."""
 
 
@@ -64,7 +64,7 @@ class TD3(TwinCritics):
 
     def init(self, model: Model, envs: int) -> State:
         moments = Networks(*map(self._adam.init, model.networks))
-        return State(model, moments, _Extra(model.networks, jnp.int32(0)))
+        return State(model, moments, _Extra(model.networks, np.int32(0)))
 
     def noise(self, rng: Rng, model: Model, rates: Rates, *batch: int) -> Any:
         return rates["action_noise"] * super().noise(rng, model, rates, *batch)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
 Outputs = Float[Array, "*critic batch size"]
@@ -19,6 +18,12 @@ Backup = Callable[[Any], Float[Array, "batch returns"]]
 
 LIMIT = 5.0
 """Of the atoms, in units of the reward scale."""
+
+
+def huber(error: Array) -> Array:
+    """Half the square up to an error of 1, and linear beyond it."""
+    quadratic = jnp.minimum(size := jnp.abs(error), 1.0)
+    return 0.5 * quadratic**2 + (size - quadratic)
 
 
 class Scalar(NamedTuple):
@@ -32,7 +37,7 @@ class Scalar(NamedTuple):
 
     def loss(self, outputs: Outputs, later: Outputs, backup: Backup) -> PerSample:
         error = self.mean(backup(later)) - self.mean(outputs)
-        return optax.huber_loss(error) if self.huber else error**2
+        return huber(error) if self.huber else error**2
 
 
 class Atoms(NamedTuple):
@@ -70,4 +75,4 @@ class Quantiles(NamedTuple):
         levels = (np.arange(self.size, dtype=np.float32) + 0.5) / self.size
         errors = backup(later)[:, :, None] - outputs[..., None, :]
         weights = jnp.where(errors < 0, 1 - levels, levels)
-        return (weights * optax.huber_loss(errors)).mean((-2, -1))
+        return (weights * huber(errors)).mean((-2, -1))

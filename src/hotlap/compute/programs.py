@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from hotlap.compute import compilers, devices, memory, precision, traces
+from hotlap.compute import cache, compilers, devices, identity, memory, precision, traces
 from hotlap.compute.devices import Placement
 from hotlap.compute.settings import Reads, numbers
 from hotlap.core.settings import Settings
@@ -69,7 +70,7 @@ class CompiledCall:
         with _compiling:
             alike = (c for c in _recent if c.signature == signature and c.reads.agree(settings))
             if (compiled := next(alike, None)) is None:
-                _recent.append(compiled := _compile(signature, settings))
+                _recent.append(compiled := _stored_or_compiled(signature, settings))
         compilers.report([compiled.choice])
         self.compiler = compiled.choice[0]
         self._needed, self.updated, self._shapes = compiled[-3:]
@@ -104,8 +105,24 @@ class CompiledCall:
             return self._result.unflatten(map(np.ndarray.copy, self.run(_flatten(arguments)[0])))
 
 
-def _compile(signature: _Signature, settings: Settings) -> _Compiled:
-    reads, (placement, held, shapes) = Reads(settings), signature[2:5]
+def _stored_or_compiled(signature: _Signature, settings: Settings) -> _Compiled:
+    """A native program of Hotlap's own is stored whole. Any other is traced in each process."""
+    reads, placement, name = Reads(settings), signature.placement, None
+    if reads.is_reusable and placement.compiler in ("auto", "native") and cache.is_usable():
+        where = placement._replace(device=placement.device.platform)
+        name = identity.digest(signature._replace(placement=where), type(settings), reads.values)
+    # An entry holds machine code, so it is trusted as far as a pickle has to be.
+    if name and (stored := cache.Entry(name).read()):
+        reads.names, *rest = pickle.loads(stored)
+        return _Compiled(signature, reads, None, *rest)
+    compiled = _compile(signature, reads)
+    if name and reads.is_reusable and compiled.choice[0] == "native":
+        cache.Entry(name).write(pickle.dumps((reads.names, *compiled[3:])))
+    return compiled
+
+
+def _compile(signature: _Signature, reads: Reads) -> _Compiled:
+    placement, held, shapes = signature[2:5]
     traced, (changed, result) = _trace(signature, reads)
     jaxpr, updated = dce_jaxpr(traced.jaxpr, True, instantiate=True)[0], sorted(changed)
     if any((x.shape, x.dtype) != (shapes[i].shape, shapes[i].dtype) for i, x in changed.items()):

@@ -32,12 +32,17 @@ def _replaced(settings: Settings, by: Callable[[int], Any]) -> dict[str, Any]:
     return values
 
 
+def _without_numbers(settings: Settings) -> dict[str, Any]:
+    return vars(settings) | _replaced(settings, lambda _: float)
+
+
 class Reads:
     """What a trace has read of `settings`. It would be the same for any that `agree`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.slots = settings, list(numbers(settings))
-        self._names: set[str] = set()
+        self.names: set[str] = set()
+        self.values = _without_numbers(settings)
         self.is_reusable = type(settings) in BUILT_IN
         """A user's code may read a global, which a later run may find changed."""
 
@@ -46,12 +51,12 @@ class Reads:
             return True
         if not self.is_reusable or type(other) is not type(self.settings):
             return False
-        first, second = (vars(x) | _replaced(x, lambda _: float) for x in (self.settings, other))
-        return all(first.get(name) == second.get(name) for name in self._names)
+        first, second = self.values, _without_numbers(other)
+        return all(first.get(name) == second.get(name) for name in self.names)
 
     def stand_in(self, arguments: Sequence[Any]) -> Any:
         """One of the settings' class, which notes each read. `arguments` fill the `slots`."""
-        names, kind = self._names, type(self.settings)
+        names, kind = self.names, type(self.settings)
 
         class Noting(kind):  # type: ignore[misc, valid-type]
             def __getattribute__(self, name: str) -> Any:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from hotlap.nets import convolution
 from hotlap.nets.convolution import Images
-from hotlap.nets.layers import Linear, normalised
+from hotlap.nets.layers import Linear, normalised, relu
 
 Cnn = Literal["nature", "small", "coarse", "slim"]
 
@@ -128,4 +128,4 @@ class ImageEncoder(eqx.Module):
         return self._activate(self.dense(x.reshape(len(x), -1), noise))
 
     def _activate(self, x: Array) -> Array:
-        return jax.nn.relu(normalised(x) if self.layer_norm else x)
+        return relu(normalised(x) if self.layer_norm else x)

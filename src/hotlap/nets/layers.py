@@ -25,9 +25,18 @@ def _tanh(x: Array) -> Array:
 
 _tanh.defjvps(lambda tangent, y, _: tangent * ((1 + y) * (1 - y)))
 
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """Its derivative is read from its output, so its input need not be kept."""
+    return jax.nn.relu(x)
+
+
+relu.defjvps(lambda tangent, y, _: jax.lax.select(y > 0, tangent, jnp.zeros_like(tangent)))
+
 ACTIVATIONS: dict[str, Any] = {
     "tanh": _tanh,
-    "relu": jax.nn.relu,
+    "relu": relu,
     "elu": jax.nn.elu,
     "silu": jax.nn.silu,
 }

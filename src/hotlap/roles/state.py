@@ -10,8 +10,7 @@ from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import State
 from hotlap.compute import arrays
 from hotlap.compute.arrays import Packing
-from hotlap.compute.devices import placement_on
-from hotlap.compute.programs import CompiledCall
+from hotlap.compute.devices import usual_options
 
 Packs = Sequence[Any]
 """The model's come first, and those of `local` last."""
@@ -43,7 +42,7 @@ class PackedState:
     """With no `envs` it has no `local`, and is the state that several workers share."""
 
     def __init__(self, algo: Algorithm, model: Any, device: Any, envs: int = 0) -> None:
-        state = CompiledCall(_Init(envs or 1), algo, [], [model], placement_on(device))(model)
+        state = _first_state(algo, model, envs or 1)
         state = state if envs else state._replace(local=None)
         self._device, self._packing = device, packing_of(state, algo.independent_part)
         self.packs = self._packing.pack(state)
@@ -87,8 +86,8 @@ class PackedState:
         self.replace(rest._replace(model=state.model))
 
 
-class _Init(NamedTuple):
-    envs: int
-
-    def __call__(self, algo: Algorithm, _: Packs, model: Any) -> Any:
-        return {}, algo.init(model, self.envs)
+def _first_state(algo: Algorithm, model: Any, envs: int) -> State:
+    """Each leaf is a NumPy array of its own, of the type that JAX would give it."""
+    with usual_options():
+        state = algo.init(model, envs)
+        return jax.tree.map(lambda x: np.array(x, jax.dtypes.result_type(x)), state)

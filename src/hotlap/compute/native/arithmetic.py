@@ -52,9 +52,6 @@ class Arithmetic(Rules):
     def rev(self, _: Any, x: View, *, dimensions: Sequence[int]) -> View:
         return x.reversed(dimensions)
 
-    def split(self, _: Any, x: View, *, sizes: Sequence[int], axis: int) -> list[View]:
-        return x.split(sizes, axis)
-
     def unstack(self, _: Any, x: View, *, axis: int) -> list[View]:
         return [x.part(axis, row, 1).row(self._main, 0, axis) for row in range(x.shape[axis])]
 

@@ -17,7 +17,15 @@ class Control(Rules):
     def cond(self, results: Any, which: View, *operands: View, branches: Any, **params: Any) -> Any:
         if platforms := params.get("branches_platforms"):
             return self._lowering.run(branches[_for_cpu(platforms)], operands)
-        outs = list(map(self._new, results))
+        # Where a branch leaves an array as it is, the other branches write over that array.
+        kept: dict[int, View] = {}
+        for jaxpr in (branch.jaxpr for branch in branches):
+            given = dict(zip(map(id, jaxpr.invars), operands, strict=True))
+            for position, x in enumerate(map(given.get, map(id, jaxpr.outvars))):
+                is_new = x and position not in kept and x not in kept.values()
+                if x and is_new and x.is_dense and self._lowering.is_last_use(x):
+                    kept[position] = x
+        outs = [kept.get(position) or self._new(x) for position, x in enumerate(results)]
 
         def take(branch: Any) -> None:
             with self._memory.scope():

@@ -20,7 +20,7 @@ from hotlap.compute.native.indexing import Indexing
 from hotlap.compute.native.ir import TYPES, Unsupported
 from hotlap.compute.native.kernels import LARGE, Kernels
 from hotlap.compute.native.keys import Keys
-from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View
+from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View, split
 
 _RULES = {
     name.rstrip("_").replace("scatter_", "scatter-"): (kind, rule)
@@ -36,6 +36,7 @@ _REDUCTIONS |= {"reduce_or": "or", "reduce_and": "and"}
 _PARAMETERS = {
     **dict.fromkeys(_REDUCTIONS, ("axes",)),
     "transpose": ("permutation",),
+    "split": ("sizes", "axis"),
     "gather": ("dimension_numbers", "slice_sizes", "mode", "fill_value"),
     "scatter": ("dimension_numbers", "mode", "update_jaxpr"),
     "scatter-add": ("dimension_numbers", "mode"),
@@ -106,11 +107,14 @@ class Lowering:
 
     def writable(self, x: View) -> View:
         """A rule's operand, to be changed in place. It is a copy if anything else needs it."""
+        is_free = x.is_all_of(x.allocation.site) and self.is_last_use(x)
         self.release([x])
-        others = itertools.chain(*self._held, (view for view, _ in self._memory.constants))
-        needed = {view.allocation.outermost for other in others for view in other.views()}
-        is_whole = x.is_all_of(x.allocation.site)
-        return x if is_whole and x.allocation.outermost not in needed else self.kernels.copy(x)
+        return x if is_free else self.kernels.copy(x)
+
+    def is_last_use(self, x: View) -> bool:
+        """Whether nothing but this one operand of a rule needs its bytes."""
+        held = itertools.chain(*self._held, (view for view, _ in self._memory.constants))
+        return sum(x.may_overlap(view) for other in held for view in other.views()) == 1
 
     def assign(self, places: Sequence[View], values: Sequence[Any]) -> None:
         """All at once: no place is written while a value may still need what it holds."""
@@ -133,7 +137,7 @@ class Lowering:
             return out
         return self.kernels.in_memory(x)
 
-    def _lower(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
+    def _lower(self, equation: Any, operands: list[Any]) -> Sequence[Tensor]:
         name, results = equation.primitive.name, [variable.aval for variable in equation.outvars]
         if name in _CALLS:  # Their other parameters are for gradients, and for several devices.
             return self.run(equation.params[_CALLS[name]], operands)
@@ -150,6 +154,10 @@ class Lowering:
             name, operands[1] = "mul", inverse
         if name == "transpose":
             return [operands[0].with_axes(params["permutation"])]
+        if name == "split":
+            return split(operands[0], **params)
+        if name == "reshape" and not params["dimensions"] and _is_flat(operands[0]):
+            return [operands[0].mapped(functools.partial(_reshaped, shape))]
         if name in _REDUCTIONS:
             return [Arithmetic(self).reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if name in OPERATIONS:
@@ -186,6 +194,15 @@ def _is_cheap(x: Any) -> bool:
     return all(isinstance(part, View) for part in x.operands) and any(
         isinstance(part, View) and 0 in part.strides for part in x.operands
     )
+
+
+def _is_flat(x: Any) -> bool:
+    """Whether an expression can take any shape without being worked out."""
+    return isinstance(x, Expression) and all(v.is_in_rows or not any(v.strides) for v in x.views())
+
+
+def _reshaped(shape: Shape, x: View) -> View:
+    return x.in_rows(shape) if any(x.strides) else x.with_axes([None] * len(shape), shape)
 
 
 def _understood(name: str, params: dict[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -14,7 +14,7 @@ from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.kernels import Kernels
 from hotlap.compute.native.lowering import Lowering
 from hotlap.compute.native.memory import ALIGNMENT
-from hotlap.compute.native.tensors import View
+from hotlap.compute.native.tensors import Shape, View
 from hotlap.compute.native.threads import FUNCTIONS, ThreadPool
 
 # Adam's moments decay into denormal numbers, which take an x86 a hundred times as long.
@@ -31,6 +31,16 @@ call void @llvm.x86.sse.ldmxcsr(ptr %before)
 """
 
 
+class _Place(NamedTuple):
+    shape: Shape
+    dtype: str
+    start: int
+
+
+def _places(views: Iterable[View]) -> list[_Place]:
+    return [_Place(x.shape, x.dtype, x.allocation.site.place) for x in views]
+
+
 class NativeCode:
     """The trace's first outputs are written over its inputs at the positions `updated`.
 
@@ -39,22 +49,40 @@ class NativeCode:
 
     def __init__(self, traced: Any, held: int, updated: Sequence[int], threads: int = 1) -> None:
         lowering = Lowering()
-        self.memory = memory = lowering.kernels.memory
+        memory = lowering.kernels.memory
         inputs = [memory.allocate(x.shape, x.dtype, lasting=True) for x in traced.in_avals]
-        self.state, self.arguments = inputs[:held], inputs[held:]
         try:
             with lowering.holding([x for i, x in enumerate(inputs) if i not in updated]):
                 results = lowering.run(traced, inputs)
-            self.outputs = [
-                memory.allocate(x.shape, x.dtype, lasting=True) for x in results[len(updated) :]
-            ]
-            lowering.assign([*(inputs[position] for position in updated), *self.outputs], results)
+            rest = results[len(updated) :]
+            outputs = [memory.allocate(x.shape, x.dtype, lasting=True) for x in rest]
+            lowering.assign([*(inputs[position] for position in updated), *outputs], results)
         except RecursionError:
             raise Unsupported("so long a chain of elementwise operations") from None
         self.threads = threads if lowering.kernels.has_tasks else None
         if self.threads == 0:
             raise Unsupported("a large program beside a GPU")
-        engine, self.host_bytes = _assemble(lowering.kernels), memory.size
+        self.state, self.arguments = _places(inputs[:held]), _places(inputs[held:])
+        self.outputs, self.host_bytes = _places(outputs), memory.size
+        self.constants = [(*_places([view]), value) for view, value in memory.constants]
+        self._object_file = _assemble(lowering.kernels)
+        self._link()
+
+    def __call__(self, state: Sequence[Any]) -> "NativeProgram":
+        return NativeProgram(self, state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"run": None, "help": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._link()
+
+    def _link(self) -> None:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        engine = llvm.create_mcjit_compiler(empty, _target_machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(self._object_file))
+        engine.finalize_object()
         # As part of a cycle of garbage, the engine's context could be freed before the engine.
         weakref.finalize(self, engine.close).atexit = False
         address, pointer = engine.get_function_address, ctypes.c_void_p
@@ -62,15 +90,12 @@ class NativeCode:
         if self.threads:
             self.help = ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64)(address("enter_help"))
 
-    def __call__(self, state: Sequence[Any]) -> "NativeProgram":
-        return NativeProgram(self, state)
-
 
 class NativeProgram:
     """Arguments are copied in, so none of the caller's arrays is ever read or written natively."""
 
     def __init__(self, code: NativeCode, state: Sequence[Any]) -> None:
-        block = np.zeros(code.memory.size + ALIGNMENT, np.uint8)
+        block = np.zeros(code.host_bytes + ALIGNMENT, np.uint8)
         self._code, self._block = code, block[-block.ctypes.data % ALIGNMENT :]
         run = functools.partial(code.run, ctypes.c_void_p(self._block.ctypes.data))
         self._run = functools.partial(run, None)
@@ -78,10 +103,10 @@ class NativeProgram:
             own = ThreadPool(code, code.threads)
             self._run = functools.partial(own.run, functools.partial(run, own.address))
         self.state, self._arguments, self._outputs = (
-            list(map(self._array, views)) for views in (code.state, code.arguments, code.outputs)
+            list(map(self._array, each)) for each in (code.state, code.arguments, code.outputs)
         )
-        for view, value in [*code.memory.constants, *zip(code.state, state, strict=True)]:
-            self._array(view)[...] = value
+        for place, value in [*code.constants, *zip(code.state, state, strict=True)]:
+            self._array(place)[...] = value
 
     def load(self, position: int, array: Any) -> None:
         self.state[position][...] = array
@@ -95,13 +120,18 @@ class NativeProgram:
         self._run()
         return self._outputs
 
-    def _array(self, view: View) -> np.ndarray:
-        return np.ndarray(view.shape, view.dtype, self._block, view.allocation.site.place)
+    def _array(self, place: _Place) -> np.ndarray:
+        return np.ndarray(place.shape, place.dtype, self._block, place.start)
 
 
-def _assemble(kernels: Kernels) -> Any:
+def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*cache.PROCESSOR, jit=True)
+
+
+def _assemble(kernels: Kernels) -> bytes:
     triple = llvm.get_process_triple()
     functions = {**kernels.names, kernels.main.text(): "main"}
     parts = [f"define internal void @{name}{text}" for text, name in functions.items()]
@@ -113,15 +143,10 @@ def _assemble(kernels: Kernels) -> Any:
     for call in calls:
         body = around.format(f"call void @{call}")
         parts.append(f"define void @enter_{call} nounwind {{\n{body}\nret void\n}}")
-    text, context = "\n".join(parts), llvm.create_context()
-    machine = llvm.Target.from_triple(triple).create_target_machine(*cache.PROCESSOR, jit=True)
-    kept = cache.Entry(text)
+    kept = cache.Entry(text := "\n".join(parts))
     if (code := kept.read()) is None:
-        module = llvm.parse_assembly(text, context)
+        module, machine = llvm.parse_assembly(text, llvm.create_context()), _target_machine()
         module.triple, module.data_layout = triple, str(machine.target_data)
         module.verify()
         kept.write(code := machine.emit_object(module))
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
+    return code

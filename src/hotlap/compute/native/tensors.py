@@ -93,14 +93,27 @@ class View:
     def views(self) -> Iterator["View"]:
         yield self
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is at a fixed place, and has each element of one run of bytes once."""
+        in_order = self.with_axes(self.outermost_first(range(len(self.shape))))
+        return self.address == BLOCK and in_order.is_in_rows
+
     def is_all_of(self, site: Site) -> bool:
-        """Whether it has each of the site's elements, once."""
-        is_dense = self.with_axes(self.outermost_first(range(len(self.shape)))).is_in_rows
-        return (
-            is_dense
-            and self.address == BLOCK
-            and math.prod(self.shape) * self.itemsize == site.size
-        )
+        return self.is_dense and math.prod(self.shape) * self.itemsize == site.size
+
+    def may_overlap(self, other: "View") -> bool:
+        if self.allocation.outermost is not other.allocation.outermost:
+            return False
+        (start, end), (other_start, other_end) = self._span(), other._span()
+        return start < other_end and other_start < end
+
+    def _span(self) -> tuple[int, int]:
+        site = self.allocation.site
+        if not self.is_dense:
+            return site.place, site.place + site.size
+        start = site.place + self.offset
+        return start, start + math.prod(self.shape) * self.itemsize
 
     def outermost_first(self, axes: Iterable[int]) -> list[int]:
         """These axes as they lie in memory. Those that it only repeats along keep their turn."""
@@ -142,10 +155,6 @@ class View:
         starts, shape = [0] * len(self.shape), list(self.shape)
         starts[axis], shape[axis] = start, size
         return self.window(starts, tuple(shape))
-
-    def split(self, sizes: Sequence[int], axis: int) -> list["View"]:
-        starts = itertools.accumulate(map(int, sizes), initial=0)
-        return [self.part(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
 
     def moved(self, main: Function, steps: dict[int, Any]) -> "View":
         """Further along these axes, by steps that are known only when the program runs."""
@@ -207,13 +216,19 @@ class Expression:
     def load(self, at: Lanes) -> Vector:
         return self.operation(*[operand.load(at) for operand in self.operands])
 
+    def mapped(self, change: Callable[[View], Any]) -> "Expression":
+        """With the same change of shape made to each view that it reads."""
+        operands = [change(x) if isinstance(x, View) else x.mapped(change) for x in self.operands]
+        return Expression(self.operation, operands, operands[0].shape, self.dtype)
+
     def with_axes(self, axes: Sequence[int]) -> "Expression":
-        operands, shape = [x.with_axes(axes) for x in self.operands], (self.shape[a] for a in axes)
-        return Expression(self.operation, operands, tuple(shape), self.dtype)
+        return self.mapped(lambda x: x.with_axes(axes))
 
     def merged(self, axis: int) -> "Expression":
-        operands: list[Any] = [x.merged(axis) for x in self.operands]
-        return Expression(self.operation, operands, operands[0].shape, self.dtype)
+        return self.mapped(lambda x: x.merged(axis))
+
+    def part(self, axis: int, start: int, size: int) -> "Expression":
+        return self.mapped(lambda x: x.part(axis, start, size))
 
     def views(self) -> Iterator[View]:
         for operand in self.operands:
@@ -221,6 +236,11 @@ class Expression:
 
 
 Tensor = View | Expression
+
+
+def split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
+    starts = itertools.accumulate(map(int, sizes), initial=0)
+    return [x.part(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -236,5 +256,5 @@ class Joined:
         return iter(self.parts)
 
     def into(self, out: View) -> list[tuple[View, View]]:
-        places = out.split([part.shape[self.axis] for part in self.parts], self.axis)
+        places = split(out, [part.shape[self.axis] for part in self.parts], self.axis)
         return list(zip(places, self.parts, strict=True))

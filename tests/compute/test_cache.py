@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from jax.stages import Lowered
 
-from hotlap.compute import cache, devices, programs, xla
+import hotlap
+from hotlap.compute import cache, devices, identity, programs, xla
 
-from helpers import command_line, same_weights, train_from_replay, weights
+from helpers import command_line, same_weights, train, train_from_replay, weights
 from toy_envs import Guess
 
 TABLE = np.ones(5000, np.float32)
@@ -74,6 +75,47 @@ def test_a_second_start_compiles_only_what_is_damaged_or_edited(anew, folder, mo
     monkeypatch.setenv(cache.VARIABLE, "off")
     assert same_weights(edited, anew()[0])
     assert not same_weights(edited, first)
+
+
+@pytest.fixture
+def traces(folder, tmp_path_factory, monkeypatch):
+    """Trains as a new process would. Gives the weights, and whether anything was traced."""
+    traced, real = [], jax.make_jaxpr
+    monkeypatch.setattr(jax, "make_jaxpr", lambda *a, **k: traced.append(1) or real(*a, **k))
+
+    def run(algo="dqn", env=Guess, **settings):
+        traced.clear()
+        monkeypatch.setattr(programs, "_recent", collections.deque())
+        start = train if algo == "ppo" else train_from_replay
+        out = start(env, tmp_path_factory.mktemp("run"), algo, eval_episodes=1, **settings)
+        return weights(out), bool(traced)
+
+    return run
+
+
+@pytest.mark.parametrize(("algo", "env"), [("ppo", Guess), ("td3", "Pendulum-v1")])
+def test_a_second_start_of_a_built_in_algorithm_traces_nothing(algo, env, traces, monkeypatch):
+    assert traces(algo, env)[1]
+    stored, traced = traces(algo, env, gamma=0.5)
+    assert not traced
+    monkeypatch.setenv(cache.VARIABLE, "off")
+    assert same_weights(stored, traces(algo, env, gamma=0.5)[0])
+
+
+def test_it_traces_again_after_any_change_that_could_alter_the_program(traces, monkeypatch):
+    first, _ = traces()
+    assert traces(double=False)[1]
+    with jax.threefry_partitionable(False):
+        assert traces()[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(identity, "_SOURCE", b"edited")
+        assert traces()[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(hotlap.DQN, "apply", lambda self, state, grads, rates: state)
+        assert not same_weights(traces()[0], first)
+    again, traced = traces()
+    assert same_weights(again, first)
+    assert not traced
 
 
 def test_programs_that_differ_only_in_the_argument_that_they_read_are_told_apart(folder):

@@ -36,6 +36,12 @@ STEPS = [
     lambda a, b: a.cumsum(1) / 4,
     lambda a, b: jnp.einsum("ij,ij->i", a, b) + a,
     lambda a, b: lax.cond(a.sum() > 0, lambda: jnp.tanh(b), lambda: a),
+    lambda a, b: lax.cond(b.sum() > 0, lambda: a.T + a[0], lambda: a) - b,
+    lambda a, b: jnp.subtract(*lax.cond(b[0, 0] > 0, lambda: (b, a), lambda: (a, b + a))),
+    lambda a, b: jnp.concatenate([lax.cond(b[0, 0] > 0, jnp.cos, lambda x: x, a[:2]), a[2:]]),
+    lambda a, b: jnp.concatenate([lax.cond(b[0, 0] > 0, jnp.cos, lambda x: x, a[:3]), a[2:3]]),
+    lambda a, b: jnp.concatenate(jnp.split(jnp.tanh(a.ravel()) * 2, [4])[::-1]).reshape(4, 4) + b,
+    lambda a, b: (a.T + b[0]).reshape(2, 8).reshape(4, 4),
     lambda a, b: lax.scan(lambda _, row: (None, row + a.sum(0)), None, b)[1],
     lambda a, b: lax.scan(lambda x, _: (jnp.tanh(x) + b, None), a, length=3)[0],
     lambda a, b: lax.scan(lambda x, _: ((x[1] * 2, x[0] - x[1]), None), (a, b), length=3)[0][0],
@@ -54,7 +60,7 @@ STEPS = [
 picks = st.integers(0, 11)
 
 
-@settings(max_examples=250, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), picks, picks), min_size=1, max_size=4),
     st.tuples(picks, picks, picks),

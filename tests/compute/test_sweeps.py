@@ -113,7 +113,7 @@ def test_a_variant_sees_a_changed_global_and_is_compiled_again_only_then(
         return weights(train(Guess, tmp_path / name, algo, threads=1, eval_episodes=8, envs=4))
 
     first = trained("first")
-    assert len(compiled) == 4  # The first state, acting, the update, and all the evaluations.
+    assert len(compiled) == 3  # Acting, the update, and all the evaluations.
     assert same_weights(first, trained("again"))
     assert built == []
     monkeypatch.setitem(globals(), "BOOST", 5.0)

@@ -83,9 +83,8 @@ def test_a_step_of_dqn_passes_over_its_weights_only_where_it_must(out, monkeypat
     )
     start("CartPole-v1", out, "dqn", hidden=[600, 600], eval_episodes=0)
     large = [type(x).__name__ for x in written if math.prod(x.shape) >= 600 * 600]
-    # Copies make the first state: two networks and two moments. A step copies nothing: it writes
-    # the target, the clipped gradient, the moments, Adam's direction and the weights.
-    assert large == ["View"] * 4 + ["Expression"] * 6
+    # A step copies nothing: it writes the target, if that is due, the two moments and the weights.
+    assert large == ["Expression"] * 4
 
 
 def test_acting_on_pixels_runs_the_network_once(out, monkeypatch):

@@ -1,15 +1,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from hotlap.algos import losses, ppo
+from hotlap.algos import losses, ppo, values
 from hotlap.algos.optimiser import Adam
 from hotlap.nets import statistics
 
 
-def column(*values):
-    return jnp.array(values)[:, None]
+def column(*numbers):
+    return jnp.array(numbers)[:, None]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,26 @@ def test_samples_that_do_not_count_stay_out_of_every_average():
     assert statistics.standardise(x, valid)[:2].tolist() == [-1, 1]
     assert statistics.standardise(x, jnp.array([False, True, False]))[1] == 3
     assert statistics.explained_variance(jnp.array([1.5, 2.5, 0]), target=x, valid=valid) == 0.75
+
+
+@pytest.mark.parametrize("norm", [0.5, 100.0])
+def test_adam_and_its_clipping_are_those_of_optax(norm):
+    ours = Adam(1e-5, norm)
+    theirs = optax.chain(optax.clip_by_global_norm(norm), optax.adam(0.1, eps=1e-5))
+    found = wanted = {"a": jnp.ones((2, 3)), "b": jnp.zeros(2)}
+    own, other = ours.init(found), theirs.init(wanted)
+    for size in 0, 3, -0.01, 1:
+        grads = {"a": size * jnp.arange(6.0).reshape(2, 3), "b": jnp.full(2, size**2 / 2)}
+        found, own = ours.step(found, grads, own, 0.1)
+        moves, other = theirs.update(grads, other)
+        wanted = optax.apply_updates(wanted, moves)
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-6), found, wanted)
+
+
+def test_huber_is_half_the_square_up_to_1_and_then_linear():
+    errors = jnp.array([0, 0.5, -1, 3])
+    assert values.huber(errors).tolist() == [0, 0.125, 0.5, 2.5]
+    assert jax.grad(lambda x: values.huber(x).sum())(errors).tolist() == [0, 0.5, -1, 1]
 
 
 def test_running_statistics_within_a_network_follow_the_batch_and_not_adam():

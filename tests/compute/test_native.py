@@ -14,6 +14,7 @@ from jax import lax, nn
 
 from hotlap.compute.native import kernels, products
 from hotlap.compute.native.ir import Unsupported
+from hotlap.compute.native.lowering import Lowering
 from hotlap.compute.native.program import NativeCode
 
 from helpers import normal
@@ -31,7 +32,7 @@ def in_tasks(wanted=True):
         if wanted:
             for name, value in {"LARGE": 20, "_TASK": 40}.items():
                 patch.setattr(kernels, name, value)
-            for name, value in {"_LARGE": 0, "_ROWS": 20, "_DEPTH": 24}.items():
+            for name, value in {"_LARGE": 0, "_ROWS": 20, "_DEPTH": 24, "_CACHED": 0}.items():
                 patch.setattr(products, name, value)
         yield patch
 
@@ -145,6 +146,29 @@ def test_products_of_any_shape_and_order_on_any_registers(rows, depth, columns, 
         assert_as_in_xla(lambda a, b: (a.T if left else a) @ (b.T if right else b), a, b, atol=1e-4)
 
 
+@settings(seeded, max_examples=8)
+@given(sides, st.sampled_from([1, 7, 33]), st.sampled_from([16, 17, 100]), st.booleans())
+@example(100, 7, 100, True)
+def test_what_follows_a_product_is_done_with_it(rows, depth, columns, shared):
+    def function(a, b, bias, other):
+        kept = a @ (b + 1)
+        picked = jnp.where(other.T > 0, a @ (b * 2) - a @ (b / 3), kept)
+        return nn.relu(a @ b + bias), jnp.tanh(picked * bias), kept, (a @ -b + 1)[None] * 2
+
+    given = normal(rows, depth), normal(depth, columns), normal(columns), normal(columns, rows)
+    with in_tasks(shared) as patch:
+        patch.setattr(products, "_CACHED", 0)
+        assert_as_in_xla(function, *given, atol=1e-4)
+
+
+def test_a_large_layer_is_one_kernel():
+    lowering, given = Lowering(), (normal(100, 20), normal(20, 300), normal(300))
+    traced = jax.make_jaxpr(lambda a, b, bias: nn.relu(a @ b + bias))(*given)
+    (out,) = lowering.run(traced, [lowering.kernels.memory.constant(x, x.dtype) for x in given])
+    lowering.view(out)
+    assert len(lowering.kernels.names) == 1
+
+
 @seeded
 @given(st.data(), st.sampled_from([("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "CWNH")]))
 def test_a_convolution_and_its_gradients_in_any_geometry(data, layouts):
@@ -171,7 +195,7 @@ def test_a_convolution_and_its_gradients_in_any_geometry(data, layouts):
 
     def with_gradients(convolve, x, kernel):
         out, back = jax.vjp(convolve, x, kernel)
-        return out, back(jnp.tanh(out))
+        return out, back(jnp.tanh(out)), nn.relu(convolve(x, -kernel) + out[:1])
 
     ours, theirs = (functools.partial(with_gradients, f) for f in (whole, tap_by_tap))
     x, kernel = normal(*map(image.get, layouts[0])), normal(*map(taps.get, layouts[1])) / 8

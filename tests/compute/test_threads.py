@@ -102,3 +102,9 @@ def test_helpers_stay_for_a_call_and_leave_when_it_fails():
     with pytest.raises(KeyboardInterrupt):
         pools.ThreadPool(types.SimpleNamespace(help=noted), 3).run(interrupted)
     assert {members.get(timeout=60) for _ in range(2)} == {-1, -2}
+
+
+def test_a_call_beside_another_gives_its_result_or_its_error():
+    assert pools.beside(threading.current_thread).result(60).name == "hotlap-helper"
+    with pytest.raises(ZeroDivisionError):
+        pools.beside(divmod, 1, 0).result(60)

@@ -79,9 +79,8 @@ def shuffled(rng: Rng, count: int, size: int, epochs: int) -> Any:
     order = np.tile(np.arange(count, dtype=np.int64), (epochs, 1))
     if size >= count:
         return order.astype(np.int32)
-    padding = (0, 0), (0, -count % size)
-    order = library_of(rng).pad(rng.permuted(order, axis=1), padding, constant_values=-1)
-    return order.reshape(-1, size).astype(np.int32)
+    parts = rng.permuted(order, axis=1), np.full((epochs, -count % size), -1)
+    return library_of(rng).concatenate(parts, axis=1, dtype=np.int32).reshape(-1, size)
 
 
 def even_length(n_steps: int, batch_size: int) -> int:

@@ -37,7 +37,8 @@ def build(traced: Any, held: int, updated: list[int], placement: Placement) -> t
                 raise Unsupported(f"precision={placement.precision}")
             if fault := trial.fault():
                 raise Unsupported(f"this JAX, LLVM or processor: in a trial against XLA, {fault}")
-            return NativeCode(traced, held, updated, placement.threads * on_cpu), ("native", "")
+            threads = (placement.threads + placement.borrowed) * on_cpu
+            return NativeCode(traced, held, updated, threads), ("native", "")
         except Unsupported as error:
             refusal = f"The native compiler does not support {str(error).rstrip('.')}."
         if placement.compiler == "native":

@@ -30,6 +30,8 @@ class Placement(NamedTuple):
     splits_state: bool = False
     precision: str = "float32"
     compiles_quickly: bool = False
+    borrowed: int = 0
+    """Threads of a program that runs beside this one, which join it when they are done."""
 
     def for_environments(self) -> "Placement":
         """Their code may hold any operation, so it is no fault if XLA has to take it."""

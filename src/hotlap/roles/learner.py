@@ -1,7 +1,6 @@
 """The Learner: it keeps an algorithm's state, and runs its update on a buffer's batches."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.records import ALONE, Across
 from hotlap.compute.arrays import Packing
 from hotlap.compute.devices import Placement
+from hotlap.compute.native import threads
 from hotlap.compute.programs import CompiledCall
 from hotlap.core.errors import RunError
 from hotlap.roles.batches import Batches
@@ -91,7 +91,6 @@ class Learner(LearnerState):
         super().__init__(algo, model, placement.device, buffer.envs, rng)
         self._shapes, self._buffer = model, buffer
         self._placement, self._method, self._across = placement, method, across
-        self._pool = ThreadPoolExecutor(1, "hotlap-learner")
         self.compile(algo)
 
     def compile(self, algo: Algorithm) -> None:
@@ -100,7 +99,8 @@ class Learner(LearnerState):
         self._rate_names = names = (*algo.rates(), *algo.elapsed(0, 0))
         splits = algo.independent_part and placement.threads > 1 and across == ALONE
         parts = [(False,), (True,)] if splits else [(False, True)]
-        placement = placement._replace(threads=placement.threads // len(parts))
+        own = placement.threads // len(parts)
+        placement = placement._replace(threads=own, borrowed=placement.threads - own)
         noise = algo.update_noise(np.random.default_rng(0), self._shapes, buffer.size)
         example = np.zeros(len(names), np.float32), buffer.example(), noise
         updates = (_Update(self._method, across, self._packing, names, part) for part in parts)
@@ -122,7 +122,7 @@ class Learner(LearnerState):
         rates = rates | algo.elapsed(self.learned_at, step)
         arguments = np.array([*map(rates.__getitem__, self._rate_names)], np.float32), batch, noise
         first, *others = self._calls
-        beside = others and self._pool.submit(others[0], *arguments)
+        beside = others and threads.beside(others[0], *arguments)
         names, numbers, self.output = first(*arguments)
         metrics = dict(zip(names, numbers.tolist(), strict=True))
         if beside:

@@ -11,7 +11,7 @@ from hotlap.compute.native import elementwise, products
 from hotlap.compute.native.elementwise import OPERATIONS
 from hotlap.compute.native.ir import Unsupported
 from hotlap.compute.native.rules import Rules
-from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View
+from hotlap.compute.native.tensors import Expression, Joined, Pending, Shape, Tensor, View
 
 
 class Arithmetic(Rules):
@@ -87,25 +87,28 @@ class Arithmetic(Rules):
         candidates = Expression(candidate, [x, greatest, places], x.shape, places.dtype)
         return self.reduction(candidates, axes, "min")
 
-    def dot_general(self, results: Any, a: View, b: View, *, dimension_numbers: Any) -> View:
+    def dot_general(self, results: Any, a: View, b: View, *, dimension_numbers: Any) -> Any:
         (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
         if {a.dtype, b.dtype, str(results[0].dtype)} != {"float32"}:
             raise Unsupported("dot_general of integers")
         a, b = self._matrices(a, batch_a, summed_a), self._matrices(b, batch_b, summed_b)
 
-        def product(places: Sequence[Any]) -> View:
+        def product(places: Sequence[Any]) -> View | Pending:
             left, right = a.at(self._main, places), b.at(self._main, places).with_axes([1, 0])
             return products.product(self._kernels, left, right, 0 in summed_a)
 
+        kernels, shape = self._kernels, results[0].shape
         if not batch_a:
-            return self._kernels.reshape(product([]), results[0].shape)
+            x = product([])
+            return x if x.shape == shape else kernels.reshape(kernels.in_memory(x), shape)
         out = self._memory.allocate((*a.shape[:-1], b.shape[-2]), "float32")
         self._each(
-            a.shape[:-2], lambda at: self._kernels.write(out.at(self._main, at), product(at))
+            a.shape[:-2],
+            lambda at: kernels.write(out.at(self._main, at), kernels.in_memory(product(at))),
         )
-        return out.in_rows(results[0].shape)
+        return out.in_rows(shape)
 
-    def conv_general_dilated(self, results: Any, x: View, kernel: View, **params: Any) -> View:
+    def conv_general_dilated(self, results: Any, x: View, kernel: View, **params: Any) -> Any:
         """The image's patches are a view of it, so no pixel is copied for each patch it is in."""
         groups = params["feature_group_count"], params["batch_group_count"]
         if groups != (1, 1) or {x.dtype, kernel.dtype, str(results[0].dtype)} != {"float32"}:
@@ -119,7 +122,8 @@ class Arithmetic(Rules):
         steps = 1, *params["window_strides"], 1, *params["rhs_dilation"]
         patches = x.with_axes([0, *spatial, 1, *spatial]).window([0] * len(shape), shape, steps)
         out = products.contract(self._kernels, patches, kernel.with_axes([*taps, filters]))
-        return out.with_axes(list(map([batch, *places, features].index, range(len(image)))))
+        axes = list(map([batch, *places, features].index, range(len(image))))
+        return out if axes == sorted(axes) else self._kernels.in_memory(out).with_axes(axes)
 
     def _padded(self, x: View, fill: View, config: Any) -> View:
         """Each axis has what goes before, after and between its elements. Less than 0 cuts."""

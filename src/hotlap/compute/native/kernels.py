@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hotlap.compute.native.ir import Function, Vector
 from hotlap.compute.native.memory import Memory
-from hotlap.compute.native.tensors import BLOCK, Lanes, Shape, Site, Tensor, View
+from hotlap.compute.native.tensors import BLOCK, Lanes, Pending, Shape, Site, Tensor, View
 
 LANES = 16
 
@@ -36,9 +36,12 @@ class Kernels:
         self.names: dict[str, str] = {}
         self.has_tasks = False
 
-    def in_memory(self, x: Tensor) -> View:
+    def in_memory(self, x: Tensor | Pending) -> View:
         if isinstance(x, View):
             return x
+        if isinstance(x, Pending):
+            x.launch(x.value)
+            return x.out
         return self.write(self.memory.allocate(x.shape, x.dtype, _order(x)), x)
 
     def copy(self, x: Tensor) -> View:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -20,7 +21,16 @@ from hotlap.compute.native.indexing import Indexing
 from hotlap.compute.native.ir import TYPES, Unsupported
 from hotlap.compute.native.kernels import LARGE, Kernels
 from hotlap.compute.native.keys import Keys
-from hotlap.compute.native.tensors import Expression, Joined, Shape, Tensor, View, split
+from hotlap.compute.native.tensors import (
+    Expression,
+    Joined,
+    Pending,
+    Shape,
+    Tensor,
+    View,
+    as_matrix,
+    split,
+)
 
 _RULES = {
     name.rstrip("_").replace("scatter_", "scatter-"): (kind, rule)
@@ -61,6 +71,9 @@ _UNSET = {"accuracy", "out_dtype"}
 """These are understood only while they are None. Our `exp` also has the highest accuracy."""
 
 _FEW = 256
+
+_EPILOGUES = {"add", "add_any", "sub", "mul", "max", "select_n"}
+"""What a product may go on with. The constants of a tanh would push its sums out of registers."""
 
 
 class Lowering:
@@ -119,6 +132,7 @@ class Lowering:
     def assign(self, places: Sequence[View], values: Sequence[Any]) -> None:
         """All at once: no place is written while a value may still need what it holds."""
         written, moves = {place.allocation for place in places}, []
+        values = [self.view(x) if isinstance(x, Pending) else x for x in values]
         for whole, value in zip(places, values, strict=True):
             for place, x in value.into(whole) if isinstance(value, Joined) else [(whole, value)]:
                 if x != place:
@@ -137,7 +151,7 @@ class Lowering:
             return out
         return self.kernels.in_memory(x)
 
-    def _lower(self, equation: Any, operands: list[Any]) -> Sequence[Tensor]:
+    def _lower(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
         name, results = equation.primitive.name, [variable.aval for variable in equation.outvars]
         if name in _CALLS:  # Their other parameters are for gradients, and for several devices.
             return self.run(equation.params[_CALLS[name]], operands)
@@ -146,7 +160,11 @@ class Lowering:
             if str(x.dtype) not in TYPES or 0 in x.shape:
                 raise Unsupported(f"{name} with an array of {x.dtype}{list(x.shape)}")
         shape, dtype = (results[0].shape, str(results[0].dtype)) if results else ((), "")
-        operands = [self.view(x) if isinstance(x, Joined) else x for x in operands]
+        # One product may go on with an elementwise operation. Any other is launched.
+        fuses = name in _EPILOGUES and dtype == "float32"
+        going = next((x for x in operands if fuses and isinstance(x, Pending)), None)
+        going = going if going and going.shape == shape else None
+        operands = [x if x is going or isinstance(x, Tensor) else self.view(x) for x in operands]
         is_by_one = (name, dtype) == ("div", "float32") and math.prod(operands[1].shape) == 1
         if is_by_one and math.prod(shape) > _FEW:
             # One division in place of thousands, as Adam would have.
@@ -162,13 +180,23 @@ class Lowering:
             return [Arithmetic(self).reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if name in OPERATIONS:
             how = functools.partial(OPERATIONS[name], **params) if params else OPERATIONS[name]
-            return [Expression(how, [self.broadcast(x, shape) for x in operands], shape, dtype)]
+            return [self._elementwise(how, operands, shape, dtype, going)]
         if name == "dot_general" and (factors := self._outer(operands, shape, dtype, **params)):
             return [Expression(elementwise.mul, factors, shape, dtype)]
         (kind, rule), views = _RULES[name], list(map(self.view, operands))
         with self.holding(views):
             found = rule(kind(self), results, *views, **params)
         return found if equation.primitive.multiple_results else [found]
+
+    def _elementwise(
+        self, how: Any, operands: list[Any], shape: Shape, dtype: str, product: Pending | None
+    ) -> Expression | Pending:
+        """As a part of the `product` among its operands, if the others can be read as matrices."""
+        operands = [self.broadcast(x, shape) for x in operands]
+        fuses = product and all(x is product or as_matrix(x) for x in operands)
+        own = product and (product.value if fuses else self.view(product))
+        value = Expression(how, [own if x is product else x for x in operands], shape, dtype)
+        return dataclasses.replace(product, value=value) if product and fuses else value
 
     def _outer(
         self, pair: Sequence[Tensor], shape: Shape, dtype: str, dimension_numbers: Any

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from hotlap.compute.native import elementwise
 from hotlap.compute.native.ir import Function, Vector
 from hotlap.compute.native.kernels import LANES, Block, Kernels, in_pieces, loop_over, power_of_two
-from hotlap.compute.native.tensors import Expression, Lanes, Shape, View
+from hotlap.compute.native.tensors import Expression, Lanes, Pending, Shape, Tensor, View, as_matrix
 
 _IS_WIDE = bool(llvm.get_host_cpu_features().get("avx512f"))
 _COLUMNS, _SUMS = (64, 384) if _IS_WIDE else (16, 96)
@@ -24,11 +24,14 @@ _ROWS, _DEPTH = 144, 640
 
 _SQUARE = 8
 
+_CACHED = 2**13
+"""A result of up to so many entries stays in the cache, so what follows has a kernel of its own."""
+
 _NARROW = 3
 """So few columns would leave most of a register empty. Each is a sum along the rows instead."""
 
 
-def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View:
+def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View | Pending:
     """`over_batch` says that `a` was summed along its first axis."""
     (rows, depth), columns = a.shape, b.shape[1]
     if columns == 1 or (columns <= _NARROW and depth >= LANES and a.strides[1] == a.itemsize):
@@ -40,11 +43,12 @@ def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View:
     # This is a weight's gradient, which JAX goes on to transpose. It is made in that order,
     # unless its rows would then be too short to fill a register.
     if over_batch and a.strides[0] == a.itemsize and depth > 1 and rows >= min(columns, LANES // 2):
-        return contract(kernels, b.with_axes([1, 0]), a.with_axes([1, 0])).with_axes([1, 0])
+        transposed = contract(kernels, b.with_axes([1, 0]), a.with_axes([1, 0]))
+        return kernels.in_memory(transposed).with_axes([1, 0])
     return contract(kernels, a, b)
 
 
-def contract(kernels: Kernels, a: View, b: View) -> View:
+def contract(kernels: Kernels, a: View, b: View) -> View | Pending:
     """`a[*rows, *terms]` times `b[*terms, columns]`. Either may lie in memory in any way."""
     kept = len(a.shape) - len(b.shape) + 1
     rows, terms = (a.outermost_first(axes) for axes in (range(kept), range(kept, len(a.shape))))
@@ -56,12 +60,21 @@ def contract(kernels: Kernels, a: View, b: View) -> View:
             a, b = first, second
     for axis in reversed(range(kept - 1)):
         a = a.merged(axis) or a
-    out = kernels.reshape(_Product(kernels, a, b).write(), (*shape, columns))
-    return out.with_axes([*map(rows.index, range(kept)), kept])
+    tiled = _Product(kernels, a, b)
+    out, in_order = tiled.out, rows == sorted(rows)
+    if out.shape[0] == 1 and in_order and math.prod(out.shape) > _CACHED and columns >= LANES:
+        out = out.in_rows((*shape, columns))
+        return Pending(tiled.launch, (tiled.a, tiled.b), out, out)
+    tiled.launch(out)
+    out = kernels.reduce(out, [0], elementwise.add, 0) if out.shape[0] > 1 else out
+    return kernels.reshape(out, (*shape, columns)).with_axes([*map(rows.index, range(kept)), kept])
 
 
 class _Product:
-    """A task is some of the terms, for some rows of one strip of columns."""
+    """A task is some of the terms, for some rows of one strip of columns.
+
+    `out` has a matrix for each piece of the terms.
+    """
 
     def __init__(self, kernels: Kernels, a: View, b: View) -> None:
         *self._terms, self._columns = b.shape
@@ -80,28 +93,39 @@ class _Product:
             # Entries that lie far apart fall into a few of the cache's sets.
             is_sparse = self._columns > max(_COLUMNS, 64) and rows > height
             self._packs = inner <= _DEPTH and (is_sparse or not in_rows)
-        self._kernels, self._a, self._buffer = kernels, a, ""
-        self._b = b if in_rows or self._packs else kernels.copy(b)
-
-    def write(self) -> View:
+        self._kernels, self.a, self._buffer = kernels, a, ""
+        self.b = b if in_rows or self._packs else kernels.copy(b)
         parts = math.ceil(self._shape[0] / self._pieces[0])
-        out = self._kernels.memory.allocate((parts, *self._shape[1:]), "float32")
-        self._kernels.launch(self._shape, self._pieces, functools.partial(self._task, out))
-        return self._kernels.reduce(out, [0], elementwise.add, 0) if parts > 1 else out
+        self.out = kernels.memory.allocate((parts, *self._shape[1:]), "float32")
+
+    def launch(self, value: Tensor) -> None:
+        """`value` is `out` in any shape, or an expression of that to write over it."""
+        epilogue = as_matrix(value) if isinstance(value, Expression) else None
+        self._kernels.launch(self._shape, self._pieces, functools.partial(self._task, epilogue))
 
     def _height(self, width: int) -> int:
         return max(min(_SUMS // power_of_two(width), 10), 1)
 
-    def _task(self, out: View, block: Block) -> None:
+    def _task(self, epilogue: Expression | None, block: Block) -> None:
         function, (term, top, left), (depth, rows, columns) = block.function, *block[2:]
         terms = depth, *self._terms[1:]
+
+        def finished(at: Lanes, total: Vector) -> Vector:
+            if epilogue is None:
+                return total
+            sums, own = (
+                Expression(lambda: total, [], epilogue.shape, total.dtype),
+                self.out.allocation,
+            )
+            value = epilogue.mapped(lambda x: sums if x.allocation is own else x)
+            return value.load(Lanes(function, at.index[1:], 1, at.count))
 
         def strip(column: Any, width: int) -> None:
             column, lanes = function.add(left, column), power_of_two(width)
 
             def right(k: Sequence[Any], column: Any = column, width: int = width) -> Vector:
                 index = function.add(term, k[0]), *k[1:], column
-                return self._b.load(Lanes(function, index, len(terms), width))
+                return self.b.load(Lanes(function, index, len(terms), width))
 
             read = self._packed(function, terms, term, column, width) if self._packs else right
 
@@ -111,14 +135,14 @@ class _Product:
 
                 def add(k: Sequence[Any], *totals: Vector) -> list[Vector]:
                     y, k = read(k).resized(lanes), (function.add(term, k[0]), *k[1:])
-                    xs = (self._a.load(Lanes(function, (*at, *k), None, 1)) for at in places)
+                    xs = (self.a.load(Lanes(function, (*at, *k), None, 1)) for at in places)
                     pairs = zip(xs, totals, strict=True)
                     return [x.shuffle([0] * lanes).call("fmuladd", y, t) for x, t in pairs]
 
                 zeros = [Vector(function, "", "float32", lanes).like(0)] * height
                 for row, total in zip(own, _nest(function, terms, add, *zeros), strict=True):
                     at = Lanes(function, (block.numbers[0], row, column), 2, width)
-                    out.store(at, total.resized(width))
+                    self.out.store(at, finished(at, total.resized(width)))
 
             in_pieces(function, rows, self._height(width), tile)
 
@@ -128,7 +152,7 @@ class _Product:
         self, function: Function, terms: Shape, term: Any, column: Any, width: int
     ) -> Callable[[Sequence[Any]], Vector]:
         """Copy a task's part of `b` to the stack, in the order in which it will be read."""
-        b, lanes, last = self._b, power_of_two(width), len(terms) - 1
+        b, lanes, last = self.b, power_of_two(width), len(terms) - 1
         most = 4 * self._width * self._pieces[0] * math.prod(terms[1:])
         start = self._buffer = self._buffer or function.stack(most)
 

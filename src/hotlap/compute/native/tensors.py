@@ -243,6 +243,37 @@ def split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
     return [x.part(axis, start, int(n)) for start, n in zip(starts, sizes, strict=False)]
 
 
+def as_matrix(x: Any) -> Any:
+    """With all its axes but the last as one, or None if that needs a copy."""
+    while len(x.shape) > 2:
+        if not all(view.merged(0) for view in x.views()):
+            return None
+        x = x.merged(0)
+    return x
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pending:
+    """A matrix product that is launched once the elementwise operations after it are known.
+
+    `value` is those operations on `out`. `launch(value)` does them to each tile of the product
+    while it is still in registers, and leaves the result in `out`.
+    """
+
+    launch: Callable[[Tensor], None]
+    factors: Sequence[View]
+    out: View
+    value: Tensor
+    dtype: str = "float32"
+
+    @property
+    def shape(self) -> Shape:
+        return self.out.shape
+
+    def views(self) -> Iterator[View]:
+        return itertools.chain(self.factors, self.value.views())
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Joined:
     """Views end to end along `axis`, which are copied only once it is known where to."""

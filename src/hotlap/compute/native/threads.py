@@ -10,11 +10,13 @@ a join wakes nobody. Between calls they sleep.
 """
 
 import ctypes
+import operator
 import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -141,7 +143,7 @@ else:
     _YIELD = ctypes.CDLL(None).sched_yield
 llvm.add_symbol("hotlap_yield", ctypes.cast(_YIELD, ctypes.c_void_p).value)
 
-_requests: queue.SimpleQueue[tuple["ThreadPool", int]] = queue.SimpleQueue()
+_requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
 
 
@@ -153,25 +155,44 @@ class ThreadPool:
         self._words = np.zeros(_LINE * (3 + threads), np.uint64)
         self._words[1] = threads
         self.address = ctypes.c_void_p(self._words.ctypes.data)
-        self._start_helpers()
+        _start_helpers(threads - 1)
 
     def run(self, program: Callable[[], None]) -> None:
         if not _helpers:
-            self._start_helpers()
+            _start_helpers(len(self._members))
         try:
             self._words[0] = True
             for member in self._members:
-                _requests.put((self, member))
+                _requests.put((self._help, member))
             program()
         finally:
             self._words[0] = False
 
-    def _start_helpers(self) -> None:
-        # Two programs may run at once, each on its part of the cores.
-        while self._members and len(_helpers) < max(len(self._members), machine.cores() - 1):
-            helper = threading.Thread(None, _serve, "hotlap-helper", [_requests], daemon=True)
-            helper.start()
-            _helpers.append(helper)
+    def _help(self, member: int) -> None:
+        self.code.help(self.address, member)
+
+
+def beside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Call it on a helper, which afterwards joins any program that is still running."""
+    if not _helpers:
+        _start_helpers(1)
+    _requests.put((_fulfil, future := Future[Any](), function, arguments))
+    return future
+
+
+def _fulfil(future: Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _start_helpers(count: int) -> None:
+    # Two programs may run at once, each on its part of the cores.
+    while count and len(_helpers) < max(count, machine.cores() - 1):
+        helper = threading.Thread(None, _serve, "hotlap-helper", [_requests], daemon=True)
+        helper.start()
+        _helpers.append(helper)
 
 
 def _forget_helpers() -> None:
@@ -185,7 +206,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_helpers)
 
 
-def _serve(requests: queue.SimpleQueue[tuple[ThreadPool, int]]) -> None:
+def _serve(requests: queue.SimpleQueue[tuple[Any, ...]]) -> None:
     while True:
-        pool, member = requests.get()
-        pool.code.help(pool.address, member)
+        operator.call(*requests.get())

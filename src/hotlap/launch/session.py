@@ -41,7 +41,7 @@ from hotlap.runs.folder import RunFolder
 from hotlap.runs.logs import Log
 from hotlap.spaces.spec import Spec
 
-_PACKAGES = ("hotlap", "jax", "jaxlib", "llvmlite", "equinox", "optax", "gymnasium", "numpy")
+_PACKAGES = ("hotlap", "jax", "jaxlib", "llvmlite", "equinox", "gymnasium", "numpy")
 
 
 @dataclasses.dataclass(frozen=True)

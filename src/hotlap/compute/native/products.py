@@ -113,11 +113,8 @@ class _Product:
         def finished(at: Lanes, total: Vector) -> Vector:
             if epilogue is None:
                 return total
-            sums, own = (
-                Expression(lambda: total, [], epilogue.shape, total.dtype),
-                self.out.allocation,
-            )
-            value = epilogue.mapped(lambda x: sums if x.allocation is own else x)
+            sums = Expression(lambda: total, [], epilogue.shape, total.dtype)
+            value = epilogue.mapped(lambda x: sums if x.allocation is self.out.allocation else x)
             return value.load(Lanes(function, at.index[1:], 1, at.count))
 
         def strip(column: Any, width: int) -> None:

@@ -49,7 +49,7 @@ def report(name, workload, rounds):
     rivals = rounds[0].keys() - {"Hotlap", *workload.on_our_backend}
     ratios = [rates["Hotlap"] / max(rates[rival] for rival in rivals) for rates in rounds]
     verdict = "met" if statistics.median(ratios) >= workload.target else "MISSED"
-    print(f"  {'ratio':<24}{spread(ratios, '.2f')}; target {workload.target:.2g}x {verdict}")
+    print(f"  {'ratio':<24}{spread(ratios, '.2f')}; target {workload.target:.3g}x {verdict}")
     for peer in workload.on_our_backend:
         ratios = [rates["Hotlap"] / rates[peer] for rates in rounds]
         print(f"  {'to ' + peer:<24}{spread(ratios, '.2f')}")

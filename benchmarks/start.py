@@ -11,7 +11,7 @@ import time
 import harness
 
 ROUNDS = 7
-TARGET = 2
+TARGET = 1.8
 BARE = "-c", "import jax, gymnasium"
 TRAIN = "-m", "hotlap", "train", "CartPole-v1", "--steps", "256"
 

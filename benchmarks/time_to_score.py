@@ -16,7 +16,7 @@ import harness
 
 SEEDS = 3
 EPISODES = 10
-TARGET = 3
+TARGET = 4
 
 
 class Goal(NamedTuple):

@@ -46,7 +46,7 @@ _W1 = Workload(
     steps=102_400,
     peer_steps=20_480,
     warm_up=1024,
-    target=6,
+    target=8,
 )
 
 _REPLAY = {"learning_rate": 3e-4, "learning_starts": 1024, "buffer_size": 1_000_000}
@@ -62,7 +62,7 @@ _W10 = Workload(
     steps=320_000,
     peer_steps=24_000,
     warm_up=400,
-    target=6,
+    target=9,
     peers=("SB3", "SB3, 1 thread"),
     peer_class="A2C",
 )
@@ -78,7 +78,7 @@ _W4 = Workload(
     steps=19_200,
     peer_steps=1600,
     warm_up=1152,
-    target=3,
+    target=3.5,
 )
 
 _W3 = Workload(
@@ -92,7 +92,7 @@ _W3 = Workload(
     steps=80_000,
     peer_steps=5000,
     warm_up=1200,
-    target=8,
+    target=10,
 )
 
 
@@ -113,7 +113,7 @@ WORKLOADS = {
         steps=102_400,
         peer_steps=102_400,
         warm_up=2048,
-        target=1,
+        target=1.05,
         peers=("RLtools",),
     ),
     "W3": _W3,
@@ -138,7 +138,7 @@ WORKLOADS = {
         theirs={"policy_kwargs": {"net_arch": [256, 256]}},
         steps=2200,
         peer_steps=500,
-        target=1.5,
+        target=2,
         peers=(*_W4.peers, "RLtools"),
     ),
     "W6": _W1._replace(
@@ -148,7 +148,7 @@ WORKLOADS = {
         steps=20_480,
         peer_steps=2048,
         warm_up=256,
-        target=8,
+        target=25,
         peers=("sb3-contrib", "sb3-contrib, 1 thread"),
         peer_class="RecurrentPPO",
     ),
@@ -163,7 +163,7 @@ WORKLOADS = {
         steps=4096,
         peer_steps=2048,
         warm_up=1024,
-        target=2,
+        target=2.1,
         peers=("SB3",),
         on_our_backend=("SB3 on envpool",),
     ),
@@ -178,7 +178,7 @@ WORKLOADS = {
         steps=2224,
         peer_steps=800,
         warm_up=1064,
-        target=1.6,
+        target=2.2,
         peers=("SB3",),
         on_our_backend=("SB3 on envpool",),
     ),
@@ -199,7 +199,7 @@ WORKLOADS = {
         theirs={"policy_kwargs": {"net_arch": [64, 64]}},
         steps=31_024,
         peer_steps=30_000,
-        target=0.8,
+        target=1.2,
         peers=("RLtools",),
     ),
     "hogwild": _W10._replace(

@@ -12,7 +12,8 @@ import pytest
 from jax.stages import Lowered
 
 import hotlap
-from hotlap.compute import cache, devices, identity, programs, xla
+from hotlap.compute import cache, devices, programs, xla
+from hotlap.core import identity
 
 from helpers import command_line, same_weights, train, train_from_replay, weights
 from toy_envs import Guess

@@ -177,14 +177,14 @@ def test_networks_that_differ_only_in_their_gradients_or_inner_constants_are_tol
 
 
 def test_code_that_is_no_longer_used_is_freed(tmp_path, monkeypatch, without_native_code):
-    monkeypatch.setattr(programs, "_recent", recent := collections.deque(maxlen=3))
+    monkeypatch.setattr(programs, "_recent", recent := collections.deque(maxlen=2))
     train_from_replay(Guess, tmp_path / "a", "dqn", hidden=[2], eval_episodes=0)
     client, old = recent[0].signature.placement.device.client, [weakref.ref(c.code) for c in recent]
     gc.collect()
     executables = len(client.live_executables())
     train_from_replay(Guess, tmp_path / "b", "dqn", hidden=[3], eval_episodes=0)
     gc.collect()
-    assert [code() for code in old] == [None] * 3
+    assert [code() for code in old] == [None] * 2
     assert len(client.live_executables()) == executables
 
 

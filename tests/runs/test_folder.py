@@ -1,7 +1,6 @@
 import json
 import shutil
 import struct
-import time
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 import hotlap
 from hotlap import RunError, UsageError
-from hotlap.runs import config, files, tfevents
+from hotlap.runs import config, files
 from hotlap.runs.checkpoints import Checkpoints
 from hotlap.runs.files import FORMAT
 
@@ -40,18 +39,10 @@ def events_in(data):
         data = data[16 + size :]
 
 
-def test_tensorboards_own_schema_reads_the_events():
-    values = {"\u00e9" * 200: -0.5, "zero": 0, "huge": 1e300}
-    version, restart, row = events_in(tfevents.header(129) + tfevents.scalars(2**40, values))
-    assert version.file_version == "brain.Event:2"
-    assert (restart.step, restart.session_log.status) == (129, SessionLog.START)
-    assert (row.step, row.wall_time) == (2**40, pytest.approx(time.time(), abs=3600))
-    assert {v.tag: v.simple_value for v in row.summary.value} == values | {"huge": np.inf}
-
-
 def test_the_events_hold_the_rows(guess_run):
     (path,) = guess_run.out.glob("events.out.tfevents.*")
-    events = list(events_in(path.read_bytes()))
+    version, restart, *events = events_in(path.read_bytes())
+    assert (version.file_version, restart.session_log.status) == ("brain.Event:2", SessionLog.START)
     last = {"step": events[-1].step} | {v.tag: v.simple_value for v in events[-1].summary.value}
     assert last == pytest.approx(rows(guess_run)[-1], rel=1e-6)
 

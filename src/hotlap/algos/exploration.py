@@ -90,8 +90,8 @@ def relative_to_age(bonus: Series, *, age: Series, valid: Flags) -> Series:
 class Novelty(NamedTuple):
     """What each episode under way has seen, and in how many steps; and how projections spread."""
 
-    roots: Roots
-    ages: Float[Array, "env"]
+    roots: Any
+    ages: Any
     spread: Moments
 
     def see(self, model: Model, rollout: Rollout) -> tuple["Novelty", Series, Series]:

@@ -7,15 +7,17 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from hotlap.compute import cache, compilers, devices, identity, memory, precision, traces
+from hotlap.compute import cache, compilers, devices, memory, precision, traces
 from hotlap.compute.devices import Placement
 from hotlap.compute.settings import Reads, numbers
+from hotlap.core import identity
 from hotlap.core.settings import Settings
 
 _flatten = jax.tree_util.default_registry.flatten
@@ -110,7 +112,9 @@ def _stored_or_compiled(signature: _Signature, settings: Settings) -> _Compiled:
     reads, placement, name = Reads(settings), signature.placement, None
     if reads.is_reusable and placement.compiler in ("auto", "native") and cache.is_usable():
         where = placement._replace(device=placement.device.platform)
-        name = identity.digest(signature._replace(placement=where), type(settings), reads.values)
+        libraries = eqx.__version__, np.__version__, repr(sorted(jax.config.values.items()))
+        program = signature._replace(placement=where), type(settings), reads.values
+        name = identity.digest(program, libraries)
     # An entry holds machine code, so it is trusted as far as a pickle has to be.
     if name and (stored := cache.Entry(name).read()):
         reads.names, *rest = pickle.loads(stored)

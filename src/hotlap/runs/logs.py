@@ -4,13 +4,18 @@ import contextlib
 import json
 import math
 import os
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
 from hotlap.core import limits
-from hotlap.runs import files, tfevents
+from hotlap.runs import files
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -38,8 +43,8 @@ class Log:
         with files.writing(self._path):
             self._rows = self._path.open("ab")
             self._events = (folder / f"events.out.tfevents.{time.time_ns()}.hotlap").open("wb")
-            self._events.write(tfevents.header(step + 1))
-            self._events.flush()
+            self._event(file_version="brain.Event:2")
+            self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """Log the values. They are merged into the last row if that has the same step."""
@@ -51,8 +56,8 @@ class Log:
             self._last |= {name: x if math.isfinite(x) else None for name, x in values.items()}
             self._rows.write(_line(self._last))
             self._rows.flush()
-            self._events.write(tfevents.scalars(step, values))
-            self._events.flush()
+            scalars = [Summary.Value(tag=name, simple_value=x) for name, x in values.items()]
+            self._event(step=step, summary=Summary(value=scalars))
 
     def sync(self) -> None:
         with files.writing(self._path):
@@ -63,3 +68,10 @@ class Log:
         # Every row was flushed as it came, so a failure here has been reported already.
         with contextlib.suppress(OSError), self._rows:
             self._events.close()
+
+    def _event(self, **contents: object) -> None:
+        """As a TFRecord. tensorboardX's writers add a thread, or wait for the disk each time."""
+        message = Event(wall_time=time.time(), **contents).SerializeToString()
+        for part in struct.pack("<Q", len(message)), message:
+            self._events.write(part + struct.pack("<I", masked_crc32c(part)))
+        self._events.flush()

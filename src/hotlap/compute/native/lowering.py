@@ -194,7 +194,7 @@ class Lowering:
         """As a part of the `product` among its operands, if the others can be read as matrices."""
         operands = [self.broadcast(x, shape) for x in operands]
         fuses = product and all(x is product or as_matrix(x) for x in operands)
-        own = product and (product.value if fuses else self.view(product))
+        own: Any = product and (product.value if fuses else self.view(product))
         value = Expression(how, [own if x is product else x for x in operands], shape, dtype)
         return dataclasses.replace(product, value=value) if product and fuses else value
 

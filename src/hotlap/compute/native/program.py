@@ -64,7 +64,7 @@ class NativeCode:
             raise Unsupported("a large program beside a GPU")
         self.state, self.arguments = _places(inputs[:held]), _places(inputs[held:])
         self.outputs, self.host_bytes = _places(outputs), memory.size
-        self.constants = [(*_places([view]), value) for view, value in memory.constants]
+        self.constants = [(_places([view])[0], value) for view, value in memory.constants]
         self._object_file = _assemble(lowering.kernels)
         self._link()
 

@@ -13,10 +13,6 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import equinox as eqx
-import jax
-import numpy as np
-
 _LIBRARIES = {"hotlap", "jax", "jaxlib", "equinox", "numpy", "builtins", "collections"}
 _LIBRARIES |= {"abc", "contextlib", "copyreg", "dataclasses", "functools", "reprlib", "typing"}
 _TRACED = tuple(f"hotlap.{x}" for x in ("algos", "compute", "nets", "replay", "roles", "spaces"))
@@ -27,12 +23,11 @@ _SOURCE = hashlib.sha256(b"\0".join(map(Path.read_bytes, _FILES))).digest()
 
 
 def digest(*parts: Any) -> str | None:
-    """Of these objects, Hotlap's source and JAX's options. None if other code is among them."""
+    """Of these objects and Hotlap's source. None if any other code may take part."""
     if not _FILES or not all(map(_is_known, _functions())):
         return None
-    versions = sys.version, eqx.__version__, np.__version__, repr(sorted(jax.config.values.items()))
     try:
-        _Describer(described := io.BytesIO()).dump((parts, versions, _SOURCE))
+        _Describer(described := io.BytesIO()).dump((parts, sys.version, _SOURCE))
     except Exception:  # What cannot be pickled, such as a closure, fails in many ways.
         return None
     return hashlib.sha256(described.getvalue()).hexdigest()

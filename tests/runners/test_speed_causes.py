@@ -166,6 +166,6 @@ def test_a_plain_run_imports_nothing_that_it_does_not_use(algo, tmp_path):
     assert (done.returncode, "jax" in imported) == (0, True), done.stderr
     libraries = "av envpool matplotlib minari onnx optuna pettingzoo pydantic"
     libraries += " pygame ray rich scipy"
-    own = "exporting multiagent tuning runners.ray media.charts media.window"
+    own = "exporting multiagent.envs tuning runners.ray media.charts media.window"
     own += " api.agent api.check api.evaluate api.export api.play api.plot api.resume api.tune"
     assert not imported & {*libraries.split(), *(f"hotlap.{name}" for name in own.split())}

@@ -25,7 +25,7 @@ GIVEN_BY = [set_by for set_by in SetBy if set_by != SetBy.GPU]  # The resolver m
 def planned(env=None, **options):
     """As it is once the environments are open."""
     own = {name: options.pop(name) for name in options.keys() & set(Request._fields)}
-    return plan_to_train(Request(env, **own, set=options)).knowing(spec=SPEC)
+    return plan_to_train(Request(env, **own, set=options)).resolved_with(spec=SPEC)
 
 
 def recorded(plan):
@@ -38,7 +38,7 @@ def recorded(plan):
 
 def resumed(plan, **changes):
     request = Request(set=changes)
-    return plan_to_resume(*configs.read_run(recorded(plan)), request).knowing(spec=SPEC)
+    return plan_to_resume(*configs.read_run(recorded(plan)), request).resolved_with(spec=SPEC)
 
 
 def resolved(cls, set_by=SetBy.FLAGS, facts=None, **values):
@@ -162,7 +162,7 @@ def test_another_librarys_name_for_an_algorithm_leads_to_ours(name, hint):
 
 def on_a_gpu(env="gymnax/Pendulum-v1", **options):
     own = {name: options.pop(name) for name in options.keys() & set(Request._fields)}
-    return plan_to_train(Request(env, **own, set=options)).knowing(device="gpu")
+    return plan_to_train(Request(env, **own, set=options)).resolved_with(device="gpu")
 
 
 def of_the_gpu(plan):
@@ -182,8 +182,8 @@ def test_a_gpu_gets_its_own_environments_batch_and_rate():
     sizes = {"envs": 4096, "n_steps": 32, "batch_size": 16_384, "n_epochs": 4}
     assert of_the_gpu(plan) == sizes | {"learning_rate": plan.algo.learning_rate}
     assert plan.algo.final_rates()["learning_rate"] == 2 * PPO().final_rates()["learning_rate"]
-    assert plan.knowing(spec=SPEC).run.envs == 4096
-    assert plan.knowing(device=None).settings == planned_for_a_cpu(steps="50M").settings
+    assert plan.resolved_with(spec=SPEC).run.envs == 4096
+    assert plan.resolved_with(device=None).settings == planned_for_a_cpu(steps="50M").settings
     assert not of_the_gpu(on_a_gpu("Pendulum-v1", steps="50M"))
     assert not of_the_gpu(on_a_gpu(steps="50M", runner="ray"))
     assert not of_the_gpu(on_a_gpu(steps="50M", algo=PPO()))
@@ -233,7 +233,7 @@ def test_a_preset_has_its_own_table_for_a_gpu_or_else_grows_with_the_run():
 @pytest.mark.parametrize("began_on", ["cpu", "gpu"])
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_resume_keeps_its_sizes_on_any_device(algo, began_on):
-    plan = on_a_gpu(algo=algo, steps="5M").knowing(device=began_on, spec=SPEC)
+    plan = on_a_gpu(algo=algo, steps="5M").resolved_with(device=began_on, spec=SPEC)
     for device in "cpu", "gpu":
-        later = resumed(plan, steps="500M").knowing(device=device)
+        later = resumed(plan, steps="500M").resolved_with(device=device)
         assert (later.algo, later.run.envs) == (plan.algo, plan.run.envs)

@@ -102,7 +102,7 @@ def test_a_schedule_follows_its_span(rate, step, value):
 
 
 def test_a_rate_that_only_nears_zero_never_stalls():
-    assert PPO(learning_rate="exponential(1, 0, decay=9)").stalling() == []
+    assert PPO(learning_rate="exponential(1, 0, decay=9)").ending_at_zero() == []
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 import hotlap
 from hotlap import UsageError
 from hotlap.config import plan
-from hotlap.config.head_start import Origin
+from hotlap.config.warm_start import Origin
 from hotlap.games import MARIO_STAGES, mario
 from hotlap.runs.config import Config
 

@@ -47,7 +47,7 @@ class Agent:
     _expected: Observation
     _mask_key: str | None
 
-    @machine.sparing_the_gpu()
+    @machine.no_gpu_preallocation()
     def __init__(
         self,
         algo: code.AlgoLike,
@@ -166,7 +166,7 @@ class Agent:
         size = self._algo.batch_size
         if batch_size is not None:
             size = declared(type(self._algo))["batch_size"].read(batch_size)
-        if self.steps > self._run.steps and (stalled := set(self._stalling) - own.keys()):
+        if self.steps > self._run.steps and (stalled := set(self._ending_at_zero) - own.keys()):
             raise UsageError(
                 f"{min(stalled)} has fallen to zero, so nothing is learned after step "
                 f"{self._run.steps:,}. Give the Agent more steps=, or a rate that ends above zero."
@@ -217,7 +217,7 @@ class Agent:
         return state | self._training_state()
 
     @classmethod
-    @machine.sparing_the_gpu()
+    @machine.no_gpu_preallocation()
     def load(
         cls,
         path: PathLike,
@@ -227,7 +227,7 @@ class Agent:
         device: str = "auto",
     ) -> Self:
         """Load a saved agent. The user's own `algo` or `network` has to be given again."""
-        with tensors.in_use(path):
+        with tensors.reporting_damage(path):
             saved, agent = agent_file.read(path), cls.__new__(cls)
             settings, spec = saved["settings"], Spec.from_dict(saved["spec"])
             kind = code.recorded_class(algo, agent_file.config_of(saved))
@@ -273,7 +273,7 @@ class Agent:
         rng = seeds.generator(run.seed, "shuffle")
         self._learner = Learner(algo, model, placement, self._buffer, rng)
         self._schedules = Schedules(algo.rates(), dict.fromkeys(algo.rates(), (0, run.steps)))
-        self._stalling, self._uses_masks, self._expected = algo.stalling(), False, ()
+        self._ending_at_zero, self._uses_masks, self._expected = algo.ending_at_zero(), False, ()
         self._mask_key = None
 
     def _rate(self, name: str, value: Any) -> dict[str, float]:

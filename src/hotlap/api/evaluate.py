@@ -164,8 +164,8 @@ def _seeds_in(who: Any, role: str | None) -> list[Any]:
     (*_, runs), *others = curves.grouped(found)
     if others:
         raise UsageError(
-            f"{who} holds runs with different settings, such as {paths.shown(runs[0].path)} and "
-            f"{paths.shown(others[0][2][0].path)}. Name each run, or each folder of seeds."
+            f"{who} holds runs with different settings, such as {paths.relative(runs[0].path)} and "
+            f"{paths.relative(others[0][2][0].path)}. Name each run, or each folder of seeds."
         )
     if len({run.seed for run in runs}) < len(runs):
         raise UsageError(f"Runs in {who} have the same seed. Name each run, or train with --seeds.")
@@ -175,7 +175,7 @@ def _seeds_in(who: Any, role: str | None) -> list[Any]:
     least = min(steps, key=steps.__getitem__)
     if steps[least] < 0.9 * max(steps.values()) and not ends_early:
         raise UsageError(
-            f"{paths.shown(least)} has taken {steps[least]:,} steps, and another seed "
+            f"{paths.relative(least)} has taken {steps[least]:,} steps, and another seed "
             f"{max(steps.values()):,}. Resume it, or name the runs to compare."
         )
     return sorted(steps, key=lambda path: (len(path.name), path))

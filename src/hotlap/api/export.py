@@ -51,7 +51,7 @@ def export(
     if isinstance(run, Policy | Agent):
         if checkpoint is not None or algo is not None or network is not None:
             raise UsageError("checkpoint, algo and network are for opening a run folder.")
-        policy, usual = run.policy if isinstance(run, Agent) else run, paths.home() / "policy"
+        policy, usual = run.policy if isinstance(run, Agent) else run, paths.base() / "policy"
         require_role(policy.spec, role, "The policy")
     else:
         policy = load(run, checkpoint, role=role, algo=algo, network=network, device=device)

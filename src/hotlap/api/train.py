@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotlap.config.code import AlgoLike, NetworkLike
-from hotlap.config.head_start import TeacherLike
 from hotlap.config.plan import Request, plan_to_train
+from hotlap.config.warm_start import TeacherLike
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.envs import resolving

@@ -10,8 +10,8 @@ from typing import Any
 import optuna
 
 from hotlap.config.code import AlgoLike, NetworkLike
-from hotlap.config.head_start import TeacherLike
 from hotlap.config.plan import Plan, Request, plan_to_train
+from hotlap.config.warm_start import TeacherLike
 from hotlap.core import limits, paths, terminal
 from hotlap.core.errors import Interrupted, UsageError
 from hotlap.core.paths import PathLike
@@ -100,7 +100,7 @@ def tune(
                     terminal.say(
                         f"Tuning {', '.join(space)} of {type(plan.algo).__name__} on "
                         f"{plan.source.label}: trials of {plan.run.steps:,} steps, "
-                        f"{scheduler.jobs} at a time, in {paths.shown(folder.path)}"
+                        f"{scheduler.jobs} at a time, in {paths.relative(folder.path)}"
                     )
                 rounds = Search(found, scheduler, folder, seeds, quiet)
                 rounds.try_settings(most, started + seconds)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from hotlap.algos.iql import IQL
 from hotlap.config.code import ALGORITHMS
-from hotlap.config.head_start import is_outside_minari, log_named
+from hotlap.config.warm_start import is_outside_minari, log_named
 from hotlap.core import paths
 from hotlap.core.errors import UsageError
 from hotlap.datasets.logged import MINARI

@@ -10,8 +10,8 @@ from hotlap import presets
 from hotlap.algos.algorithm import Algorithm
 from hotlap.algos.imitation import WITH_DEMONSTRATIONS
 from hotlap.config import arguments, code, offline, resolver, trust
-from hotlap.config.head_start import Origin, Teacher, TeacherLike
 from hotlap.config.resolver import Layer, Resolved, SetBy
+from hotlap.config.warm_start import Origin, Teacher, TeacherLike
 from hotlap.core import machine, paths, usercode
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import declared, tagged
@@ -75,7 +75,7 @@ class Plan(Resolved):
     dataset: str | None
     origin: Origin | None = None
 
-    def knowing(self, *more: Layer, **facts: Any) -> Self:
+    def resolved_with(self, *more: Layer, **facts: Any) -> Self:
         """This plan resolved again, with further layers or facts."""
         layers, known = [*self.layers, *more], self.facts._replace(**facts)
         return dataclasses.replace(self, **vars(resolver.resolve(type(self.algo), layers, known)))
@@ -192,7 +192,7 @@ def plan_to_resume(file: Config, record: Record, request: Request) -> Plan:
     offline.require_fit(plan, file)
     trust.remember(plan.as_config())
     if kind := record.platform.get("device"):
-        plan = plan.knowing(device="cpu" if kind == "cpu" else "gpu")
+        plan = plan.resolved_with(device="cpu" if kind == "cpu" else "gpu")
     return dataclasses.replace(plan, preset=file.preset or "none", reading=record.spec.reading)
 
 

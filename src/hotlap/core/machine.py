@@ -76,7 +76,7 @@ def processor() -> str:
 
 
 @contextlib.contextmanager
-def sparing_the_gpu() -> Iterator[None]:
+def no_gpu_preallocation() -> Iterator[None]:
     """If JAX starts in this context, it allocates GPU memory on demand, and not most at once."""
     name = "XLA_PYTHON_CLIENT_PREALLOCATE"
     with variables.changed({} if name in os.environ else {name: "false"}):

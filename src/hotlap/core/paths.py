@@ -8,7 +8,7 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
-_home: contextvars.ContextVar[Path | None] = contextvars.ContextVar("home", default=None)
+_base: contextvars.ContextVar[Path | None] = contextvars.ContextVar("base", default=None)
 
 
 def cwd() -> Path:
@@ -21,23 +21,23 @@ def cwd() -> Path:
 
 @contextlib.contextmanager
 def from_here() -> Iterator[None]:
-    token = _home.set(cwd())
+    token = _base.set(cwd())
     try:
         yield
     finally:
-        _home.reset(token)
+        _base.reset(token)
 
 
-def home() -> Path:
+def base() -> Path:
     """The working directory at the start of the call that is under way."""
-    return _home.get() or cwd()
+    return _base.get() or cwd()
 
 
 def anchored(path: PathLike) -> Path:
-    return home() / os.path.expanduser(path)  # noqa: PTH111  (Path's raises for an unknown user.)
+    return base() / os.path.expanduser(path)  # noqa: PTH111  (Path's raises for an unknown user.)
 
 
-def shown(path: Path) -> Path:
+def relative(path: Path) -> Path:
     """The path relative to the working directory, if it is inside that."""
     return path.relative_to(here) if path.is_relative_to(here := cwd()) else path
 

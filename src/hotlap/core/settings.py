@@ -150,7 +150,7 @@ class Settings:
             if about.is_rate and getattr(self, name) is not None
         }
 
-    def stalling(self) -> list[str]:
+    def ending_at_zero(self) -> list[str]:
         """The schedules that end at zero, after which nothing would be learned."""
         about, rates = declared(type(self)), self.rates()
         return [n for n in rates if about[n].positive and schedules.parse(rates[n]).reaches_zero]

@@ -31,7 +31,7 @@ def read(path: Path) -> dict[str, Any]:
             return parse(file.read(limits.TOML_BYTES + 1), path)
     except OSError as error:
         raise UsageError(
-            f"Cannot read {paths.shown(path)}: {error.strerror}. Check the path."
+            f"Cannot read {paths.relative(path)}: {error.strerror}. Check the path."
         ) from None
 
 

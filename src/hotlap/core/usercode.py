@@ -49,7 +49,7 @@ def import_place(place: str) -> ModuleType:
         if place.endswith(".py"):
             return _import_file(paths.anchored(place).resolve())
         if not (is_library(place) or _installed(place)):
-            _search_also(paths.home())
+            _search_also(paths.base())
         return importlib.import_module(place)
     except UsageError:
         raise
@@ -92,7 +92,7 @@ def locate(place: str) -> list[str]:
     """Where `import_place` would find a file, or a module's package. Nothing is imported."""
     if place.endswith(".py"):
         return [os.path.realpath(paths.anchored(place))]
-    spec = _installed(place) or PathFinder.find_spec(place.partition(".")[0], [str(paths.home())])
+    spec = _installed(place) or PathFinder.find_spec(place.partition(".")[0], [str(paths.base())])
     found = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
     return sorted(set(map(os.path.realpath, found)))
 

@@ -141,7 +141,7 @@ class Source:
     _cache: _ProcessCache = dataclasses.field(
         default_factory=_ProcessCache, compare=False, repr=False
     )
-    home: Path = dataclasses.field(default_factory=paths.home)
+    home: Path = dataclasses.field(default_factory=paths.base)
     """The folder that every copy is built from, so that relative paths in `args` keep working."""
 
     @property

@@ -25,7 +25,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         bound, started = signature.bind(*args, **kwargs), time.perf_counter()
         given = bound.arguments
         asked = given.get("out") or given.get("run")
-        with paths.from_here(), machine.sparing_the_gpu():
+        with paths.from_here(), machine.no_gpu_preallocation():
             for name in ("algo", "network"):  # They may be passed on to a later call.
                 if isinstance(code := given.get(name), str) and ".py:" in code:
                     given[name] = usercode.name_of(code.strip())
@@ -42,10 +42,10 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 def _as_given(result: Any, asked: Any) -> Any:
     """Return relative paths if the caller gave one, unless the working directory has changed."""
     is_absolute = isinstance(asked, str | os.PathLike) and Path(asked).is_absolute()
-    if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.home():
+    if is_absolute or str(asked).startswith("~") or paths.cwd() != paths.base():
         return result
     if hasattr(result, "with_paths"):
-        return result.with_paths(paths.shown)
+        return result.with_paths(paths.relative)
     if hasattr(result, "out"):
-        return dataclasses.replace(result, out=paths.shown(result.out))
-    return paths.shown(result) if isinstance(result, Path) else result
+        return dataclasses.replace(result, out=paths.relative(result.out))
+    return paths.relative(result) if isinstance(result, Path) else result

@@ -30,7 +30,9 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 
     If workers build their own, one is built here only to read its spaces, and is closed.
     """
-    plan = placing.before_opening(plan.knowing(cores=machine.cores(), backend=plan.source.backend))
+    plan = placing.before_opening(
+        plan.resolved_with(cores=machine.cores(), backend=plan.source.backend)
+    )
     run, obeyed = plan.run, resolver.chosen(plan.layers, resolver.SetBy.RUN)
     if declared := spaces_only.SpacesOnly.of(plan):
         declared.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
@@ -48,7 +50,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
         if envs.backend == "jax" != run.backend:  # A factory's back end is only known now.
             source = plan.source.on_backend("jax")
             return open_for_training(dataclasses.replace(plan, source=source), stack)
-        if (suited := plan.knowing(defaults=dict(envs.defaults))).options != plan.options:
+        if (suited := plan.resolved_with(defaults=dict(envs.defaults))).options != plan.options:
             return open_for_training(suited, stack)
         envs.refuse_unused({name: getattr(run, name) for name in plan.given & run.changed()})
         if isinstance(envs, VectorEnvs) and run.workers:
@@ -84,7 +86,7 @@ def open_for_training(plan: Plan, stack: contextlib.ExitStack) -> tuple[Plan, En
 
 def _fitted(plan: Plan, envs: Envs) -> Plan:
     sizes = {} if plan.run.is_distributed else {"envs": envs.size, "workers": envs.workers}
-    plan = plan.knowing(spec=envs.spec, defaults=dict(envs.defaults), opened=sizes)
+    plan = plan.resolved_with(spec=envs.spec, defaults=dict(envs.defaults), opened=sizes)
     if plan.dataset:  # It has no replay buffer.
         return plan
     obeyed = resolver.chosen(plan.layers, resolver.SetBy.RUN)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from hotlap.compute.devices import Placement
-from hotlap.config.head_start import SEARCH, Teacher
 from hotlap.config.plan import Plan
+from hotlap.config.warm_start import SEARCH, Teacher
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets import reading

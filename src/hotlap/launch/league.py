@@ -57,7 +57,7 @@ def for_role(plan: Plan, rules: GameRules, role: str) -> Plan:
                 f"The roles {', '.join(rules.roles)} train by turns, which the {plan.run.runner} "
                 "runner cannot do. Use --runner sync, where --workers shares out the games."
             )
-        plan = plan.knowing((SetBy.PRESET, {"runner": "sync"}))
+        plan = plan.resolved_with((SetBy.PRESET, {"runner": "sync"}))
     reading = dataclasses.replace(plan.reading, role=role, game=rules, room=None)
     origin = plan.origin and plan.origin.for_role(role)
     return dataclasses.replace(plan, reading=reading, origin=origin)

@@ -29,21 +29,21 @@ def before_opening(plan: Plan) -> Plan:
     gpus = devices.gpus() if device == "gpu" and plan.kind.workers_learn else 1
     is_alone = run.devices == 1 and not plan.kind.workers_learn
     source = libraries.for_device(plan.source, device == "gpu" and is_alone)
-    return dataclasses.replace(plan, source=source).knowing(device=device, gpus=gpus)
+    return dataclasses.replace(plan, source=source).resolved_with(device=device, gpus=gpus)
 
 
 def on_the_faster(plan: Plan, envs: Envs) -> Plan:
     facts = {"spec": envs.spec, "defaults": dict(envs.defaults)}
-    on_cpu = plan.knowing(device="cpu", **facts)
+    on_cpu = plan.resolved_with(device="cpu", **facts)
     work = _workload(on_cpu.algo, envs.spec, plan.network, on_cpu.run)._replace(
         seeds=plan.facts.seeds
     )
     with contextlib.suppress(UsageError):  # A GPU's defaults may not go with the user's settings.
-        on_gpu = plan.knowing(device="gpu", **facts)
+        on_gpu = plan.resolved_with(device="gpu", **facts)
         there = work._replace(**_counts(on_gpu.algo, on_gpu.run))
         if estimates.gpu_is_faster(work, there, plan.facts.cores):
-            return plan.knowing(device="gpu")
-    return plan.knowing(device="cpu")
+            return plan.resolved_with(device="gpu")
+    return plan.resolved_with(device="cpu")
 
 
 def for_an_agent(algo: Algorithm, spec: Spec, network: Network | None, run: RunSettings) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotlap.config import resolver
-from hotlap.config.head_start import Origin
 from hotlap.config.plan import Plan, Request, plan_to_resume
+from hotlap.config.warm_start import Origin
 from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.schedules import Span
@@ -112,7 +112,7 @@ class Resumption:
         record = dataclasses.replace(record, changes=record.changes + made, **now)
         configs.write_run(target.config, config, record)
         if self._checkpoint:
-            target.checkpoints.go_on_from(self._checkpoint)
+            target.checkpoints.resume_from(self._checkpoint)
         for change in made:
             if change["setting"] in ("algo", "network"):
                 terminal.say(f"The run goes on with {change['to']}, in place of {change['from']}.")
@@ -133,7 +133,7 @@ def _spans(
         # The same command, repeated after each pre-emption, must not start a schedule again.
         is_kept = name in recorded and rate == before.get(name) and recorded[name][1]
         spans[name] = span = recorded[name] if is_kept else (step, total)
-        if name in plan.algo.stalling() and total > span[1]:
+        if name in plan.algo.ending_at_zero() and total > span[1]:
             raise UsageError(
                 f"{name} is {rate}, which is zero from step {span[1]:,} on: nothing would be "
                 f"learned after that. Give another with --set {name}=VALUE."

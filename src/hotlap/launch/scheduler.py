@@ -88,7 +88,7 @@ class Scheduler:
         self._idle, self._fills_cluster = IdleProcesses(reuses), jobs is None and reuses
         together = min(in_one_loop or count, count)
         with contextlib.ExitStack() as stack:
-            fitted, envs = environments.open_for_training(plan.knowing(seeds=together), stack)
+            fitted, envs = environments.open_for_training(plan.resolved_with(seeds=together), stack)
         self.fitted, run, algo = fitted, fitted.run, fitted.algo
         is_local = run.runner == "sync" and not self._on_nodes
         self._in_threads = is_local and can_scan(envs, algo)
@@ -111,7 +111,7 @@ class Scheduler:
             machine.require_memory(least, f"{self.jobs:,} jobs", {"jobs": self.jobs})
         teacher = plan.teacher.loaded() if plan.teacher and self._on_nodes else plan.teacher
         source = plan.source.portable(self._on_nodes)
-        plan = plan if self._on_nodes else plan.knowing(device=run.device)
+        plan = plan if self._on_nodes else plan.resolved_with(device=run.device)
         self.remarks = [] if self._on_nodes else placing.remarks(fitted)
         self.plan = dataclasses.replace(plan, source=source, teacher=teacher)
         address = None if self._on_nodes else launch.address

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from hotlap.compute.devices import Placement
-from hotlap.config.head_start import SEARCH
 from hotlap.config.plan import Plan
+from hotlap.config.warm_start import SEARCH
 from hotlap.core import machine, seeds, terminal
 from hotlap.core.errors import RunError, UsageError
 from hotlap.datasets.demonstrations import Demonstration, Demonstrations

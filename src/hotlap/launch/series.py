@@ -10,9 +10,9 @@ from typing import Any
 
 from hotlap.algos.algorithm import Algorithm
 from hotlap.config import trust
-from hotlap.config.head_start import Origin
 from hotlap.config.plan import Plan, Request, make_plan, plan_to_resume, plan_to_train
 from hotlap.config.resolver import SetBy
+from hotlap.config.warm_start import Origin
 from hotlap.core import terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
@@ -86,7 +86,9 @@ def _side_by_side(
 ) -> Run:
     """`request` is for the runs that have begun."""
     works = {
-        out: Work(league.begin, scheduler.plan.knowing((SetBy.FLAGS, overrides)), scheduler.each)
+        out: Work(
+            league.begin, scheduler.plan.resolved_with((SetBy.FLAGS, overrides)), scheduler.each
+        )
         for out, overrides in zip(series.folders, series.runs.values(), strict=True)
     } | dict.fromkeys(series.begun, Work(league.go_on, request, scheduler.each))
     ended: dict[Path, Any] = {}

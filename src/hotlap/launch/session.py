@@ -310,7 +310,7 @@ class Session:
             f"{type(plan.algo).__name__} on {plan.source.label}: {self._fed_by}, "
             f"seed {run.seed}, preset {plan.preset}, on {run.device}"
         )
-        facts: dict[str, Any] = {"run folder": paths.shown(folder.path)}
+        facts: dict[str, Any] = {"run folder": paths.relative(folder.path)}
         facts |= {"compiler": self._compiler, "precision": run.precision}
         facts |= {"observations": spec.observations, "actions": spec.actions, **self._envs.facts}
         facts |= {"action mask": spec.mask, "picks": run.picks}

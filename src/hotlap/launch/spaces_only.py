@@ -56,7 +56,7 @@ def without_evaluation(plan: Plan) -> Plan:
     if is_asked or not plan.run.eval_episodes:
         raise UsageError(f"{cause}, so it cannot play episodes. {_TO_READ_SPACES}")
     terminal.say(f"{cause}, so only its spaces are used, and the run is not evaluated.")
-    return plan.knowing(defaults={**plan.facts.defaults, "eval_episodes": 0})
+    return plan.resolved_with(defaults={**plan.facts.defaults, "eval_episodes": 0})
 
 
 class SpacesOnly(Envs):

@@ -84,7 +84,7 @@ class Monitor:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.state(self._runner.model)
-        with tensors.in_use(checkpoint.path):
+        with tensors.reporting_damage(checkpoint.path):
             stored.require_like(saved, {"history": _HISTORY, "runner": self._runner.save()})
             self.history = history = History(**saved["history"])
             stored.require_like([*history.latest.values()], [0.0])
@@ -108,7 +108,7 @@ class Monitor:
         """
         self._folder, self._log, self._callbacks = folder, log, callbacks
         folder.checkpoints.sweep()
-        self._selection.forget_lost(folder.checkpoints.is_whole)
+        self._selection.forget_lost(folder.checkpoints.is_intact)
         self._last_save = time.perf_counter()
         with self._stop, self._display.live:
             self._notify("start")

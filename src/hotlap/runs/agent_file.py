@@ -57,14 +57,14 @@ def config_of(state: dict[str, Any]) -> Config:
 
 
 def read_config(file: Path) -> Config:
-    with tensors.in_use(file):
+    with tensors.reporting_damage(file):
         return config_of(_known_header(file)["state"])
 
 
 def read_policy(file: Path) -> tuple[Spec, Arrays]:
     """The spaces and the weights. The replay buffer stays on the disk."""
     header = _known_header(file)
-    with tensors.in_use(file):
+    with tensors.reporting_damage(file):
         state = header["state"]
         mask = masks.of_agent(msgspec.convert(state["mask_key"], str | None), state["uses_masks"])
         spec = dataclasses.replace(Spec.from_dict(state["spec"]), mask=mask)

@@ -60,7 +60,7 @@ class Checkpoints:
                 f"{self._run} has no {which} checkpoint, because {why[str(which)]}. "
                 "Use --checkpoint last."
             )
-        if which is None and not self.is_whole(step):
+        if which is None and not self.is_intact(step):
             terminal.say(
                 f"The best checkpoint, of step {step:,}, is damaged or gone: using the last."
             )
@@ -79,7 +79,7 @@ class Checkpoints:
             )
             return found
 
-    def is_whole(self, step: int) -> bool:
+    def is_intact(self, step: int) -> bool:
         """Whether the model of that checkpoint is intact."""
         with contextlib.suppress(Damaged):
             return bool(self._read(step).model())
@@ -138,7 +138,7 @@ class Checkpoints:
             self._segments.remove(there.difference(*self._needs.values()))
         return self._needs
 
-    def go_on_from(self, restored: Checkpoint) -> None:
+    def resume_from(self, restored: Checkpoint) -> None:
         """Make `restored` the base of later writes. Newer checkpoints are renamed, and kept."""
         self._rings, self._needs = restored.rings, None
         for step in self.steps():

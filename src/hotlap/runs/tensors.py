@@ -63,7 +63,7 @@ def _checksum(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def in_use(path: object) -> Iterator[None]:
+def reporting_damage(path: object) -> Iterator[None]:
     """Report errors in restoring the contents of `path` as damage, which a checksum can miss."""
     try:
         yield

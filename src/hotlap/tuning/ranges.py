@@ -95,7 +95,7 @@ def _parse(about: Declared, given: Any, fitted: Plan, is_asked: bool) -> Range:
 
     def fits(value: Any) -> bool:
         try:
-            require_equal_steps(fitted.knowing((SetBy.FLAGS, {about.name: value})), fitted)
+            require_equal_steps(fitted.resolved_with((SetBy.FLAGS, {about.name: value})), fitted)
         except UsageError:
             if is_asked or kind != "choice":
                 raise

@@ -88,7 +88,7 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
             code = Request(plan.source, type(plan.algo), plan.network)
             yield from resuming.go_on(code, launch, out)
         else:
-            own = plan.knowing((SetBy.FLAGS, overrides))
+            own = plan.resolved_with((SetBy.FLAGS, overrides))
             require_equal_steps(own, plan)
             yield from session.begin(own, launch, out)
     except _Pruned:

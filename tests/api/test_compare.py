@@ -35,10 +35,15 @@ def test_folders_of_seeds_play_the_episodes_that_each_run_would_alone(runs):
 
 def test_the_command_prints_a_table_and_its_json_has_the_runs(runs, capfd):
     printed = command(capfd, runs / "good", runs / "bad/seed-1", "--baseline=random")
-    *rows, verdict = printed.out.splitlines()
+    by_seed, table = printed.out.split("\n\n")
+    assert [row.split()[0][-11:] for row in by_seed.splitlines()[1:]] == [
+        f"good/seed-{seed}" for seed in range(5)
+    ]
+    *rows, verdict = table.splitlines()
     assert [row.split()[1] for row in rows] == ["SEEDS", "1", "5", "1"]
-    assert verdict == f"{runs / 'good'} is the best."
-    assert "With one seed" in printed.err
+    assert verdict.startswith(f"{runs / 'good'} leads ")
+    assert verdict.endswith(f"). {runs / 'good'} is the best.")
+    assert "One training seed" in printed.err
     data = json.loads(command(capfd, runs / "good", f"--baseline={runs / 'bad'}", "--json").out)
     (good,) = data["runs"]
     assert good["difference"]["mean"] == pytest.approx(good["mean"] - data["baseline"]["mean"])
@@ -48,8 +53,9 @@ def test_the_command_prints_a_table_and_its_json_has_the_runs(runs, capfd):
 def test_a_run_can_be_the_baseline_of_one_run(runs, capfd):
     good, bad = runs / "good/seed-0", runs / "bad/seed-0"
     assert hotlap.evaluate(good, baseline=bad).baseline == hotlap.evaluate(bad)
-    printed = command(capfd, good, f"--baseline={bad}")
+    printed = command(capfd, good, f"--baseline={bad}", "--eval-max-steps=1")
     assert "Difference" in printed.out
+    assert all(f"{run}: 20 of 20 episodes had not ended" in printed.err for run in (good, bad))
 
 
 def test_on_pure_noise_there_is_no_winner(tmp_path, capfd):
@@ -58,7 +64,7 @@ def test_on_pure_noise_there_is_no_winner(tmp_path, capfd):
         train(f"{TOYS}:Lottery", tmp_path / str(number), **options)
     printed = command(capfd, *sorted(tmp_path.iterdir()))
     assert printed.out.endswith("There is no clear winner.\n")
-    assert len({row.split()[2] for row in printed.out.splitlines()[1:4]}) == 3
+    assert len({row.split()[2] for row in printed.out.splitlines()[-4:-1]}) == 3
 
 
 def test_runs_of_different_tasks_are_refused_until_one_is_named_for_all(tmp_path):

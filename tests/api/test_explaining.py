@@ -169,6 +169,18 @@ def test_slow_updates_are_named_with_what_makes_fewer_of_them(algo, says):
     assert "batch_size" not in said
 
 
+def test_a_return_that_still_rises_is_told_from_noise_and_from_a_plateau():
+    def said(means):
+        known = diagnosis.Diagnosis(hotlap.PPO(), None, 1, False)
+        known.evaluations += [Estimate(x, 0.6 * x, 1.4 * x, 10) for x in means]
+        return "".join(known.of_last_step(100))
+
+    assert "hotlap resume RUN --steps 200" in said([4, 7, 11, 23, 40])
+    assert said([4, 10, 32])
+    assert not said([4, 7, 11, 39, 40]) + said([4, 10, 14])
+    assert sum(bool(said(x)) for x in np.random.default_rng(0).lognormal(0, 0.3, (500, 5))) < 5
+
+
 def test_check_draws_no_conclusion_from_a_few_steps():
     report = hotlap.check(lambda: Fixed(lambda *_: time.sleep(0.1) or 0))
     assert not any("Every reward" in finding.text for finding in report.findings)

@@ -84,6 +84,14 @@ def test_the_statistics_are_scipys():
     assert interval == pytest.approx(expected.confidence_interval, abs=0.05)
 
 
+def test_the_tables_interval_for_three_seeds_is_students(made_up):
+    for seed, last in enumerate(scores := [300, 346, 674]):
+        made_up("a", seed, last)
+    (result,) = hotlap.plot("runs")
+    expected = stats.t.interval(0.95, 2, np.mean(scores), stats.sem(scores))
+    assert (result.low, result.high) == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_band_is_drawn_only_where_every_seed_has_data():
     band = curves.band([np.array([[0, 10.0], [0, 10]]), np.array([[2, 6, 30.0], [4, 4, 4]])])
     assert (band.x.tolist(), band.middle.round(6).tolist()) == ([2, 6, 10], [3, 5, 7])

@@ -72,9 +72,10 @@ def test_the_last_line_is_a_command_that_works(hotlap, tmp_path):
 
 def test_the_last_lines_tell_of_cut_episodes_and_need_not_name_an_id_again(hotlap):
     words = "train", "gymnasium:CartPole-v1", *TINY, "--steps=64", "--set=eval_max_steps=2"
-    *_, cut, cost, _, following = hotlap(*words, "--out=run")[2].splitlines()
+    *_, cut, cost, score, following = hotlap(*words, "--out=run")[2].splitlines()
     assert cost.startswith("Evaluation took")
     assert "of the final evaluation were cut short" in cut
+    assert score.endswith(f"with {cut.split()[0]} of the episodes cut short.")
     assert following.endswith("Next: hotlap eval run")
     assert hotlap("eval", "run")[0] == 0
 

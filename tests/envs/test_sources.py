@@ -5,7 +5,7 @@ import gymnasium as gym
 import pytest
 
 from hotlap import UsageError
-from hotlap.envs.resolving import resolve, resolve_recorded
+from hotlap.envs.resolving import _say_once, resolve, resolve_recorded
 
 from helpers import TOYS, opened, run_script
 from toy_envs import Counter
@@ -116,8 +116,10 @@ for env in (Mine, "ByClass-v0", "ByName-v0", lambda: gym.make("ByName-v0")):
 
 
 def test_a_recorded_class_is_imported_aloud_and_a_recorded_function_is_not_called(capsys):
-    assert isinstance(resolve_recorded("toy_envs:Counter").build(), Counter)
-    assert "Importing toy_envs" in capsys.readouterr().err
+    _say_once.cache_clear()
+    for _ in range(2):
+        assert isinstance(resolve_recorded("toy_envs:Counter").build(), Counter)
+    assert capsys.readouterr().err.count("Importing toy_envs") == 1
     for name in ("toy_envs:make_counter", "os:abort", "__main__:<lambda>"):
         with pytest.raises(UsageError, match="Name it again with --env"):
             resolve_recorded(name)

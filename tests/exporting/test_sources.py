@@ -207,12 +207,13 @@ def test_the_numpy_file_refuses_bad_input():
             act(observation, mask)
 
 
-def test_the_format_follows_the_name_and_needs_no_extra(guess_run, monkeypatch):
+def test_the_format_follows_the_name_and_needs_no_extra(guess_run, monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for flags in ["--out", "guess.py"], ["--out", "guess.py"], ["--format", "C", "--out", "a.h"]:
         with pytest.raises(SystemExit, match="0"):
             cli.main(["export", str(guess_run.out), *flags])
+    assert "action: one of 2" in capfd.readouterr().err
     assert "a_act" in Path("a.h").read_text()
     script = "import sys, guess; print(guess.act([-1]), guess.act([1]), *sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script], text=True).split()

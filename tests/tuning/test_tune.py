@@ -77,6 +77,7 @@ def test_the_table_has_every_trial_and_both_checks(found):
         defaults, *tried = csv.DictReader(file)
     assert [row["trial"] for row in tried] == [f"trial-{number}" for number in range(16)]
     assert [sum(bool(row[name]) for row in tried) for name in ("shortlist", "final")] == [3, 1]
+    assert defaults["learning_rate"] == tried[0]["learning_rate"]
     best = next(row for row in tried if row["final"])
     assert float(best["final"]) - float(defaults["final"]) == pytest.approx(found.gain.mean)
 
@@ -256,13 +257,15 @@ def test_a_check_that_fails_once_is_tried_again(out, monkeypatch):
 
 
 def test_the_command_says_what_it_found_and_what_to_type(out, capfd):
-    settings = (f"--set={name}={value}" for name, value in TINY.items())
+    settings = (f"--set={name}={value}" for name, value in (TINY | {"eval_max_steps": 2}).items())
     with pytest.raises(SystemExit, match=r"^0$"):
         cli.main(["tune", f"{TOYS}:Counter", "--trials=2", "--jobs=1", f"--out={out}", *settings])
     printed = capfd.readouterr()
     assert "There is no clear gain" in printed.out
     assert "best.toml has the defaults" in printed.out
-    assert f"Next: hotlap train --config {out / 'best.toml'}" in printed.err
+    assert f"Next: hotlap train --config {out / 'best.toml'} --steps 192" in printed.err
+    assert f"finalist's settings are in {out / 'final/trial-'}" in printed.err
+    assert all("episodes cut short" in text for text in printed)
 
 
 @pytest.mark.parametrize("name", FROM_SCRATCH)

@@ -108,9 +108,9 @@ class EvalSetup:
         self.source = dataclasses.replace(source, max_episode_steps=run.max_episode_steps)
         self.opening_moves = 0
 
-    def score(self, who: Any) -> Scores:
+    def score(self, who: Any, prefix: str) -> Scores:
         run, scores = self.settings, self.play(who, self.player(who))
-        count = f"{len(scores.cut)} of {self.episodes} episodes"
+        count = f"{prefix}{len(scores.cut)} of {self.episodes} episodes"
         if scores.cut and run.eval_max_repeats:
             terminal.say(
                 f"{count} were cut short, after {run.eval_max_repeats:,} equal actions in a row or "

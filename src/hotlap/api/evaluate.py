@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -76,12 +77,17 @@ def evaluate(
     named += [] if baseline is None else [baseline]
     folders = [_seeds_in(each, role) for each in named]
     groups = [seeds or [each] for each, seeds in zip(named, folders, strict=True)]
-    scores = iter(_play([each for group in groups for each in group], given))
+    titles = [_name(each, place) for place, each in enumerate(named)]
+    names = [
+        [str(paths.relative(seed)) for seed in seeds] or [title]
+        for title, seeds in zip(titles, folders, strict=True)
+    ]
+    scores = iter(_play([*itertools.chain(*groups)], [*itertools.chain(*names)], given))
     if not (is_list or any(folders)):
         return dataclasses.replace(next(scores), baseline=next(scores, None))
     rows = [
-        Contender(_name(each, place), [next(scores) for _ in group])
-        for place, (each, group) in enumerate(zip(named, groups, strict=True))
+        Contender(title, [next(scores) for _ in own], own)
+        for title, own in zip(titles, names, strict=True)
     ]
     found = Comparison(rows) if baseline is None else Comparison(rows[:-1], rows[-1])
     if rows[1:] and not found.is_enough:
@@ -89,7 +95,7 @@ def evaluate(
     return found
 
 
-def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
+def _play(players: Sequence[Any], names: Sequence[str], given: Mapping[str, Any]) -> list[Any]:
     """Score each player: a run folder with its own setup, and any other with the first's."""
     first = EvalSetup(
         _arguments_for(players[0], given) if players[1:] else {**given, "policy": players[0]}
@@ -108,12 +114,16 @@ def _play(players: Sequence[Any], given: Mapping[str, Any]) -> list[Any]:
             first.player(turns[-1][1])  # Refuse an invalid player before any episode is played.
     if any(own.source.wrappers != first.source.wrappers for own, _ in turns):
         terminal.say("Their wrappers differ. If those change rewards, the returns do not compare.")
-    played = [(own.score(who), own.opening_moves) for own, who in turns]
+    scorers = [
+        functools.partial(own.score, who, f"{name}: " if turns[1:] else "")
+        for (own, who), name in zip(turns, names, strict=True)
+    ]
+    played = [(score(), own.opening_moves) for score, (own, _) in zip(scorers, turns, strict=True)]
     moves = max(opening for _, opening in played)  # If one game needs a random opening, all get it.
     for own, _ in turns:
         own.opening_moves = moves
-    pairs = zip(turns, played, strict=True)
-    return [scores if had == moves else own.score(who) for (own, who), (scores, had) in pairs]
+    pairs = zip(scorers, played, strict=True)
+    return [scores if had == moves else again() for again, (scores, had) in pairs]
 
 
 def _arguments_for(who: Any, given: Mapping[str, Any]) -> dict[str, Any]:

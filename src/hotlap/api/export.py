@@ -67,6 +67,7 @@ def export(
         spec = spec.with_room(dict.fromkeys(spec.observations.lists, room))
     asked = ["probabilities"] * bool(probabilities) + ["value"] * bool(value)
     if format == "onnx":
+        terminal.say("Converting the policy to ONNX, which takes some seconds.")
         contents = _onnx(trace(policy, spec, asked))
     elif format == "c":
         contents = header_of(trace(policy, spec, asked), path.stem).encode()

@@ -46,7 +46,8 @@ def _report(call: Callable[..., "hotlap.Run"], given: dict[str, Any], env: str |
     if following == "eval" and not run.score and (run.held_out or given.get("dataset")):
         following = "export"
     words = [following, run.out, *(again if following in ("resume", "eval") else ())]
-    say(f"The run is in {run.out}. Next: {terminal.command('hotlap', *words)}")
+    subject = "The runs are" if run.runs else "The run is"
+    say(f"{subject} in {run.out}. Next: {terminal.command('hotlap', *words)}")
     return _run_as_json(run)
 
 
@@ -57,15 +58,20 @@ def _own_code(given: Json, *names: str) -> list[str]:
 
 
 def _run_as_text(run: "hotlap.Run") -> str:
-    text, unit = f"{run.steps:,} steps in {run.seconds:.1f} s.", "seed" if run.runs else "episode"
+    def score(of: "hotlap.Run") -> str:
+        assert of.score
+        cut = f", with {of.episodes_cut:,} of the episodes cut short" * bool(of.episodes_cut)
+        return of.score.describe("seed" if run.runs else "episode") + cut
+
+    text = f"{run.steps:,} steps in {run.seconds:.1f} s."
     if run.score:
-        text += f" The last weights' mean return on fresh episodes is {run.score.describe(unit)}."
+        text += f" The last weights' mean return on fresh episodes is {score(run)}."
     elif run.held_out:
         text += (
             f" On held-out episodes: {terminal.numbers(run.held_out)}.\nThat is not a measured "
             "return: the policy may do worse than the log. `hotlap eval RUN --env ENV` measures it."
         )
-    if roles := [f"\n  {k}: {x.score.describe(unit)}" for k, x in run.roles.items() if x.score]:
+    if roles := [f"\n  {k}: {score(x)}" for k, x in run.roles.items() if x.score]:
         text += " The last weights' mean returns, with any rivals playing at random:"
     return text + "".join(roles)
 
@@ -75,6 +81,7 @@ def _run_as_json(run: "hotlap.Run") -> Json:
     data = {"out": str(run.out)} | {name: getattr(run, name) for name in names}
     data |= {"roles": {k: _run_as_json(x) for k, x in run.roles.items()}} if run.roles else {}
     data |= {"held_out": run.held_out} if run.held_out else {}
+    data |= {"episodes_cut": run.episodes_cut} if run.episodes_cut else {}
     return data | ({"runs": list(map(_run_as_json, run.runs))} if run.runs else {})
 
 
@@ -88,18 +95,25 @@ def tune(**given: Any) -> Json:
     rows = [["ROUND", "SETTINGS", "SEEDS", found.metric.upper(), "95% INTERVAL"]]
     for each in found.checks:
         seeds = f"{each.seeds}" + f" ({each.failed} more failed)" * bool(each.failed)
+        seeds += f" ({each.cut} episodes cut short)" * bool(each.cut)
         rows.append([each.round, each.name, seeds, *_interval_as_cells(each.score)])
     print_table(rows)
     verdict = "That beats the defaults" if found.is_better else "There is no clear gain"
     if found.gain:
-        mean, interval = _interval_as_cells(found.gain)
-        print(f"The finalist gains {mean} (95% interval {interval or 'unknown'}). {verdict}.")
+        print(f"The finalist gains {_interval_as_text(found.gain)}. {verdict}.")
     changes = " ".join(f"{name}={value}" for name, value in found.settings.items())
-    print(printable(f"{found.config} has {changes or 'the defaults'}."))
+    print(printable(f"{found.config} has {changes or 'the defaults'}."), flush=True)
     flags = {"--init-from": given.get("init_from"), "--imitate": given.get("imitate")}
     words = [word for pair in flags.items() if pair[1] for word in pair]
     words = ["--config", found.config, *_own_code(given, "algo", "network"), *words]
     say(f"All {len(found.trials)} trials are in {found.out}.")
+    if not found.is_better:
+        say("More --steps often gain more than tuning does. Or search again with more --trials.")
+    if not found.settings:
+        words += ["--steps", 3 * found.steps]
+        if found.gain:
+            configs = found.out.glob(f"final/{found.checks[-1].name}/*/config.toml")
+            say(f"The finalist's settings are in {min(configs, default=found.out / 'trials.csv')}.")
     say(f"Next: {terminal.command('hotlap', 'train', *words)}")
     names = ("metric", "settings", "is_better", "importances")
     data = {name: getattr(found, name) for name in names}
@@ -112,6 +126,11 @@ def _interval_as_cells(interval: Any) -> list[str]:
         return ["", ""]
     mean, low, high = interval
     return [number(mean), "" if math.isnan(low) else f"{number(low)} to {number(high)}"]
+
+
+def _interval_as_text(interval: Any) -> str:
+    mean, ends = _interval_as_cells(interval)
+    return f"{mean} (95% interval {ends or 'unknown'})"
 
 
 def evaluate(policy: Any, **given: Any) -> Json:
@@ -148,20 +167,30 @@ def _evaluated(scores: Any, run: str, given: Json) -> Json:
 def _compared(comparison: "hotlap.Comparison") -> Json:
     first, *others = everyone = comparison.contenders
     rows, entries = [["RUN", "SEEDS", "RETURN", "95% INTERVAL"]], []
-    rows[0] += ["DIFFERENCE", "95% INTERVAL"] * bool(others)
+    rows[0] += ["DIFFERENCE FROM FIRST ROW", "95% INTERVAL"] * bool(others)
+    by_seed = []
     for each in everyone:
+        seeds = list(zip(each.names, each.seeds, strict=True))
+        by_seed += [[name, *_interval_as_cells(x.estimate[:3])] for name, x in seeds if seeds[1:]]
         gap = None if each is first else each.over(first)
         cells = _interval_as_cells(each.score) + _interval_as_cells(gap) * bool(others)
         rows.append([each.name, str(len(each.seeds)), *cells])
         entry = {"name": each.name, "mean": each.score.mean, "interval": each.score[1:]}
-        entry |= {"difference": gap and gap._asdict(), "seeds": [*map(_scores_as_json, each.seeds)]}
-        entries.append(entry)
+        entry["seeds"] = [{"name": name, **_scores_as_json(x)} for name, x in seeds]
+        entries.append(entry | {"difference": gap and gap._asdict()})
+    if by_seed:
+        print_table([["EACH SEED", "RETURN", "95% INTERVAL"], *by_seed])
+        print()
     print_table(rows)
     if others:
-        winner = comparison.winner
-        print(printable(f"{winner} is the best." if winner else "There is no clear winner."))
+        (leader, rival), winner = comparison.closest, comparison.winner
+        lead = f"{leader.name} leads {rival.name} by {_interval_as_text(leader.over(rival))}."
+        verdict = f"{winner} is the best." if winner else "There is no clear winner."
+        print(printable(f"{lead} {verdict}"), flush=True)
+    if by_seed:
+        say("The best seed's score is optimistic. Before you use it, confirm with another --seed.")
     if any(len(each.seeds) == 1 for each in comparison.runs):
-        say("With one seed, that is about this policy. To compare settings, train with --seeds.")
+        say("One training seed scores a policy, not its settings. For those, train with --seeds.")
     baseline = {"baseline": entries.pop(0)} if comparison.baseline else {}
     return {"runs": entries, "winner": comparison.winner, **baseline}
 
@@ -240,6 +269,11 @@ def export(**given: Any) -> None:
     path = hotlap.export(**given)
     _say_which_checkpoint(given["run"], given)
     say(f"The policy is in {path}.")
+    if path.suffix.lower() == ".py":
+        opening = given.keys() & {"run", "checkpoint", "role", "algo", "network"}
+        spec = hotlap.load(**{name: given[name] for name in opening}, device="cpu").spec
+        say(f"  input   observation: {spec.observations}\n  output  action: {spec.actions}")
+        say(f"Call reset() for each episode, then act(observation{', mask' * bool(spec.mask)}).")
     if path.suffix.lower() != ".onnx":
         return
     import onnx

@@ -13,6 +13,7 @@ from hotlap.envs import registry
 from hotlap.envs.source import GAME_FACTORIES, EnvLike, Source, kind_of
 
 _GAME_FAMILIES = "pettingzoo/", "atari/", "butterfly/", "classic/", "mpe/", "sisl/"
+_say_once = functools.cache(terminal.say)
 
 
 def resolve(env: EnvLike | Source) -> Source:
@@ -39,7 +40,7 @@ def resolve_recorded(name: str) -> Source:
     place, target = usercode.split(name)
     if "<" in target or place.endswith(".__main__"):
         raise UsageError(f"The environment {name} cannot be imported. {again}")
-    terminal.say(f"Importing {place} for the environment {target}.")
+    _say_once(f"Importing {place} for the environment {target}.")
     try:
         source = _from_text(name)
     except UsageError as error:

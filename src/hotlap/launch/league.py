@@ -159,5 +159,6 @@ def _joined(out: Path, runs: Mapping[str, Run]) -> Run:
     """The `Run` of all the roles. It has no score, since a mean over rivals would say nothing."""
     first, *_ = each = runs.values()
     counts: Any = {"updates": sum(run.updates for run in each), "eval_mean": None, "score": None}
+    counts["episodes_cut"] = sum(run.episodes_cut for run in each)
     is_cut = any(run.cut_short for run in each)
     return dataclasses.replace(first, out=out, cut_short=is_cut, roles=dict(runs), **counts)

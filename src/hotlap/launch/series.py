@@ -13,7 +13,7 @@ from hotlap.config import trust
 from hotlap.config.plan import Plan, Request, make_plan, plan_to_resume, plan_to_train
 from hotlap.config.resolver import SetBy
 from hotlap.config.warm_start import Origin
-from hotlap.core import terminal
+from hotlap.core import paths, terminal
 from hotlap.core.errors import UsageError
 from hotlap.core.paths import PathLike
 from hotlap.core.settings import counted
@@ -128,6 +128,7 @@ def _over_seeds(out: Path, runs: Sequence[Run]) -> Run:
         runs=tuple(runs),
         score=Estimate.of(scores) if scores else None,
         roles={x: _over_seeds(out, [run.roles[x] for run in runs]) for x in runs[0].roles},
+        episodes_cut=sum(run.episodes_cut for run in runs),
     )
 
 
@@ -135,7 +136,8 @@ def _progress(series: Series, scheduler: Scheduler, quiet: bool) -> Callable[...
     """A function that prints the progress of all seeds, since parallel runs are quiet."""
     shown_at, curve = time.monotonic(), notebook.LiveCurve(series.path, quiet)
     if not quiet:
-        title = f"{len(series.runs)} seeds, {scheduler.jobs} at a time, in {series.path}"
+        where = paths.relative(series.path)
+        title = f"{len(series.runs)} seeds, {scheduler.jobs} at a time, in {where}"
         terminal.say("\n".join([title, *scheduler.remarks]))
 
     def poll(is_last: bool = False) -> None:

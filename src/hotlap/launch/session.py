@@ -68,6 +68,8 @@ class Run:
     """Estimates from the episodes of a dataset that were not trained on. None is a return."""
     roles: Mapping[str, "Run"] = dataclasses.field(default_factory=dict, hash=False)
     """One for each role of a game that has several. Then only these have scores."""
+    episodes_cut: int = 0
+    """How many episodes of the closing score were cut short, and scored up to there."""
 
     def with_paths(self, change: Callable[[Path], Path]) -> "Run":
         runs = tuple(run.with_paths(change) for run in self.runs)
@@ -293,6 +295,7 @@ class Session:
             cut_short=monitor.cut_short,
             score=scores.estimate if scores else None,
             held_out=monitor.history.held_out(),
+            episodes_cut=len(scores.cut) if scores else 0,
         )
 
     def _record_room(self, event: Event) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hotlap.core.errors import UsageError
 from hotlap.core.terminal import printable
 from hotlap.runs import files
@@ -53,6 +55,8 @@ def draw(panels: Panels, path: Path, x: str, y: str) -> None:
             axes.legend(
                 lines, [textwrap.fill(_plain(label), 60) for label in bands], fontsize="small"
             )
+    if any(np.isfinite(band.low).any() for bands in panels.values() for band in bands.values()):
+        figure.supxlabel("A band is a bootstrap interval: too narrow with few seeds.", size="small")
     _save(figure, path)
 
 
@@ -68,7 +72,11 @@ def draw_scatters(panels: Sequence[Scatter], path: Path, y: str) -> None:
         }
         axes.plot(missing, [0] * len(missing), "x", color="grey", **on_the_axis)
         axes.set(title=_plain(panel.title), ylabel=_plain(y))
-        axes.set_xscale("log" if panel.is_log else "linear")
+        if panel.is_log:  # Within two decades, Matplotlib's own labels overlap.
+            axes.set_xscale("log")
+            ticks = np.geomspace(min(panel.x), max(panel.x), 4)
+            axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks], fontsize="small")
+            axes.minorticks_off()
         if labels := [textwrap.fill(_plain(label), 14) for label in panel.labels]:
             axes.set_xticks(range(len(labels)), labels, fontsize="small")
     figure.supxlabel("A cross is a trial that was stopped early or failed.", fontsize="small")

@@ -22,6 +22,7 @@ _NATS_LOST = 2.5
 """The entropy lost per continuous dimension when its standard deviation falls to a twelfth."""
 
 _ENOUGH_EPISODES, _ENOUGH_TO_BE_EQUAL = FIRST_EPISODES, 5
+_ENOUGH_FOR_A_TREND = 5
 _SECONDS_TO_JUDGE, _DOMINANT = 5, 0.7
 _SPEED_REMEDIES = {
     "environment": "For a slow environment in Python, --workers N steps it on N cores.",
@@ -138,6 +139,23 @@ class Diagnosis:
             if remedy and part == "environment" and self._preset != presets.SAMPLE_EFFICIENT:
                 remedy += f" {presets.advice_on_steps(most / max(self._timed_steps, 1))}"
             yield f"{time_shares(self.seconds)}.{remedy}".rstrip()
+
+    def of_last_step(self, step: int) -> Iterator[str]:
+        """Say if the return still rises, by a rule that noise and a plateau seldom meet."""
+        if len(found := self.evaluations) < 3:
+            return
+        third, second, last = found[-3:]
+        rises = sorted(found)[-3:] == [third, second, last] and third.high < last.low
+        if len(found) < _ENOUGH_FOR_A_TREND:  # So few are often in order by chance.
+            rises = rises and third.high < second.low and second.high < last.low
+        is_steep = last.mean - second.mean > (last.mean - found[0].mean) / 10
+        # Returns that are all equal are usually the highest that there is.
+        if rises and is_steep and last.low < last.high:
+            means = ", ".join(number(each.mean) for each in (third, second, last))
+            yield (
+                f"The return was still rising at the end: {means}. Train with more --steps, "
+                f"or go on with `hotlap resume RUN --steps {2 * step}`."
+            )
 
     def _has_collapsed(self, entropy: float | None) -> bool:
         if entropy is None:

@@ -224,6 +224,8 @@ class Monitor:
             if self.history.episodes and metric.name not in self.history.reported_metrics:
                 said = f"No training episode had {metric.key!r} in its info. Is it misspelt?"
                 terminal.say(self._display.prefix + said)
+        if not (self.cut_short or self.has_reached_target):
+            self._display.note(*self._diagnosis.of_last_step(self._settings.steps))
         self._display.note(*self._diagnosis.at_the_end())
         scores = self._keep_closing_score() if self._evaluator else None
         self._row |= {f"score/{name}": x for name, x in (scores.means() if scores else {}).items()}

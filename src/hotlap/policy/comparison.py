@@ -46,6 +46,8 @@ class Contender:
 
     name: str
     seeds: Sequence[Scores]
+    names: Sequence[str] = ()
+    """The name of each of `seeds`: for a folder, the paths of its runs."""
 
     @property
     def returns(self) -> list[list[float]]:
@@ -75,11 +77,18 @@ class Comparison:
         return [*filter(None, [self.baseline]), *self.runs]
 
     @property
+    def closest(self) -> tuple[Contender, Contender]:
+        """The leader of several, and the contender over which its lead is least certain."""
+        leader, *others = sorted(self.contenders, key=lambda each: -each.score.mean)
+        return leader, min(others, key=lambda each: leader.over(each).low)
+
+    @property
     def winner(self) -> str | None:
         """The contender that is significantly better than every other, if there is one."""
-        first, *others = sorted(self.contenders, key=lambda each: -each.score.mean)
-        leads = others and all(first.over(each).low > 0 for each in others)
-        return first.name if leads and self.is_enough else None
+        if len(self.contenders) < 2 or not self.is_enough:
+            return None
+        leader, rival = self.closest
+        return leader.name if leader.over(rival).low > 0 else None
 
     @property
     def is_enough(self) -> bool:

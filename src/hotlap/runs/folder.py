@@ -44,8 +44,11 @@ class RunFolder:
             if several.roles:
                 return cls.existing(folder.path / choose(str(role).strip(), several.roles, "role"))
             if not several.in_turn:
+                first, scoring = paths.relative(several.begun[0]), terminal.command("eval", path)
                 raise UsageError(
-                    f"{path} holds several seeds. Name one, such as {several.begun[0]}."
+                    f"{path} holds several seeds. Name one, such as {first}. To choose, score each "
+                    f"with `hotlap {scoring}`. The best of several is optimistic, so confirm it on "
+                    "other episodes, with --seed 1."
                 )
             return cls(several.begun[-1])
         if (folder.path / files.STUDY).is_file():

@@ -30,6 +30,8 @@ class Checked(NamedTuple):
     failed: int
     score: Interval | None
     settings: Mapping[str, Any]
+    cut: int
+    """How many of its episodes were cut short."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Tuning:
     checks: Sequence[Checked]
     trials: Sequence[Trial]
     importances: Mapping[str, float]
+    steps: int
+    """The steps of each run."""
 
     @property
     def config(self) -> Path:
@@ -67,7 +71,7 @@ def conclude(
         return difference([[sign * x for x in r] for r in each.episodes]) if each.episodes else None
 
     checks = [
-        Checked(title, x.name, len(x.episodes), len(x.failures), score(x), x.settings)
+        Checked(title, x.name, len(x.episodes), len(x.failures), score(x), x.settings, x.cut)
         for title, candidates in (("shortlist", shortlist), ("final", final))
         for x in candidates
     ]
@@ -79,13 +83,11 @@ def conclude(
         if gain.low > 0 and not is_enough(*sides):
             terminal.say(TOO_FEW)
     trials = [trial._replace(score=sign * trial.score) for trial in study.trials()]
-    shares = study.importances()
-    found = Tuning(
-        out, metric, best.settings, checks[-1].score, gain, is_better, checks, trials, shares
-    )
+    rest = checks, trials, study.importances(), plan.run.steps
+    found = Tuning(out, metric, best.settings, checks[-1].score, gain, is_better, *rest)
     with files.writing(out):
         _write_config(found, plan)
-        _write_table(found, list(study.ranges))
+        _write_table(found, study.defaults)
         _draw(found, study)
     return found
 
@@ -100,17 +102,20 @@ def _write_config(found: Tuning, plan: Plan) -> None:
     configs.write(found.config, config)
 
 
-def _write_table(found: Tuning, names: list[str]) -> None:
+def _write_table(found: Tuning, defaults: Mapping[str, Any]) -> None:
     means = {(x.round, x.name): x.score.mean for x in found.checks if x.score}
 
     def checked(name: str) -> list[Any]:
         return [name, *(means.get((title, name), "") for title in ("final", "shortlist"))]
 
-    titles = ["trial", "final", "shortlist", found.metric, "state", "seconds", *names, "error"]
-    rows = [checked(DEFAULTS) + [""] * (len(titles) - 3)]
+    def cells(settings: Mapping[str, Any]) -> list[Any]:
+        return [list(x) if isinstance(x, tuple) else x for x in settings.values()]
+
+    titles = ["trial", "final", "shortlist", found.metric, "state", "seconds", *defaults, "error"]
+    rows = [[*checked(DEFAULTS), "", "", "", *cells(defaults), ""]]
     for number, state, score, seconds, settings, error in found.trials:
-        values = [list(x) if isinstance(x, tuple) else x for x in settings.values()]
-        rows.append([*checked(f"trial-{number}"), score, state, round(seconds, 1), *values, error])
+        outcome = score, state, round(seconds, 1)
+        rows.append([*checked(f"trial-{number}"), *outcome, *cells(settings), error])
     tables.write(found.out / TABLE, [titles, *rows])
 
 

@@ -35,6 +35,8 @@ class Candidate(NamedTuple):
     settings: Mapping[str, Any]
     episodes: list[list[float]]
     failures: list[str]
+    cut: int = 0
+    """How many of its episodes were cut short."""
 
     @property
     def merit(self) -> tuple[int, float]:
@@ -128,7 +130,9 @@ class Search:
             if _is_crash(outcome):  # A crash may be temporary, so it is not stored.
                 crashes[out] = outcome
             else:
-                study.keep(out.relative_to(root).as_posix(), _failure(outcome) or outcome.episodes)
+                key = out.relative_to(root).as_posix()
+                study.keep(f"{key}/cut", 0 if _failure(outcome) else outcome.cut)
+                study.keep(key, _failure(outcome) or outcome.episodes)
 
         def result(name: str, seed: int) -> Any:
             key = f"{title}/{name}/seed-{seed}"
@@ -153,6 +157,7 @@ class Search:
                 settings[name],
                 [row[:shared] for row in rows[name]],
                 [each for each in results[name] if isinstance(each, str)],
+                sum(study.kept(f"{title}/{name}/seed-{seed}/cut") or 0 for seed in seeds),
             )
             for name in settings
         ]
@@ -172,7 +177,8 @@ class Search:
     def _tell(self, out: Path, outcome: Any) -> None:
         self._study.tell(number := int(out.name), _failure(outcome) or outcome)
         shutil.rmtree(out, ignore_errors=True)
-        self._say(self._describe(next(x for x in self._study.trials() if x.number == number)))
+        trial = next(x for x in self._study.trials() if x.number == number)
+        self._say(self._describe(trial, 0 if trial.error else outcome.cut))
 
     def _goes_on(self, deadline: float) -> bool:
         study, leaders = self._study, self._study.leaders(_SHORTLIST)
@@ -185,10 +191,12 @@ class Search:
         runs = 1, (1 + _SHORTLIST) * len(self._shortlist_seeds), 2 * len(self._final_seeds)
         return time.monotonic() + each * sum(math.ceil(n / jobs) for n in runs) < deadline
 
-    def _describe(self, trial: Trial) -> str:
+    def _describe(self, trial: Trial, cut: int) -> str:
         sign = sign_of(self._plan.run.best_by)
         ends = {"finished": terminal.number(sign * trial.score), "stopped": "stopped early"}
+        ends["finished"] += f" ({cut} episodes cut short)" * bool(cut)
         settings = " ".join(f"{name}={value}" for name, value in trial.settings.items())
+        settings += " (the defaults)" * (trial.settings == self._study.defaults)
         text = f"Trial {trial.number}: {ends.get(trial.state, 'failed')}  {settings}"
         return f"{text}\n  {trial.error}" if trial.error else text
 

@@ -18,6 +18,8 @@ from hotlap.tuning.ranges import Range
 from hotlap.tuning.trials import RUNGS, TrialResult
 
 _LEAST_TO_COMPARE = 5
+_TRIALS_PER_SETTING = 5
+"""With fewer trials than this for each setting, importances are mostly noise."""
 
 
 class Trial(NamedTuple):
@@ -49,6 +51,7 @@ class Study:
         self, folder: Path, ranges: Mapping[str, Range], terms: Mapping[str, str], seed: int
     ) -> None:
         self.ranges, self._path = ranges, folder / files.STUDY
+        self.defaults = {name: each.usual for name, each in ranges.items()}
         self._space = {name: each.distribution for name, each in ranges.items()}
         try:
             with files.writing(self._path), self._path.open("ab+") as file:
@@ -148,9 +151,9 @@ class Study:
 
         Equal settings count once, with their mean score.
         """
-        usual, alike = {k: x.usual for k, x in self.ranges.items()}, collections.defaultdict(list)
+        alike = collections.defaultdict(list)
         for trial in self.trials():
-            if trial.state == "finished" and trial.settings != usual:
+            if trial.state == "finished" and trial.settings != self.defaults:
                 alike[repr(trial.settings)].append(trial)
         best = sorted(alike.values(), key=lambda own: -statistics.fmean(x.score for x in own))
         return [own[0] for own in best[:count]]
@@ -158,7 +161,9 @@ class Study:
     def importances(self) -> dict[str, float]:
         """Each setting's share by PED-ANOVA (Watanabe et al., 2023). Early stops rank as bad."""
         ended = sorted(self._all(TrialState.COMPLETE, TrialState.PRUNED), key=_merit)
-        if len(ended) < _LEAST_TO_COMPARE or _merit(ended[0]) == _merit(ended[-1]):
+        if len(ended) < _TRIALS_PER_SETTING * len(self.ranges) or _merit(ended[0]) == _merit(
+            ended[-1]
+        ):
             return {}
         ranked = optuna.create_study(direction="maximize")
         for rank, each in enumerate(ended):

@@ -33,6 +33,8 @@ class TrialResult:
     rungs: list[float]
     episodes: list[float]
     seconds: float
+    cut: int = 0
+    """How many of the episodes were cut short."""
 
 
 class Attempt(NamedTuple):
@@ -68,11 +70,13 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
     """Start a trial, or resume it if it was interrupted. It returns a `TrialResult`."""
     plan, overrides, thresholds = attempt
     run, rungs, episodes = plan.run, list[float](), list[float]()
+    cut: list[int] = []
     name, sign = run.metric_name(run.best_by), sign_of(run.best_by)
 
     def watch(event: Event) -> None:
         if scores := event.scores:
             episodes.extend(sign * x for x in scores.columns()[name])
+            cut.extend(scores.cut)
         for threshold in (thresholds or ())[len(rungs) :]:
             if event.kind != "log" or event.step < (end := RUNGS[len(rungs)] * run.steps):
                 break
@@ -93,7 +97,7 @@ def play_out(attempt: Attempt, launch: LaunchOptions, out: Path) -> Turns:
             yield from session.begin(own, launch, out)
     except _Pruned:
         pass
-    return TrialResult(out, rungs, episodes, time.perf_counter() - began)  # type: ignore[return-value]
+    return TrialResult(out, rungs, episodes, time.perf_counter() - began, len(cut))  # type: ignore[return-value]
 
 
 def _recent_mean(rows: Sequence[Mapping[str, Any]], key: str, first: float, last: int) -> float:

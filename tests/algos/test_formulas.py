@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from hotlap.algos import losses, ppo, values
+from hotlap.algos import losses, ppo
 from hotlap.algos.optimiser import Adam
 from hotlap.nets import statistics
 
@@ -81,8 +81,8 @@ def test_adam_and_its_clipping_are_those_of_optax(norm):
 
 def test_huber_is_half_the_square_up_to_1_and_then_linear():
     errors = jnp.array([0, 0.5, -1, 3])
-    assert values.huber(errors).tolist() == [0, 0.125, 0.5, 2.5]
-    assert jax.grad(lambda x: values.huber(x).sum())(errors).tolist() == [0, 0.5, -1, 1]
+    assert losses.huber(errors).tolist() == [0, 0.125, 0.5, 2.5]
+    assert jax.grad(lambda x: losses.huber(x).sum())(errors).tolist() == [0, 0.5, -1, 1]
 
 
 def test_running_statistics_within_a_network_follow_the_batch_and_not_adam():

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import hotlap
 from hotlap import UsageError
-from hotlap.algos import exploration
+from hotlap.algos import novelty
 from hotlap.runs.folder import RunFolder
 
 from helpers import learning_rows, normal, opened, rows, same_weights, stop_at_step, train, weights
@@ -19,8 +19,8 @@ from toy_envs import AnySpaces, Counter, Doors
 
 def bonuses(features, ended):
     """Of one environment."""
-    given = exploration._UNVISITED[None], np.float32(features)[:, None], np.bool_(ended)[:, None]
-    return np.ravel(jax.jit(exploration.elliptical_bonus)(*given)[1])
+    given = novelty._UNVISITED[None], np.float32(features)[:, None], np.bool_(ended)[:, None]
+    return np.ravel(jax.jit(novelty.elliptical_bonus)(*given)[1])
 
 
 def test_the_bonus_is_one_over_the_episodes_visits_and_the_ridge():
@@ -40,7 +40,7 @@ def test_the_bonus_is_the_papers_also_late_in_a_long_episode():
 
 def test_a_step_is_paid_for_being_newer_than_others_of_its_age():
     bonus, age = np.float32([[10, 10, 9], [1, 3, 99]]), np.float32([[1, 1, 50], [2, 2, 2]])
-    found = jax.jit(exploration.relative_to_age)(bonus, age=age, valid=bonus < 99)
+    found = jax.jit(novelty.relative_to_age)(bonus, age=age, valid=bonus < 99)
     np.testing.assert_allclose(found, [[0, 0, 0], [-0.5, 0.5, 0]], atol=1e-6)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hotlap.algos import values
+from hotlap.algos import losses
 from hotlap.algos.off_policy import Batch
 from hotlap.algos.optimiser import Adam
 from hotlap.nets.batch_norm import BatchNorm, training
@@ -21,7 +21,7 @@ def batch_of(reward, discount, weight=None):
 
 def test_importance_weights_apply_to_each_sample_before_the_mean():
     batch, zeros = batch_of([1, 3], [0, 0], np.float32([1, 0.1])), np.zeros((2, 1), np.float32)
-    loss, grads = jax.value_and_grad(lambda q: batch.td_loss(values.Scalar(False), q, zeros)[0])(
+    loss, grads = jax.value_and_grad(lambda q: batch.td_loss(losses.Scalar(False), q, zeros)[0])(
         zeros
     )
     assert (loss, *grads[:, 0]) == pytest.approx([(1 + 0.9) / 2, -1, -0.3])
@@ -29,18 +29,18 @@ def test_importance_weights_apply_to_each_sample_before_the_mean():
 
 def test_a_terminal_state_adds_nothing_whatever_its_values():
     later = np.float32([[9], [9]])
-    loss, (_, errors) = batch_of([0.5, -32], [0, 0]).td_loss(values.Scalar(True), 0 * later, later)
+    loss, (_, errors) = batch_of([0.5, -32], [0, 0]).td_loss(losses.Scalar(True), 0 * later, later)
     assert (loss, errors.tolist()) == ((0.125 + 31.5) / 2, [0.5, -32])
 
 
 def test_a_return_is_shared_by_the_atoms_beside_it_and_one_beyond_them_goes_to_the_last():
-    shares = values.Atoms(3).project(np.float32([[-9, 0, 1]]), np.float32([[0.2, 0.3, 0.5]]))
+    shares = losses.Atoms(3).project(np.float32([[-9, 0, 1]]), np.float32([[0.2, 0.3, 0.5]]))
     assert shares[0].tolist() == pytest.approx([0.2, 0.3 + 0.5 * 0.8, 0.5 * 0.2])
 
 
 def test_atoms_learn_the_shifted_and_shrunk_distribution_by_cross_entropy():
     outputs, later = np.log(np.float32([[[0.25, 0.5, 0.25]], [[0.2, 0.2, 0.6]]]))
-    loss, (q, error) = batch_of([1], [0.5]).td_loss(values.Atoms(3), outputs, later, bonus=1)
+    loss, (q, error) = batch_of([1], [0.5]).td_loss(losses.Atoms(3), outputs, later, bonus=1)
     # The atoms -5, 0 and 5 go to -1, 1.5 and 4. That leaves 0.04, 0.42 and 0.54 on them.
     assert loss == pytest.approx(0.42 * np.log(2) + 0.58 * np.log(4))
     assert (q[0], error[0]) == pytest.approx((0, 1 + 0.5 * (2 + 1)), abs=1e-6)
@@ -48,7 +48,7 @@ def test_atoms_learn_the_shifted_and_shrunk_distribution_by_cross_entropy():
 
 def test_a_quantile_is_charged_by_its_level_for_being_low_and_by_the_rest_for_being_high():
     outputs, later = np.float32([[[0, 3]], [[-1, 6]]])
-    loss, (q, error) = batch_of([1], [0.5]).td_loss(values.Quantiles(2), outputs, later)
+    loss, (q, error) = batch_of([1], [0.5]).td_loss(losses.Quantiles(2), outputs, later)
     # The targets are 0.5 and 4, and the levels a quarter and three quarters.
     assert loss == (0.25 * (0.125 + 3.5) + 0.25 * 2 + 0.75 * 0.5) / 4
     assert (q[0], error[0]) == (1.5, 2.25 - 1.5)

@@ -12,6 +12,7 @@ import pytest
 from jax.stages import Lowered
 
 import hotlap
+from hotlap.algos import optimiser
 from hotlap.compute import cache, devices, programs, xla
 from hotlap.core import identity
 
@@ -111,9 +112,14 @@ def test_it_traces_again_after_any_change_that_could_alter_the_program(traces, m
     with monkeypatch.context() as patch:
         patch.setattr(identity, "_SOURCE", b"edited")
         assert traces()[1]
-    with monkeypatch.context() as patch:
-        patch.setattr(hotlap.DQN, "apply", lambda self, state, grads, rates: state)
-        assert not same_weights(traces()[0], first)
+    for change in (
+        (hotlap.DQN, "apply", lambda self, state, grads, rates: state),
+        (hotlap.DQN, "_adam", property(lambda _: optimiser.Adam(epsilon=1.0))),
+        (optimiser, "_BETAS", (0.5, 0.6)),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            assert not same_weights(traces()[0], first)
     again, traced = traces()
     assert same_weights(again, first)
     assert not traced

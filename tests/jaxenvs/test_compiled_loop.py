@@ -319,7 +319,7 @@ def test_after_a_lost_replay_the_first_updates_return_to_python_at_once(out, mon
 
 def test_seeds_whose_demonstrations_need_replays_of_two_sizes_both_train(out, monkeypatch):
     def vectorise(runners):
-        runners[1]._buffer._shown = 100
+        runners[1]._buffer._demonstration_rows = 100
         compiled_runner.vectorise(runners)
 
     monkeypatch.setattr(scheduler, "vectorise", vectorise)

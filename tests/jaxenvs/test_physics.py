@@ -154,7 +154,7 @@ def for_cuda(env, size, seeds=1, **args):
     batch = open_envs(resolve(env).with_args(args), size, Options()).batch
 
     def step(keys):
-        return batch.step(batch.reset(keys)[0], jnp.zeros((size, 1)), sparing=False)
+        return batch.step(batch.reset(keys)[0], jnp.zeros((size, 1)), branching=False)
 
     step, shape = (jax.vmap(step), (seeds, size, 2)) if seeds > 1 else (step, (size, 2))
     with jax.default_matmul_precision("tensorfloat32"):

@@ -125,7 +125,7 @@ class A3C(ActorCritic):
     def absorb(
         self, state: State, batch: Array, noise: Any, rates: Rates, across: Across
     ) -> Updated:
-        """The other half, on weights that may have moved. `batch` has a row from each worker."""
+        """The shared half of `update`, on possibly newer weights. `batch` has a row per worker."""
         unravel = ravel_pytree(self.blank_contribution(state.model))[1]
         shares = batch[:, -1:] / jnp.maximum(batch[:, -1].sum(), 1)
         grads = unravel((shares * batch).sum(0))[0]

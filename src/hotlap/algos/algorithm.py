@@ -32,7 +32,7 @@ class Algorithm(Settings, abc.ABC):
     """The algorithm's table in a preset. A variant inherits it, and with it the presets."""
     runners: ClassVar[tuple[str, ...]] = ("sync",)
     workers_send: ClassVar[str] = "averages"
-    """Averages at each gradient step, in lockstep; gradients, as A3C's do; or steps for replay."""
+    """What workers send: "averages" of gradients in lockstep, A3C's "gradients", or "steps"."""
     run_defaults: ClassVar[Mapping[str, Any]] = {}
     """Where this algorithm is better served by other defaults of the run's settings."""
     ranges: ClassVar[Mapping[str, str]] = {}  # What `tune` searches, as `--search` has it.
@@ -52,11 +52,11 @@ class Algorithm(Settings, abc.ABC):
         return cls(preset=preset.name, **(tuned | changes))
 
     def for_spaces(self, spec: Spec, given: Set[str]) -> Self:
-        """With any other defaults that suit these spaces."""
+        """Return a copy with any defaults that suit these spaces better."""
         return self
 
     def for_actors(self, given: Set[str]) -> Self:
-        """With any other defaults that suit actors which run beside the learner."""
+        """Return a copy with any defaults that suit asynchronous actors better."""
         return self
 
     def fit(self, spec: Spec, envs: int, given: Set[str]) -> Self:
@@ -70,12 +70,12 @@ class Algorithm(Settings, abc.ABC):
         return {k: schedules.parse(x).end for k, x in rates if not k.endswith("noise_repeat")}
 
     def rates_of_actor(self, rates: Rates, rows: range, envs: int) -> Rates:
-        """Those that `noise` takes, for an actor that has only these of the run's environments."""
+        """The rates for `noise`, in an actor that has only these `rows` of the environments."""
         return rates
 
     @abc.abstractmethod
     def data(self) -> Rollouts | Replay:
-        """What it learns from, and how often."""
+        """What the algorithm learns from, and how often."""
 
     @abc.abstractmethod
     def build(self, spec: Spec, rng: np.random.Generator, network: Network | None) -> Any:
@@ -112,10 +112,10 @@ class Algorithm(Settings, abc.ABC):
         raise UsageError(NO_PROBABILITIES)
 
     def update_noise(self, rng: Rng, model: Any, size: int) -> Any:
-        """The random numbers of an update, of `size` gradient steps from replay or environments."""
+        """An update's random numbers. `size` is its gradient steps (replay) or environments."""
 
     def elapsed(self, before: int, now: int) -> dict[str, float]:
-        """Further rates for an update, from the steps taken at the last one and at this one."""
+        """Further rates for an update, from the step counts at the last update and now."""
         return {}
 
     @abc.abstractmethod
@@ -130,10 +130,10 @@ class Algorithm(Settings, abc.ABC):
 
     @property
     def lags(self) -> bool:
-        """Whether it learns from a rollout during the next, which the weights before it collect."""
+        """Whether it learns from one rollout while the next is collected with older weights."""
         return False
 
     @property
     def independent_part(self) -> tuple[str, ...]:
-        """Paths in the state, and metrics, that a second thread can work out by itself."""
+        """The state's paths, and the metrics, that a second thread can compute on its own."""
         return ()

@@ -17,7 +17,7 @@ Loop = tuple[State, Any]
 def descend(
     algo: Any, state: State, samples: Any, minibatches: Array, rates: Rates, across: Across
 ) -> Updated:
-    """Its metrics are this learner's own, as means over the steps that ran."""
+    """The metrics are this learner's own, as means over the steps that ran."""
 
     def epoch(loop: Loop, minibatches: Array) -> Any:
         (state, stopped), rows = _steps(algo, loop, samples, minibatches, rates, ALONE)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.algos import losses, values
+from hotlap.algos import losses
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
 from hotlap.algos.records import Gradients, Rates, Replay, State
@@ -33,7 +33,7 @@ _LOWEST_LOG_POLICY = -1 / 0.03
 """Vieillard et al. clip the bonus at -1, with a temperature of 0.03."""
 
 _WORTH_A_BRANCH = 200_000
-"""With fewer weights, a pass that leaves the target network as it is costs less than a branch."""
+"""The fewest weights for which skipping a no-op target update with a branch saves time."""
 
 
 def munchausen_bonus(target: Greedy, action: Array, temperature: Any) -> Float[Array, "batch"]:
@@ -43,7 +43,7 @@ def munchausen_bonus(target: Greedy, action: Array, temperature: Any) -> Float[A
 
 
 def soft_returns(target: Greedy, temperature: Any) -> Float[Array, "batch size"]:
-    """Those of the softmax policy, with its entropy."""
+    """The next state's returns under the softmax policy, with the entropy bonus."""
     log_policy = target.log_softmax(temperature)[..., None]
     return (jnp.exp(log_policy) * (target.returns - temperature * log_policy)).sum(1)
 
@@ -150,7 +150,7 @@ class DQN(OffPolicy):
         return super().data()._replace(masks=self.munchausen is not None)
 
     def for_actors(self, given: Set[str]) -> Self:
-        """They explore as in Xin et al. (2023), unless they have been told how to."""
+        """Asynchronous actors explore as in Xin et al. (2023), unless the user chose otherwise."""
         if self.noisy or {"epsilon", "exploring_share"} & (given | self.changed()):
             return self
         return dataclasses.replace(self, exploring_share="linear(1, 0.032, fraction=0.1)")
@@ -160,7 +160,7 @@ class DQN(OffPolicy):
         return {k: v for k, v in super().final_rates().items() if k != "exploring_share"}
 
     def epsilons(self, rates: Rates, envs: int, xp: Any = np) -> Any:
-        """One for all, or a column for vectorised epsilon-greedy (Xin et al., 2023)."""
+        """One epsilon for all environments, or a column of one for each (Xin et al., 2023)."""
         if "exploring_share" not in rates:
             return rates["epsilon"]
         last = xp.maximum(xp.round(rates["exploring_share"] * envs) - 1, 1)
@@ -191,7 +191,7 @@ class DQN(OffPolicy):
         return State(model, self._adam.init(model.networks), model.networks)
 
     def noise(self, rng: Rng, model: Model, rates: Rates, *batch: int) -> Any:
-        """A bonus for each action, and then the layers' noise."""
+        """Epsilon-greedy as additive noise on each Q-value, and then the noisy layers' noise."""
         xp, choices = noise.library_of(rng), math.prod(model.networks.actor.head.actions.choices)
         bonus = noise.epsilon_greedy(rng, self.epsilons(rates, batch[-1], xp), choices, *batch)
         if not self.noisy:
@@ -216,7 +216,7 @@ class DQN(OffPolicy):
         return value * model.reward_scale
 
     def probabilities(self, model: Model, observation: Any, mask: Any, carry: Any) -> Array:
-        """Those of the greedy policy."""
+        """The probabilities of the greedy policy."""
         return model(observation, mask, None).policy.probabilities()
 
     def elapsed(self, before: int, now: int) -> dict[str, float]:
@@ -268,7 +268,7 @@ class DQN(OffPolicy):
         return State(state.model._replace(networks=networks), moments, state.extra)
 
     @property
-    def _form(self) -> values.Quantiles | values.Scalar:
+    def _form(self) -> losses.Quantiles | losses.Scalar:
         if self.quantiles:
-            return values.Quantiles(self.quantiles)
-        return values.Scalar(self.td_loss == "huber" or self.replay == "lap")
+            return losses.Quantiles(self.quantiles)
+        return losses.Scalar(self.td_loss == "huber" or self.replay == "lap")

@@ -42,7 +42,7 @@ _WHILE_CLONING: dict[str, Any] = {
 }
 
 _ENTROPY_OF_A_CLONE = 0.25
-"""It leaves a few per cent to each choice that was not shown, so that those are tried."""
+"""This entropy bonus leaves each undemonstrated action a few per cent, so that it is tried."""
 
 
 def for_imitation(algo: A, given: Set[str]) -> A:
@@ -80,7 +80,7 @@ class _ByLikelihood(_FromRollouts, ActorCritic):
         found = super().gradients(state, batch, {**rates, "ent_coef": _ENTROPY_OF_A_CLONE})
         if found.grads.actor.head.log_std is None:
             return found
-        # It would shrink to nothing around a rule that has no randomness.
+        # The standard deviation would shrink to 0 on a deterministic teacher.
         return eqx.tree_at(lambda x: x.grads.actor.head.log_std, found, replace_fn=jnp.zeros_like)
 
     def apply(self, state: State, grads: Any, rates: Rates) -> State:
@@ -89,14 +89,14 @@ class _ByLikelihood(_FromRollouts, ActorCritic):
 
 class _ByMargin(_FromRollouts, PQN):
     def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
-        """Every action counts as the greedy one, which the margin holds it to."""
+        """Treat every demonstrated action as greedy, so that the margin loss applies to it."""
         as_greedy = batch._replace(log_prob=jnp.zeros_like(batch.log_prob))
         return super().gradients(state, as_greedy, rates)
 
 
 @functools.lru_cache(16)
 def _cloner(cls: Any) -> Any:
-    """Those that learn from replay see which samples are demonstrations, and need no other loss."""
+    """The class that clones. Off-policy algorithms already have a loss for demonstrations."""
     for base, cloning in (ActorCritic, _ByLikelihood), (PQN, _ByMargin):
         if issubclass(cls, base):
             return type(cls.__name__, (cloning, cls), {})

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.algos import values
+from hotlap.algos import losses
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.optimiser import follow
 from hotlap.algos.records import Gradients, Metrics, Rates, Replay, State
@@ -131,7 +131,7 @@ class IQL(OffPolicy):
         return q.min(0)[:, 0] * _OUTPUT * model.reward_scale
 
     def having_seen(self, model: Model, steps: Transitions) -> Model:
-        """The statistics soon stay as they are, or going online would change what weights mean."""
+        """Freeze the statistics early, or going online would shift the networks' inputs."""
         is_enough = model.returns.reward.samples >= _BATCHES_OF_STATISTICS * len(steps.reward)
         is_settled, new = (
             is_enough & (model.returns.largest_reward > 0),
@@ -142,7 +142,7 @@ class IQL(OffPolicy):
 
     def gradients(self, state: State, batch: Batch, rates: Rates) -> Gradients:
         batch, model = batch.seen_by(state.model), state.model
-        steps, form = batch.transitions, values.Scalar(huber=self.replay == "lap")
+        steps, form = batch.transitions, losses.Scalar(huber=self.replay == "lap")
         seen, taken = steps.observation, _as_input(model, steps.action)
         target_q = _OUTPUT * both(state.extra, seen, taken).min(0)[:, 0]
         later = _OUTPUT * model.networks.critic.v(steps.next_observation)
@@ -170,7 +170,7 @@ class IQL(OffPolicy):
         rate = rates["learning_rate"]
         networks, moments = self._adam.step(state.model.networks, grads, state.optimiser, rate)
         if (log_std := networks.actor.head.log_std) is not None:
-            # Around a rule with no randomness it would shrink to nothing, and never explore.
+            # On deterministic data it would shrink to 0, and the policy would never explore.
             least = jnp.maximum(log_std, CLONE_LOG_STD)
             networks = eqx.tree_at(lambda x: x.actor.head.log_std, networks, least)
         target = follow(state.extra, networks.critic.q, self.tau)
@@ -182,5 +182,5 @@ def _policy(actor: Branch, seen: Any, mask: Any) -> Any:
 
 
 def _as_input(model: Model, action: Array) -> Array:
-    """Choices are one-hot. A sample beyond its limits is what the environment made of it."""
+    """The critics' input: choices are one-hot, and continuous actions clipped to their limits."""
     return jnp.clip(model.networks.as_input(action), -1, 1)

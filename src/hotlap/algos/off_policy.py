@@ -31,7 +31,7 @@ class Sampled(NamedTuple):
     layout: Layout
     arrays: Arrays
     weight: Any
-    shown: Any = None
+    is_demonstration: Any = None
 
 
 class Batch(NamedTuple):
@@ -53,10 +53,10 @@ class Batch(NamedTuple):
         return self._replace(transitions=steps._replace(reward=steps.reward / model.reward_scale))
 
     def td_loss(self, form: Any, outputs: Array, later: Array, bonus: Any = 0) -> tuple[Array, Any]:
-        """For outputs of a form in `values.py`: the loss, and their values with their TD errors.
+        """The loss, and the values with their TD errors. `form` is a class of `losses.py`.
 
-        `later` are the next state's, to whose value the `bonus` is added. Each sample is weighted
-        before the mean. Several critics' losses are added up.
+        `later` are the next state's outputs, to whose value the `bonus` is added. Each sample is
+        weighted before the mean. Several critics' losses are added up.
         """
         steps = self.transitions
 
@@ -136,17 +136,26 @@ class OffPolicy(Architecture, Algorithm):
         """The value of each given action. With None, of every discrete one, or of the policy's."""
 
     def data(self) -> Replay:
-        priorities = None if self.replay == "uniform" else self.priorities
-        same = {name: getattr(self, name) for name in (*Replay._fields[:-6], "her")}
-        weighted, shown = self.replay == "per", getattr(self, "imitation", None) is not None
-        return Replay(**same, priorities=priorities, weighted=weighted, demonstrations=shown)
+        return Replay(
+            buffer_size=self.buffer_size,
+            n_steps=self.n_steps,
+            gamma=self.gamma,
+            batch_size=self.batch_size,
+            learning_starts=self.learning_starts,
+            train_freq=self.train_freq,
+            gradient_steps=self.gradient_steps,
+            priorities=None if self.replay == "uniform" else self.priorities,
+            weighted=self.replay == "per",
+            demonstrations=getattr(self, "imitation", None) is not None,
+            her=self.her,
+        )
 
     def update(
         self, state: State, batch: Sampled, noise: Any, rates: Rates, across: Across
     ) -> Updated:
         def step(state: State, row: tuple[Sampled, Any]) -> tuple[State, Any]:
-            (layout, arrays, weight, shown), noise = row
-            chosen = Batch(layout.unpack(across.split(arrays)), weight, noise, shown)
+            (layout, arrays, weight, is_demonstration), noise = row
+            chosen = Batch(layout.unpack(across.split(arrays)), weight, noise, is_demonstration)
             grads, metrics, errors = self.gradients(state, chosen, rates)
             grads, metrics = across.mean((grads, metrics), jnp.int32(self.batch_size))
             return self.apply(state, grads, rates), (metrics, errors)

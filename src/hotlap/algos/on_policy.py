@@ -58,7 +58,7 @@ class OnPolicy(Algorithm):
         """For each gradient step, a row of indices into the samples. -1 pads a short row."""
 
     def measure(self, state: State, rollout: Rollout) -> tuple[State, Any]:
-        """The state with its `local` moved on, and a pytree of the rollout's own `Moments`."""
+        """The state with its `local` advanced, and a pytree of the rollout's own `Moments`."""
         return state, None
 
     def begin(self, state: State, statistics: Any) -> State:
@@ -109,7 +109,7 @@ class LambdaReturns(architecture.RolloutArchitecture, OnPolicy):
 
     @property
     def sample_length(self) -> int:
-        """The consecutive steps in a sample: those that a gradient goes back through."""
+        """The consecutive steps in a sample, which is the length of backpropagation in time."""
         return self.rollout_length if self.has_memory else 1
 
     def sample_count(self, envs: int) -> int:
@@ -228,7 +228,7 @@ class Epochs(LambdaReturns):
         return samples.shuffled(rng, self.sample_count(envs), size, self.n_epochs)
 
     def _note(self, model: Model, inputs: tuple[Any, ...], action: Array) -> Any:
-        """With a lag the values would be stale, and the log-probability cannot be had later."""
+        """With a lag, keep only the log-probability, which newer weights cannot recompute."""
         if self.lags:
             return model(*inputs).policy.log_prob(action)[:, None]
         return super()._note(model, inputs, action)

@@ -1,4 +1,4 @@
-"""How weights move: by Adam, or towards those of another network."""
+"""Weight updates: Adam, and Polyak averaging of a target network."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from hotlap.nets.layers import projected
 from hotlap.nets.statistics import Moments, map_moments, trainable
 
 _BATCHES = 99
-"""That a layer's running statistics remember, which makes their momentum 0.99."""
+"""A layer's running statistics average over this many batches: a momentum of 0.99."""
 
 
 _BETAS = 0.9, 0.999
@@ -59,7 +59,7 @@ def _running(node: Any, grad: Any) -> Any:
 
 
 def follow(target: Any, online: Any, tau: Any) -> Any:
-    """Move a target network the share `tau` of the way. At 0 and at 1 it is exact."""
+    """Polyak averaging with the coefficient `tau`. At 0 and at 1 it is exact."""
 
     def move(old: Array, new: Array) -> Array:
         return (1 - tau) * old + tau * new if jnp.issubdtype(old.dtype, jnp.inexact) else new

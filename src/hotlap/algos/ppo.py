@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hotlap.algos.exploration import NoveltyBonus, SparseSearch
+from hotlap.algos.novelty import NoveltyBonus
 from hotlap.algos.records import Metrics, Rates, State
 from hotlap.algos.samples import Samples
+from hotlap.algos.sparse_search import SparseSearch
 from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
@@ -18,15 +19,15 @@ from hotlap.nets.statistics import Values
 from hotlap.spaces.spec import Spec
 
 _FEWER_PASSES: dict[str, Any] = {"n_epochs": 4, "batch_size": 256}
-"""In the usual ten, the larger networks for lists and grids learn a rollout's noise by heart."""
+"""With the usual ten epochs, the larger networks for lists and grids overfit a rollout."""
 
 _FOR_LISTS = _FEWER_PASSES | {"n_steps": 256, "gae_lambda": 0.8}
 _FOR_GRIDS = _FEWER_PASSES | {"normalize_advantage": False, "ent_coef": 0.002, "target_kl": 0.02}
 _FOR_GRIDS |= {"sparse_noise_repeat": None}
-"""Rewards are often rare there. Until one comes, advantages are noise, best not scaled up."""
+"""Rewards on grids are often rare. Until one comes, normalising advantages only amplifies noise."""
 
 _FOR_CHOICES = {"ent_coef": 0.02}
-"""Without it, the first few rewards make the policy certain, also where it has learned nothing."""
+"""Without an entropy bonus, the first rewards make the policy deterministic in all states."""
 
 _HIGHEST_WEIGHT = 5
 

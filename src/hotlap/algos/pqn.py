@@ -13,7 +13,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from hotlap.algos.exploration import NoveltyBonus
+from hotlap.algos.novelty import NoveltyBonus
 from hotlap.algos.on_policy import WITHOUT_TRACES, Epochs
 from hotlap.algos.optimiser import Adam
 from hotlap.algos.records import Gradients, Metrics, Rates, Rollouts, State
@@ -30,7 +30,7 @@ from hotlap.nets.noise import Rng
 from hotlap.spaces.spec import Spec
 
 _MARGIN = 0.1
-"""By which a cloned action leads, where returns are near 1. It also weighs that against TD."""
+"""The margin by which a demonstrated action's Q-value leads. It is also that loss's weight."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,9 +92,10 @@ class PQN(NoveltyBonus):
             metrics = {name: statistics.mean(x, batch.valid) for name, x in each.items()}
             total = metrics["value_loss"] / 2
             if "imitation" in rates:
-                # After cloning, it is held to the actions that were its best before this update.
-                shown = batch.valid & (batch.log_prob == 0)
-                shortfall = statistics.mean(policy.shortfall(batch.action, _MARGIN), shown)
+                # After cloning, the margin loss keeps the actions that were greedy before this
+                # update.
+                was_greedy = batch.valid & (batch.log_prob == 0)
+                shortfall = statistics.mean(policy.shortfall(batch.action, _MARGIN), was_greedy)
                 total += rates["imitation"] * _MARGIN * shortfall
             return total, (metrics, error)
 

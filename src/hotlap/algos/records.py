@@ -1,4 +1,4 @@
-"""What an algorithm and a runner hand each other."""
+"""The records that algorithms and runners exchange."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -18,7 +18,7 @@ Metrics = dict[str, Array]
 class State(NamedTuple):
     """All that an algorithm has learned: `model` to act with, and the rest to go on training.
 
-    `local` is about the environments, and stays with the worker that steps them.
+    `local` is per-environment state, and stays with the worker that steps those environments.
     """
 
     model: Any
@@ -31,7 +31,7 @@ class Gradients(NamedTuple):
     grads: Any
     metrics: Metrics
     errors: Array
-    """How far off the value of each sample was."""
+    """The value error of each sample."""
 
 
 class Updated(NamedTuple):
@@ -60,7 +60,7 @@ class Across(NamedTuple):
         return split(minibatch, self.mesh)
 
     def mean(self, tree: Any, weight: Array) -> Any:
-        """The mean over all samples, of which this learner's `tree` is the mean over `weight`."""
+        """The mean over all learners. This learner's `tree` is a mean of `weight` samples."""
         if self.total is None:
             return tree
         flat, unravel = ravel_pytree(tree)
@@ -103,7 +103,7 @@ class Rollouts(NamedTuple):
         return self.whole_episodes
 
     def steps_taken(self, steps: int, envs: int) -> int:
-        """By a run of these `steps`, which ends with a whole rollout."""
+        """The steps that a run of `steps` really takes, since it ends with a whole rollout."""
         return steps if self.whole_episodes else steps + -steps % (self.length * envs)
 
 
@@ -146,5 +146,5 @@ class Replay(NamedTuple):
         return self.learning_starts * self.starts_at_random
 
     def steps_together(self, envs: int) -> int:
-        """The gradient steps of one update: those that a step of every environment earns."""
+        """The gradient steps of one update: those that fall due in a step of all environments."""
         return self.gradient_steps * max(envs // self.train_freq, 1)

@@ -89,7 +89,7 @@ class SAC(TwinCritics):
                 [policy.mode() - steps.action, policy.log_std - CLONE_LOG_STD], -1
             )
             value = q - temperature * log_prob
-            return self._held(-value.mean(), gaps, batch, rates), -log_prob.mean()
+            return self._with_cloning(-value.mean(), gaps, batch, rates), -log_prob.mean()
 
         next_policy = SquashedGaussian.of(actor(steps.next_observation))
         next_action, next_log_prob = next_policy.sample(batch.noise[0])

@@ -20,7 +20,7 @@ _LONGEST_SEQUENCE = 32
 
 
 class Samples(NamedTuple):
-    """Observations are normalised, and so are values' units. `carry` is that before the step."""
+    """Observations and values are normalised. `carry` is the recurrent state before the step."""
 
     observation: Any
     mask: Any
@@ -48,7 +48,7 @@ class Samples(NamedTuple):
         return sequences._replace(carry=join_axes(predicted.carry[::length]))
 
     def arranged(self, column: Array, length: int) -> Array:
-        """A further column of the rollout, laid out as these are."""
+        """Another (time, environment) array of the rollout, in the layout of these samples."""
         return join_axes(column) if self.carry is None else _cut(column, length)
 
 
@@ -84,7 +84,7 @@ def shuffled(rng: Rng, count: int, size: int, epochs: int) -> Any:
 
 
 def even_length(n_steps: int, batch_size: int) -> int:
-    """Of the fewest sequences that a rollout can be cut into."""
+    """The sequence length that cuts a rollout into the fewest, most equal sequences."""
     return math.ceil(n_steps / math.ceil(n_steps / min(batch_size, _LONGEST_SEQUENCE)))
 
 

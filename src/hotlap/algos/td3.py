@@ -90,7 +90,7 @@ class TD3(TwinCritics):
         def loss(actor: Branch) -> Array:
             action = jnp.tanh(training(actor)(steps.observation))
             value = self._form.mean(critics[0](steps.observation, action)).mean()
-            return self._held(-value, action - steps.action, batch, rates)
+            return self._with_cloning(-value, action - steps.action, batch, rates)
 
         actor_grads = jax.lax.cond(
             self._actors_turn(state),

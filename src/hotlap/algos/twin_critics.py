@@ -1,4 +1,4 @@
-"""What TD3 and SAC share: an actor on bounded actions, and two critics that are kept in check."""
+"""What TD3 and SAC share: an actor for bounded actions, and two critics with clipped targets."""
 
 import dataclasses
 from collections.abc import Set
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hotlap.algos import losses, values
+from hotlap.algos import losses
 from hotlap.algos.off_policy import Batch, OffPolicy
 from hotlap.algos.records import Gradients, Rates, State
 from hotlap.core.errors import UsageError
@@ -29,7 +29,7 @@ from hotlap.spaces.spec import Spec
 Critics = tuple[Branch, Branch]
 
 CLONE_LOG_STD = -1.5
-"""Of a clone's continuous actions: near enough to keep its skill, and wide enough to improve."""
+"""A cloned policy's log standard deviation: low enough to keep its skill, yet able to explore."""
 
 
 def both(critics: Critics, observation: Any, action: Array) -> Float[Array, "critic batch size"]:
@@ -144,10 +144,10 @@ class TwinCritics(OffPolicy):
         return Gradients(grads, metrics, jnp.abs(errors).max(0) * scale)
 
     @property
-    def _form(self) -> values.Atoms | values.Scalar:
-        return values.Atoms(self.atoms) if self.atoms else values.Scalar(self.replay == "lap")
+    def _form(self) -> losses.Atoms | losses.Scalar:
+        return losses.Atoms(self.atoms) if self.atoms else losses.Scalar(self.replay == "lap")
 
-    def _held(self, loss: Array, gaps: Array, batch: Batch, rates: Rates) -> Array:
+    def _with_cloning(self, loss: Array, gaps: Array, batch: Batch, rates: Rates) -> Array:
         """The actor's loss, blended with its `gaps` from the demonstrations, as in TD3+BC."""
         if batch.shown is None:
             return loss

@@ -1,1 +1,1 @@
-"""All that decides where and how the arithmetic is done. It knows no algorithm."""
+"""Devices, compilers and compiled programs. Nothing here knows of any algorithm."""

@@ -45,9 +45,11 @@ def fill(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 
 class Packing(NamedTuple):
-    """Small leaves of one group and type share a vector. Every large leaf is a pack by itself.
+    """A layout of a pytree in a few arrays ("packs"), which are cheaper to pass than its leaves.
 
-    Packs are in the order of their first leaves, so the start of a tree packs as the whole does.
+    Small leaves of one group and dtype share a vector, and each large leaf is a pack by itself.
+    Packs are in the order of their first leaves, so a prefix of a tree packs as it does in the
+    whole.
     """
 
     structure: Any
@@ -86,11 +88,11 @@ class Packing(NamedTuple):
 
 
 def copied(array: Any) -> Any:
-    """On the host or on a device, wherever the array is."""
+    """A copy, on the same device as the array or on the host."""
     is_placed = isinstance(array, jax.Array)
     return jax.device_put(array, array.sharding, may_alias=False) if is_placed else np.array(array)
 
 
 def join_axes(tree: Any) -> Any:
-    """Make one axis of the first two."""
+    """Merge the first two axes of every leaf."""
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -1,7 +1,7 @@
-"""Compiled code, kept for later processes.
+"""The disk cache of compiled code.
 
-An entry is named by all that went into it, so none is ever stale. It is code that will be run, so
-it counts only if it is whole and nobody but this user could have written it.
+An entry's key is a hash of all its inputs. An entry will be executed, so it is used only if its
+checksum matches and no other user could have written it.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ def is_usable() -> bool:
 
 
 class Entry:
-    """`sources` are texts, or things that show all of themselves in their `repr`."""
+    """`sources` are strings, or objects whose `repr` describes them completely."""
 
     def __init__(self, *sources: object) -> None:
         here = llvm.get_process_triple(), PROCESSOR, _COMPILERS
@@ -87,7 +87,7 @@ def _is_private(about: os.stat_result) -> bool:
 
 
 def _prune(folder: Path) -> None:
-    """The least recently used go first. Files that are not entries stay."""
+    """Delete the least recently used entries beyond `MOST_BYTES`. Other files are left alone."""
     entries, total = [], 0
     for path in folder.iterdir():
         if re.fullmatch(rf"[0-9a-f]{{64}}\w*\{_SUFFIX}", path.name):

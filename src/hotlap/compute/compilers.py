@@ -17,7 +17,7 @@ Choice = tuple[str, str]
 """The compiler of a program, and why the native one refused it, if the user should know."""
 
 _LARGEST = 6000
-"""Equations of a program with an environment in it. XLA is better at those of a physics engine."""
+"""The most equations to compile natively with an environment. XLA is faster on physics engines."""
 
 _collected = contextvars.ContextVar[set[Choice] | None]("collected", default=None)
 _said: set[str] = set()
@@ -48,7 +48,7 @@ def build(traced: Any, held: int, updated: list[int], placement: Placement) -> t
 
 @contextlib.contextmanager
 def collecting() -> Iterator[set[Choice]]:
-    """Gathers the choices that this thread reports, and says nothing of them."""
+    """Collect the choices that this thread reports, without printing them."""
     token = _collected.set(choices := set[Choice]())
     try:
         yield choices
@@ -57,7 +57,7 @@ def collecting() -> Iterator[set[Choice]]:
 
 
 def report(choices: Iterable[Choice]) -> None:
-    """Say each refusal that has not been said since the start of the run."""
+    """Print each reason for a fallback to XLA, once in a run."""
     if (collected := _collected.get()) is not None:
         collected.update(choices)
         return

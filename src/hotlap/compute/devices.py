@@ -1,4 +1,4 @@
-"""Where the arithmetic is done."""
+"""Choosing the device, the threads and the compiler of a program."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _SMALL_MODEL = 50_000
 class Placement(NamedTuple):
     """Results repeat bit for bit on the same kind of device with the same number of threads.
 
-    On a `mesh`, each device has all of a program's state, or if it `splits_state` a share of it.
+    On a `mesh`, each device has a program's whole state, or with `splits_state` a shard of it.
     """
 
     device: Any
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
     """Threads of a program that runs beside this one, which join it when they are done."""
 
     def for_environments(self) -> "Placement":
-        """Their code may hold any operation, so it is no fault if XLA has to take it."""
+        """An environment may use any operation, so it falls back to XLA without a warning."""
         can_be_native = self.compiler != "xla" and self.device.platform == "cpu"
         return self._replace(compiler="either" if can_be_native else "xla")
 
@@ -56,7 +56,7 @@ def find(name: str) -> Any:
 
 
 def gpus() -> int:
-    """How many JAX sees."""
+    """The number of GPUs that JAX sees."""
     return jax.device_count() if find("auto").platform == "gpu" else 0
 
 
@@ -86,7 +86,7 @@ def choose(
 
 
 def several(name: str, count: int, compiler: str, precision: str) -> Placement:
-    """For updates. What acts beside them, on the host's environments, has the first alone."""
+    """A placement for updates on `count` devices. Acting uses only the first of them."""
     visible = jax.devices((first := find(name)).platform)
     if count > len(visible):
         raise UsageError(
@@ -100,8 +100,8 @@ def several(name: str, count: int, compiler: str, precision: str) -> Placement:
 def free_memory(device: Any) -> int:
     """The bytes that this process can still take on a device: on a CPU, of the RAM.
 
-    JAX counts only its own arrays. The driver counts other processes too, and takes all of JAX's
-    pool for used. If neither says anything, there is no known limit.
+    JAX counts only its own arrays. The driver counts other processes too, but counts JAX's whole
+    pool as used. If neither reports a figure, there is no known limit.
     """
     if device.platform == "cpu":
         return machine.usable_memory()
@@ -123,7 +123,7 @@ def placement_of(model: Any) -> Placement:
 
 @contextlib.contextmanager
 def usual_options(x64: bool = False) -> Iterator[None]:
-    """The caller's own options of JAX are for the caller's code, an environment included."""
+    """Use JAX's default options. The caller's own apply only to its code and its environment."""
     with (
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),

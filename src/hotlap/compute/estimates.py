@@ -1,4 +1,4 @@
-"""Whether a run would end sooner on a GPU, from counts alone, so that the answer repeats.
+"""An estimate of whether a GPU is faster. Nothing is timed, so the answer is reproducible.
 
 The CPU's rate is from docs/benchmarks.md. The GPU's figures are cautious guesses.
 """
@@ -6,20 +6,20 @@ The CPU's rate is from docs/benchmarks.md. The GPU's figures are cautious guesse
 from typing import NamedTuple
 
 _CORE_FLOPS = 60e9
-"""A second, in an update's products."""
+"""Floating-point operations a second on one core, in an update's matrix products."""
 _FLOPS_FOR_A_CORE, _MOST_CORES = 25e6, 8
 """A gradient step is hundreds of kernels, each of which has to be worth sharing among threads."""
 _GPU_FLOPS = 10e12
-"""A second: a part of what a desktop's card can do in float32."""
+"""Floating-point operations a second: a fraction of a desktop card's float32 peak."""
 _GPU_START = 20
 """Seconds to start CUDA, and to compile and tune kernels."""
 _GPU_GRADIENT_STEP, _GPU_ACTING = 400e-6, 150e-6
-"""Seconds to launch the kernels of one, however small they are."""
+"""Seconds to launch the kernels of a gradient step and of acting, however small they are."""
 _MARGIN = 1.5
 """The figures are rough, and `auto` must not be slower than a CPU."""
 
 PHYSICS_STEPS = 1_000_000
-"""A physics engine in JAX takes a CPU a minute or more for these, whatever the networks."""
+"""This many steps of a physics engine in JAX take a CPU a minute or more, with any network."""
 
 
 class Workload(NamedTuple):
@@ -47,7 +47,7 @@ class Workload(NamedTuple):
 
 
 def gpu_is_faster(on_cpu: Workload, on_gpu: Workload, cores: int) -> bool:
-    """The two differ where a GPU has defaults of its own."""
+    """The two workloads differ if some settings have other defaults on a GPU."""
     return _MARGIN * _gpu_seconds(on_gpu) < _cpu_seconds(on_cpu, cores)
 
 

@@ -30,7 +30,7 @@ class DoesNotFit(UsageError):
 
 
 def load(code: Any, state: Sequence[Any], example: Sequence[Any], placement: Placement) -> Any:
-    """The program of `code` with this state. Nothing is allocated unless there is room for it."""
+    """Instantiate `code` with this state, after checking that there is memory for it."""
     if placement.device.platform == "cpu" or not isinstance(code, XlaCode):
         if code.host_bytes > _WORTH_A_CHECK:
             machine.require_memory(code.host_bytes, "One call of the networks")
@@ -49,7 +49,7 @@ def load(code: Any, state: Sequence[Any], example: Sequence[Any], placement: Pla
 
 
 def _bytes_to_copy(array: Any, place: Any) -> int:
-    """To each device of a sharding."""
+    """The bytes that placing `array` takes on each device of the sharding `place`."""
     if isinstance(array, jax.Array) and array.sharding.device_set == place.device_set:
         return 0
     return math.prod(place.shard_shape(np.shape(array))) * jnp.result_type(array).itemsize

@@ -1,4 +1,4 @@
-"""How exactly a program's matrix products and convolutions are worked out.
+"""The precision of a program's matrix products and convolutions.
 
 Every array of a program stays float32. A product that names its own precision, as those of an
 environment do, keeps it.
@@ -22,7 +22,7 @@ def trace(function: Callable[..., Any], precision: str, *shapes: Any) -> tuple[A
 
 
 def _with_casts(part: Any) -> Any:
-    """JAX would pass over bfloat16 in a convolution, and would round integers to it."""
+    """Cast explicitly: JAX ignores bfloat16 in a convolution, and would round integers to it."""
     if type(part) is tuple:
         return tuple(map(_with_casts, part))
     if not hasattr(part, "eqns"):

@@ -51,10 +51,11 @@ _compiling = threading.RLock()
 
 
 class CompiledCall:
-    """`function(settings, state, *arguments)` gives changed arrays by position, and a result.
+    """A compiled `function(settings, state, *arguments)`, which keeps its state between calls.
 
-    Arguments are shaped as in `example`, and results are NumPy's. Equal functions share their code.
-    An array of the state that is given as a bare shape has to be put in `state` before a call.
+    The function returns the state's changed arrays by position, and a result. Arguments are shaped
+    as in `example`, and results are NumPy arrays. Equal functions share their code. An array of the
+    state that is given only as a shape must be put in `state` before a call.
     """
 
     @devices.usual_options()
@@ -86,7 +87,7 @@ class CompiledCall:
         self.state: list[Any] = self._program.state
         """The next call may write over these arrays."""
         self.run = self._program.run
-        """The bare call, from leaves (or None) to leaves, which the next call may write over."""
+        """The raw call, from leaves (or None) to leaves that the next call may write over."""
 
     def load(self, state: Sequence[Any]) -> None:
         """Take new values for the state's first arrays, apart from those given as None."""
@@ -99,7 +100,7 @@ class CompiledCall:
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._shapes)
 
     def start(self, *arguments: Any) -> Any:
-        """For XLA alone: it does not wait, and the result stays on the device."""
+        """Call without waiting, and leave the result on the device. Only XLA programs can."""
         return self._result.unflatten(self._program.start(_flatten(arguments)[0]))
 
     def __call__(self, *arguments: Any) -> Any:
@@ -134,7 +135,7 @@ def _compile(signature: _Signature, reads: Reads) -> _Compiled:
     traced = ClosedJaxpr(jaxpr, traced.consts)
     used = {id(x) for equation in jaxpr.eqns for x in equation.invars} | set(map(id, jaxpr.outvars))
     needed = [i for i in range(held) if i in changed or id(jaxpr.invars[i]) in used]
-    # A trace that later runs have to make again still shares its code with an equal one.
+    # Settings that cannot be reused are traced in each run, but equal traces still share code.
     key = None if reads.is_reusable else (traces.fingerprint(traced), placement, held, updated)
     equal = ((c.code, c.choice) for c in _recent if key and c.key == key)
     code, choice = next(equal, None) or compilers.build(traced, held + 1, updated, placement)
@@ -142,7 +143,7 @@ def _compile(signature: _Signature, reads: Reads) -> _Compiled:
 
 
 def _trace(signature: _Signature, reads: Reads) -> Any:
-    """With the settings' numbers as an argument after the state, if the code can take them so."""
+    """Trace with the float settings as an argument after the state, if the code allows that."""
     _, function, placement, held, shapes, structure = signature
 
     def trace(settings_from: Callable[[Any], Settings]) -> Any:

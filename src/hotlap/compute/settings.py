@@ -37,7 +37,7 @@ def _without_numbers(settings: Settings) -> dict[str, Any]:
 
 
 class Reads:
-    """What a trace has read of `settings`. It would be the same for any that `agree`."""
+    """The settings that a trace has read. The trace is valid for any settings that `agree`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.slots = settings, list(numbers(settings))
@@ -55,15 +55,15 @@ class Reads:
         return all(first.get(name) == second.get(name) for name in self.names)
 
     def stand_in(self, arguments: Sequence[Any]) -> Any:
-        """One of the settings' class, which notes each read. `arguments` fill the `slots`."""
+        """A copy of the settings that records each read. `arguments` fill the `slots`."""
         names, kind = self.names, type(self.settings)
 
-        class Noting(kind):  # type: ignore[misc, valid-type]
+        class Recording(kind):  # type: ignore[misc, valid-type]
             def __getattribute__(self, name: str) -> Any:
                 names.add(name)
                 return super().__getattribute__(name)
 
-        stand_in = object.__new__(Noting if self.is_reusable else kind)
+        stand_in = object.__new__(Recording if self.is_reusable else kind)
         vars(stand_in).update(
             vars(self.settings), **_replaced(self.settings, arguments.__getitem__)
         )

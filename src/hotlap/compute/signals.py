@@ -22,7 +22,7 @@ if os.name == "posix":
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """Signals wait, or go to another thread. A thread that starts meanwhile never gets any."""
+    """Block signals in this thread. Threads that it starts meanwhile keep them blocked."""
     if os.name != "posix":
         yield
         return

@@ -39,7 +39,7 @@ def _is_table(x: Any) -> bool:
 
 
 class _Inlining(Primitive):
-    """Takes the place of a `jit`, which keeps its constants, or of control flow around one."""
+    """Replaces a `jit`, which hides its constants, or control flow that contains one."""
 
     multiple_results = True
 
@@ -69,7 +69,7 @@ class _Inlining(Primitive):
 
 
 def _inlined(traced: Any) -> Callable[..., Any]:
-    """As a function, whose caller's trace gets the tables of any inner traces too."""
+    """The trace as a function. Tracing that lifts the tables of inner traces to the top."""
 
     def opened(equation: Any) -> Any:
         name = equation.primitive.name

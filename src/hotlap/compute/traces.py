@@ -1,4 +1,4 @@
-"""What a trace holds, and whether two compute the same."""
+"""Inspecting a jaxpr: its size, constants and callbacks, and a fingerprint of it."""
 
 import hashlib
 from collections.abc import Hashable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 
 def calls_back(traced: Any) -> bool:
-    """Python code that runs with the program may read anything."""
+    """Whether the trace has effects or Python callbacks, which may read anything."""
     equations = (equation for part in _parts(traced) for equation in part.eqns)
     return any(each.effects or "callback" in each.primitive.name for each in equations)
 
@@ -40,7 +40,7 @@ def constants(traced: Any) -> Iterator[Any]:
 
 
 def constants_and_carries(params: Any) -> tuple[int, int]:
-    """How many of each a scan's operands begin with."""
+    """The numbers of constants and of carries at the start of a scan's operands."""
     if "num_consts" in params:  # JAX 0.10
         return params["num_consts"], params["num_carry"]
     fixed, carries, _ = params["ft_in"].unpack()
@@ -55,7 +55,7 @@ def inside(equation: Any) -> Iterator[Any]:
 
 
 def _parts(traced: Any) -> Iterator[Any]:
-    """It, and every trace inside it."""
+    """The trace, and every trace nested in it."""
     yield traced
     for equation in traced.eqns:
         for inner in inside(equation):

@@ -113,8 +113,8 @@ def options(weights: Iterable[Any], device: Any, threads: int = 1) -> dict[str, 
         "xla_cpu_experimental_ynn_fusion_type": ",".join(f"LIBRARY_FUSION_TYPE_{k}" for k in kinds)
     }
     if threads == 1:
-        # The usual order lays kernels side by side, and wakes a thread to share them with. That
-        # takes as long as a small network's whole update.
+        # The default scheduler runs kernels in parallel, and wakes a thread for them. That takes as
+        # long as a small network's whole update.
         wanted["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     return wanted
 

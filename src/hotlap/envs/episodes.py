@@ -29,7 +29,7 @@ class Episode(NamedTuple):
     outcome: int | None = None
     """Against an opponent: 1 for a win, 0 for a draw and -1 for a loss."""
     blow_up: str | None = None
-    """If a number that is not finite ended it: which, and where."""
+    """If a non-finite number ended the episode: a message that says which, and where."""
 
 
 class Metric(NamedTuple):

@@ -29,7 +29,7 @@ _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 
 def generator_places(env: gym.Env) -> dict[str, tuple[Any, str]]:
-    """All but `np_random`, as an object and an attribute: a generator may be replaced later."""
+    """Each random generator but `np_random`, as (object, attribute), since it may be replaced."""
     return {
         f"{depth}.{name}": (layer, name)
         for depth, layer in enumerate(reversed(layers(env)))
@@ -57,7 +57,7 @@ class Curriculum(gym.Wrapper):
 
 
 class _Copy:
-    """One environment, and how its episode came about."""
+    """One environment, with the starting state and the actions of its current episode."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.actions, self.origin = env, bytearray(), dict[str, Any]()
@@ -105,7 +105,7 @@ class _Copy:
 
 
 class LocalEnvs(TrackedEnvs):
-    """`first` is a copy that is already built."""
+    """`first` is an environment that is already built, and becomes the first row."""
 
     _resets_any_row = True
 
@@ -152,7 +152,7 @@ class LocalEnvs(TrackedEnvs):
             exact.append(state is not None and self._replay(row, state))
             if not exact[-1]:
                 self._reset([row], [seed])
-        # An episode that has drawn nothing from them so far may do so later.
+        # Restore the global generators even if no episode has used them yet.
         if saved[0] and "globals" in saved[0]:
             generators.restore_global_generators(saved[0]["globals"])
         self._look_afresh()
@@ -209,13 +209,13 @@ class LocalEnvs(TrackedEnvs):
             self._seeded.enter_context(generators.global_generators(seeds[0]))
 
     def _moment(self, row: int, seen: list[np.ndarray]) -> dict[str, Any]:
-        """What has to come out the same when an episode is played again."""
+        """The values that must match after a saved episode is replayed."""
         own, others = self._copies[row].random_states()
         states = {"random_state_now": own, "other_states_now": others}
         return {"observation": seen, "score": self._episodes[row].score} | states
 
     def _replay(self, row: int, saved: dict[str, Any]) -> bool:
-        """Play a saved episode again, and say whether it led to the same place."""
+        """Replay a saved episode's actions, and return whether it reached the same state."""
         episode = self._episodes[row]
         # An episode that went another way may refuse an action that was legal in the first.
         with contextlib.suppress(*FAILURES):

@@ -1,4 +1,4 @@
-"""The bookkeeping of every back end on the host: totals, masks, checks, blame and autoreset."""
+"""What all host back ends share: episode totals, masks, checks, error context and autoreset."""
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +49,7 @@ class TrackedEnvs(Envs):
         """The five values of a step, in Gymnasium's order, for each of the `_rows`."""
 
     def _give_up(self, row: int) -> Sequence[int]:
-        """Its simulation has blown up. Returns the rows whose episodes end with that."""
+        """Called when a row's simulation blows up. Returns the rows whose episodes end with it."""
         return [row]
 
     def _has_method(self, name: str) -> bool:
@@ -145,7 +145,7 @@ class TrackedEnvs(Envs):
         masks.refuse_late(self._late_mask_keys, episode.info)
 
     def _end_blow_ups(self, record: Step) -> None:
-        """Those of `_faults`, and of the rows that led to an observation which is not finite."""
+        """Truncate the episodes in `_faults`, and those whose next observation is not finite."""
         before, after = record.observation, record.next_observation
         faults, self._faults = self._faults, {}
 
@@ -177,7 +177,7 @@ class TrackedEnvs(Envs):
             self._blame(BadData(fault[1]), episode.env, episode.length)
 
     def _play(self, playing: np.ndarray) -> None:
-        """These rows take part in the next step."""
+        """Set which rows take part in the next step."""
         self._playing, self._rows = playing, np.flatnonzero(playing).tolist()
         self._has_idled |= len(self._rows) < self.size
 

@@ -178,10 +178,10 @@ class Batch:
         """The state and the observation, in the environment's own types."""
         return jax.tree.map(words.join, episodes[:2], self._types)
 
-    def step(self, running: Running, actions: Any, sparing: bool) -> tuple[Running, Stepped]:
+    def step(self, running: Running, actions: Any, branching: bool) -> tuple[Running, Stepped]:
         """`actions` are in the environment's units.
 
-        With `sparing`, resets are computed only in steps where an episode ends. That saves time on
+        With `branching`, resets are computed only in steps that end an episode. That saves time on
         a CPU. On a GPU the branch needs a round trip to the host, which pays only if resets are
         slow: Playground's cheetah takes 200 physics steps for one.
         """
@@ -196,7 +196,7 @@ class Batch:
                 begun, faults = jax.vmap(self._begin)(folded(2 * count + 1), models)
             return where_rows(ended, begun, after), jnp.where(ended & (faults < 0), faults, fault)
 
-        if self.options.autoreset and (sparing or self.functions.is_engine):
+        if self.options.autoreset and (branching or self.functions.is_engine):
             after, fault = jax.lax.cond(
                 any_of(ended), start_again, lambda kept=(after, fault): kept
             )

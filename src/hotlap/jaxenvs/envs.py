@@ -44,11 +44,11 @@ class _Look(NamedTuple):
 
 class _Step(NamedTuple):
     batch: Batch
-    sparing: bool
+    branching: bool
 
     def __call__(self, _: Any, packs: Any, actions: Any) -> Any:
         batch = self.batch
-        running, stepped = batch.step(batch.packing.unpack(packs), actions, self.sparing)
+        running, stepped = batch.step(batch.packing.unpack(packs), actions, self.branching)
         changed = dict(enumerate(batch.packing.pack(running, jnp)))
         return changed, (stepped, batch.look(running.episode))
 

@@ -53,13 +53,13 @@ class Turn(NamedTuple):
 
 
 def move(
-    batch: Batch, running: Running, turn: Turn, actions: Any, sparing: bool
+    batch: Batch, running: Running, turn: Turn, actions: Any, branching: bool
 ) -> tuple[Running, Turn]:
     """Make one move in each game that is `moving`.
 
     Moves after a game's end belong to the opening of the next game, and are not added to the step.
     """
-    after, later = batch.step(running, actions, sparing)
+    after, later = batch.step(running, actions, branching)
     running, before = where_rows(turn.moving, after, running), turn.stepped
     counts, fault = turn.moving & ~before.report.ended, later.report.fault
     later = later._replace(reward=jnp.where(later.valid, before.reward + later.reward, 0))
@@ -77,11 +77,11 @@ def move(
 
 class _Move(NamedTuple):
     batch: Batch
-    sparing: bool
+    branching: bool
 
     def __call__(self, _: Any, packs: Any, actions: Any, turn: Turn) -> Any:
         batch = self.batch
-        running, turn = move(batch, batch.packing.unpack(packs), turn, actions, self.sparing)
+        running, turn = move(batch, batch.packing.unpack(packs), turn, actions, self.branching)
         changed = dict(enumerate(batch.packing.pack(running, jnp)))
         return changed, (turn, batch.look(running.episode))
 

@@ -1,4 +1,4 @@
-"""The Actor: a model's choices, with their memory and their noise, wherever a model acts."""
+"""The Actor: it chooses a model's actions, and keeps the recurrent state and exploration noise."""
 
 import time
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class _Query(NamedTuple):
 
 
 class Actor:
-    """It plays `size` episodes at once, by default as was last chosen for the `model`'s device."""
+    """Acts in `size` episodes at once. `placement` defaults to that of the model's device."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Actor:
         self.reset()
 
     def reset(self) -> None:
-        """Every episode begins."""
+        """Clear the recurrent state of every episode."""
         width = self._algo.carry_size(self._model)
         self.carry: Any = np.zeros((self._size, width), np.float32) if width else None
 
@@ -82,12 +82,12 @@ class Actor:
             self.last_noise = last
 
     def choose(self, observation: Any, mask: Any, carry: Any, rates: Rates | None) -> Any:
-        """Actions and the next carry. It explores at these rates, or with None is greedy."""
+        """Actions and the next carry. With None for `rates`, the actions are greedy."""
         noise = None if rates is None else self.noise(rates, len(observation[0]))
         return self.ask("act", observation, mask, carry, noise)
 
     def act(self, observation: Any, mask: Any, rates: Rates | None, playing: Any = None) -> Any:
-        """With its own carry. Episodes that are not `playing` keep theirs as it was."""
+        """Act with the actor's own carry, which advances only in episodes that are `playing`."""
         action, carry = self.choose(observation, mask, self.carry, rates)
         moves_on = carry is None or playing is None
         self.carry = carry if moves_on else np.where(playing[:, None], carry, self.carry)
@@ -123,7 +123,7 @@ class Actor:
 
 
 class Explorer(Actor):
-    """An actor with environments to train on. `branch` tells one worker's noise from another's."""
+    """An actor with training environments. `branch` gives each worker its own noise."""
 
     def __init__(self, algo: Algorithm, model: Any, envs: Envs, seed: int, *branch: int) -> None:
         super().__init__(algo, model, seeds.generator(seed, "explore", *branch), envs.size)
@@ -134,7 +134,7 @@ class Explorer(Actor):
         return self.save_noise() | {"carry": self.carry, "envs": self.envs.save()}
 
     def restore(self, saved: dict[str, Any] | None, step: int) -> np.ndarray:
-        """Returns which episodes could not be brought back, and start anew: with None, all."""
+        """Returns a mask of the episodes that restart because they could not be restored."""
         saved = saved or self.save() | {"envs": [None] * self._size}
         self.restore_noise(saved)
         fresh = seeds.env_seeds(self._seed, "restart", self._size, skip=step)
@@ -145,7 +145,7 @@ class Explorer(Actor):
 
 
 class Collector(Explorer):
-    """It writes each turn's steps over its `rollout`."""
+    """Collects `length` steps at a time into `rollout`, whose arrays it reuses."""
 
     def __init__(
         self, algo: Algorithm, model: Any, envs: Envs, length: int, seed: int, *branch: int
@@ -169,7 +169,7 @@ class Collector(Explorer):
         )
 
     def _prepare(self, length: int, noise: Any) -> ActorStep:
-        """Compile acting. Returns a turn's blank steps, with one step's action and notes."""
+        """Compile acting. Returns blank steps for a rollout, with one step's action and notes."""
         envs = self.envs
         example = envs.observation, envs.mask, self.carry, noise
         self._act = self._compiled("act_and_note", *example)
@@ -205,7 +205,7 @@ class Collector(Explorer):
             self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
 
     def collect_joined(self, length: int, rates: Rates, at_random: bool) -> list[ActorStep]:
-        """The same steps end to end, as one step of that many more environments."""
+        """`collect`, with time merged into the batch axis, so that a buffer adds it in one call."""
         episodes, count = [], 0
         for row in self.collect(length, rates, at_random):
             episodes += row.step.episodes

@@ -1,4 +1,4 @@
-"""The Buffer: it takes an actor's steps in, and says when a learner's update is due."""
+"""The Buffer: it receives an actor's steps, and says when the learner's update is due."""
 
 import abc
 from collections.abc import Iterable
@@ -25,25 +25,26 @@ class Batches(abc.ABC):
         return self.example()
 
     def learned(self, output: np.ndarray | None) -> None:  # noqa: B027
-        """The update of the last batch is done."""
+        """Called after the update on the last batch, with that update's output."""
 
 
 class Buffer(Batches):
-    """`turn` is how many steps of each environment to collect next: at random, if `warming_up`.
+    """`turn` is the number of steps to collect next in each environment.
 
-    One that `takes_joined` steps need not know which follows which, and so adds a turn at once.
+    They are random while `warming_up`. A buffer that `takes_joined` does not need their order, and
+    accepts them from `collect_joined`.
     """
 
     turn: int
     longest_turn: int
     warming_up = is_due = takes_joined = False
     pending = 0
-    """What the steps have earned, and no update has used. Each update uses `size`."""
+    """Gradient steps that are due but not yet taken. Each update takes `size` of them."""
     filled_at = 0
-    """The step from which there is sure to be something to learn from."""
+    """The step from which the buffer is sure to hold a transition."""
 
     def earned(self, before: int, now: int) -> int:
-        """By a turn from one step of the run to another."""
+        """The gradient steps that fall due between two step counts of the run."""
         return self.size
 
     def move_to(self, steps: int, pending: int) -> None:
@@ -53,8 +54,8 @@ class Buffer(Batches):
     def add(self, taken: Iterable[ActorStep]) -> list[Episode]:
         """Returns the episodes that ended. It may stop early, when an update falls due."""
 
-    def demonstrate(self, shown: Demonstrations) -> None:
-        """Before the first step. A buffer that keeps steps starts with these."""
+    def demonstrate(self, demonstrations: Demonstrations) -> None:
+        """Add demonstrations before the first step. Only a replay buffer keeps them."""
 
     def save(self) -> dict[str, Any]:
         return {"steps": self.steps}

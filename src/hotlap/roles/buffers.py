@@ -1,4 +1,4 @@
-"""Which buffer holds which kind of data, where, and whether there is room for it."""
+"""Choosing the buffer for an algorithm's data, and checking that it fits in memory."""
 
 import contextlib
 import dataclasses
@@ -32,14 +32,14 @@ from hotlap.spaces.fields import Field
 from hotlap.spaces.spec import Spec
 
 _LIGHT = 8_000_000
-"""Weights times samples, in one update."""
+"""The limit of `is_light`: weights times samples in one update."""
 
 _SMALL_REPLAY = 2**30
-"""Bytes. A compiled loop has further copies of it, to start and to save."""
+"""The most bytes of replay in a compiled loop on a CPU, which copies it to start and to save."""
 
 
 def can_scan(envs: Envs, algo: Algorithm) -> bool:
-    """Whether a whole rollout is one call, so that Python does next to nothing."""
+    """Whether a whole rollout can be collected in one compiled call."""
     return isinstance(envs, JaxEnvs) and not algo.data().keeps_steps
 
 
@@ -73,7 +73,7 @@ def replay_for(data: Replay, spec: Spec, envs: int, placement: Placement) -> Rep
 
 
 def filling(buffer: ReplayBuffer, algo: Algorithm, model: Any, envs: Envs, *seed: int) -> Collector:
-    """An actor for it, which shares its frames if they are on the device of the `model`."""
+    """An actor for `buffer`. They share image frames if those are on the model's device."""
     platform, capacity = placement_of(model).device.platform, buffer.memory.storage.capacity
     # An actor may keep a whole turn's frames before the first of its steps is added.
     shares = buffer.frames and all(
@@ -89,7 +89,7 @@ def filling(buffer: ReplayBuffer, algo: Algorithm, model: Any, envs: Envs, *seed
 def _mirrored(
     spec: Spec, envs: int, size: Callable[[Field], int], placement: Placement, setting: str
 ) -> dict[int, MirroredFrames]:
-    """A ring for each image, where XLA has the updates, and the rings leave it half of the room."""
+    """Each image's ring of frames on the device, if XLA updates and they fit half its memory."""
     images, on_cpu = Layout(spec).images, placement.device.platform == "cpu"
     if not images or (on_cpu and placement.compiler != "xla"):
         return {}
@@ -106,14 +106,14 @@ def _mirrored(
 
 
 def fits_a_device(algo: Algorithm, spec: Spec) -> bool:
-    """Whole episodes have no fixed shape, and only the host keeps each frame of an image once."""
+    """Whether the buffer fits a device: not with whole episodes, a lag or replayed images."""
     if isinstance(data := algo.data(), Replay):
         return not Layout(spec).images
     return not (data.whole_episodes or algo.lags)
 
 
 def is_light(algo: Algorithm, model: Any, spec: Spec, envs: int) -> bool:
-    """Whether even XLA, if it has to take the loop, loses less than a step from Python costs."""
+    """Whether updates are so small that a compiled loop beats Python's, even if XLA compiles it."""
     if not isinstance(data := algo.data(), Replay) or bytes_of(algo, spec, envs) > _SMALL_REPLAY:
         return False
     weights = sum(leaf.size for leaf in jax.tree.leaves(model))
@@ -121,7 +121,7 @@ def is_light(algo: Algorithm, model: Any, spec: Spec, envs: int) -> bool:
 
 
 def gradient_steps(algo: Algorithm, envs: int, steps: int) -> tuple[float, int]:
-    """About how many a run of these steps takes, and the samples in each."""
+    """The rough number of gradient steps in a run of `steps`, and their batch size."""
     if isinstance(data := algo.data(), Replay):
         return max(steps - data.warm_up, 0) * data.gradient_steps / data.train_freq, data.batch_size
     size = algo.as_dict().get("batch_size", envs * data.length)
@@ -144,7 +144,7 @@ def of_dataset(
 
 
 def bytes_of(algo: Algorithm, spec: Spec, envs: int) -> int:
-    """What the buffer keeps from one update to the next."""
+    """The bytes that the buffer keeps between updates."""
     return shape_of(data, spec, envs).bytes if isinstance(data := algo.data(), Replay) else 0
 
 
@@ -175,6 +175,6 @@ def fit_to_memory(algo: Any, spec: Spec, envs: int, given: Set[str]) -> Any:
 
 
 def require_room(steps: int, spec: Spec, sizes: dict[str, int]) -> None:
-    """For steps that are held at once, each with its observations and its action's noise."""
+    """Refuse `steps` that do not fit in RAM at once, with their observations and action noise."""
     each = spec.observation_bytes + 4 * spec.actions.width + 8
     machine.require_memory(3 * steps * each, f"{steps:,} steps at once", sizes)

@@ -1,4 +1,4 @@
-"""Behaviour cloning: a learner on demonstrations alone, and how near its model comes to others."""
+"""Behaviour cloning: training on demonstrations alone, and measuring agreement with them."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from hotlap.spaces.spec import Spec
 
 _LEARNING_RATE = schedules.parse("linear(1e-3, 1e-4)")
 _STEPS_FOR_A_GRADIENT = 4
-"""For the rates that follow the steps taken, such as the pace of DQN's target."""
+"""Steps counted for each gradient step, for what depends on steps, such as DQN's target updates."""
 
 _EPISODES_AT_ONCE = 32
 
@@ -26,7 +26,7 @@ def cloned(
     algo: Algorithm,
     spec: Spec,
     model: Any,
-    shown: Demonstrations,
+    demonstrations: Demonstrations,
     *,
     updates: int,
     envs: int,
@@ -35,7 +35,7 @@ def cloned(
 ) -> Any:
     """The model after this many gradient steps."""
     algo = imitation.while_cloning(algo)
-    batches = buffers.of_dataset(algo, model, spec, shown, envs)
+    batches = buffers.of_dataset(algo, model, spec, demonstrations, envs)
     learner = Learner(algo, model, placement, batches, seeds.generator(seed, "clone"))
     rates = {name: schedules.parse(rate).start for name, rate in algo.rates().items()}
     while learner.updates < updates:
@@ -45,26 +45,26 @@ def cloned(
     return jax.device_get(learner.model)
 
 
-def greedy_actions(algo: Algorithm, model: Any, shown: Demonstrations) -> np.ndarray:
-    """What the model would have done at each step."""
-    size = min(len(shown.starts), _EPISODES_AT_ONCE)
-    actor, best = Actor(algo, model, np.random.default_rng(0), size), shown.action * 0
-    for first in range(0, len(shown.starts), size):
-        group = np.arange(first, first + size) % len(shown.starts)
-        starts, lengths = shown.starts[group], shown.lengths[group]
+def greedy_actions(algo: Algorithm, model: Any, demonstrations: Demonstrations) -> np.ndarray:
+    """The model's greedy action at each step of the demonstrations."""
+    size = min(len(demonstrations.starts), _EPISODES_AT_ONCE)
+    actor, best = Actor(algo, model, np.random.default_rng(0), size), demonstrations.action * 0
+    for first in range(0, len(demonstrations.starts), size):
+        group = np.arange(first, first + size) % len(demonstrations.starts)
+        starts, lengths = demonstrations.starts[group], demonstrations.lengths[group]
         actor.reset()
         for time in range(lengths.max()):
-            step = shown.steps(numbers := starts + np.minimum(time, lengths - 1))
+            step = demonstrations.steps(numbers := starts + np.minimum(time, lengths - 1))
             going = time < lengths
             best[numbers[going]] = actor.act(step.observation, step.mask, None)[going]
     return best
 
 
-def nearness(spec: Spec, chosen: np.ndarray, shown: np.ndarray) -> dict[str, float]:
+def nearness(spec: Spec, chosen: np.ndarray, taught: np.ndarray) -> dict[str, float]:
     """`agreement` is the share of steps in which every choice is the same.
 
     `error` is the mean distance of a continuous dimension, in halves of its range.
     """
-    count, gaps = len(spec.actions.choices), np.abs(chosen - shown)
+    count, gaps = len(spec.actions.choices), np.abs(chosen - taught)
     found = {"agreement": float((gaps[:, :count] == 0).all(1).mean())} if count else {}
     return found | ({"error": float(gaps[:, count:].mean())} if spec.actions.dimensions else {})

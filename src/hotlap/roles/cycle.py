@@ -22,7 +22,7 @@ from hotlap.roles.device_buffers import DeviceBuffer
 from hotlap.roles.device_opponents import Pool, seated
 
 MOST_UPDATES = 2
-"""In a cycle. Its steps earn less than this many, so that no debt of them can grow."""
+"""The most updates in one cycle. Fewer fall due on average, so no backlog can grow."""
 
 
 class Acting(NamedTuple):
@@ -40,7 +40,7 @@ class TrainState(NamedTuple):
 
 
 class Hyper(NamedTuple):
-    """What follows from the step alone, and so is the same for all seeds.
+    """A cycle's inputs that depend only on the step count, and so are the same for all seeds.
 
     `step` is two 32-bit halves. `rates` has a row for each update, of which the first also acts.
     """
@@ -58,11 +58,11 @@ def collect(
     acting: Acting,
     noise: Any,
     held: Any,
-    sparing: bool,
+    branching: bool,
     warm_up: tuple[Any, Array] | None = None,
 ) -> tuple[Acting, Rollout, Report]:
     """A step for each row of `noise`. `warm_up` is whether to act at random, and draws for it."""
-    pool, advance = seated(algo, model, batch, acting.envs, acting.pool, sparing)
+    pool, advance = seated(algo, model, batch, acting.envs, acting.pool, branching)
 
     def step(acting: Acting, drawn: Any) -> Any:
         (running, carry, pool), (noise, draws) = acting, drawn
@@ -106,7 +106,7 @@ class Cycle:
     length: int
     size: int
     rate_names: tuple[str, ...]
-    sparing: bool
+    branching: bool
     across: Across
 
     def __call__(self, algo: Algorithm, state: TrainState, hyper: Hyper) -> Any:
@@ -121,7 +121,7 @@ class Cycle:
         warm_up = (hyper.at_random, draws) if data.warm_up else None
         acting = Acting._make((*self.across.split(state.acting[:2]), state.acting.pool))
         acting, rollout, report = collect(
-            algo, model, self.batch, acting, noise, held, self.sparing, warm_up
+            algo, model, self.batch, acting, noise, held, self.branching, warm_up
         )
         last = exploration.after(rollout, rates, last, jnp)
         stored = self.buffer.add(data, state.buffer, rollout)
@@ -144,7 +144,7 @@ class Cycle:
 
         names = learn.eval_shape(hyper.updates, state.learner, stored)[2]
         first = state.learner, stored, dict.fromkeys(names, jnp.zeros(MOST_UPDATES))
-        # A rollout that is not stored has one update. A GPU waits for the host to read a count.
+        # On-policy, the count is a constant 1. A variable count makes a GPU wait for the host.
         count = 1 if stored is None else hyper.updates
         learner, stored, metrics = jax.lax.fori_loop(0, count, update, first)
         return TrainState(learner, acting, stored, state.key, last), report, metrics

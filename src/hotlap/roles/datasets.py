@@ -14,7 +14,7 @@ from hotlap.spaces.spec import Spec
 
 
 def transitions(dataset: Demonstrations, numbers: np.ndarray, data: Replay) -> Transitions:
-    """Those that begin at these steps. Only a termination stops the bootstrap."""
+    """The n-step transitions that begin at these steps. Only a termination stops the bootstrap."""
     last, reward = dataset.window(numbers, data.n_steps, data.gamma)
     x, action = dataset.steps(numbers, last), dataset.action.take(numbers, 0)
     discount = np.where(x.terminated, 0, data.gamma ** (last - numbers + 1)).astype(np.float32)
@@ -23,9 +23,9 @@ def transitions(dataset: Demonstrations, numbers: np.ndarray, data: Replay) -> T
 
 
 class DatasetTransitions(Batches):
-    """Batches for `size` gradient steps, as replay would give them, from the dataset's own arrays.
+    """Batches for `size` gradient steps, laid out as from replay, sampled from a dataset.
 
-    None is from the episodes that it is `without`.
+    The episodes in `without` are never sampled.
     """
 
     envs = 1
@@ -52,11 +52,12 @@ class DatasetTransitions(Batches):
 
 
 class DatasetRollouts(Batches):
-    """Each column goes round and round the episodes, and keeps its recurrent state as it does."""
+    """Rollouts in which each column cycles through the episodes, and keeps its recurrent state."""
 
     def __init__(self, dataset: Demonstrations, length: int, envs: int, carry_size: int) -> None:
         self._dataset, self._length, self.envs, self.size = dataset, length, envs, envs
-        # Without a state they may begin anywhere, and so differ even if there is one episode.
+        # Without recurrent state, columns may start mid-episode, so they differ even with one
+        # episode.
         places = dataset.starts if carry_size else np.arange(len(dataset))
         self._places = places[np.arange(envs) * len(places) // envs]
         self._carry = np.zeros((envs, carry_size), np.float32) if carry_size else None

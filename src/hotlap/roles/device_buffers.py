@@ -1,7 +1,7 @@
 """Buffers as pure functions, whose contents stay on the device.
 
-Each is filled from what the host's buffer saves, and gives that back. So a checkpoint is the same
-wherever it was trained, and the host's replay buffer would hold the same rows after the same steps.
+Each is filled from the saved state of the host's buffer, and converts back to it, so checkpoints
+have one format. After the same steps, both replay buffers hold the same rows.
 """
 
 import dataclasses
@@ -21,18 +21,18 @@ from hotlap.replay.layout import Layout, Transitions
 from hotlap.replay.windows import Window
 
 _FAN_OUT = 32
-"""Of the tree of priorities. A wide, shallow one needs few gathers."""
+"""The branching factor of the sum tree. A wide, shallow tree needs few gathers."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceBuffer:
-    """It keeps nothing: a batch is the rollout that has just been collected."""
+    """The on-policy buffer. It stores nothing: the batch is the rollout just collected."""
 
     def from_host(self, data: Any, saved: dict[str, Any], steps: int) -> Any:
-        """For a run that will take at most this many `steps` in all."""
+        """The device's contents, from a saved host buffer, for a run of at most `steps`."""
 
     def to_host(self, data: Any, stored: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """`saved`, with these contents."""
+        """`saved`, updated with the device's contents."""
         return saved
 
     def add(self, data: Any, stored: Any, rollout: Rollout) -> Any:
@@ -41,7 +41,7 @@ class DeviceBuffer:
     def sample(
         self, data: Any, stored: Any, rollout: Rollout, rng: KeyedGenerator, rates: Rates
     ) -> tuple[Any, Any]:
-        """A batch, and where it came from."""
+        """A batch, and the slots that it was sampled from."""
         return without_blow_ups(rollout), None
 
     def learned(self, data: Any, stored: Any, slots: Any, errors: Any) -> Any:
@@ -49,14 +49,16 @@ class DeviceBuffer:
 
 
 class Stored(NamedTuple):
-    """`laps` and `head` count the rows that have come, and `since_shown` the latest of those that
-    are no demonstrations. `end` is where the latest step led. `levels` begin with the priorities.
+    """A replay buffer's contents on the device.
+
+    `laps` and `head` count the rows added, and `online_rows` the rows after the demonstrations.
+    `end` is where the latest step led. `levels` are the sum tree, with the priorities first.
     """
 
     tables: tuple[Array, ...]
     laps: Any
     head: Any
-    since_shown: Any
+    online_rows: Any
     windows: Any
     end: Any
     levels: list[Array]
@@ -123,7 +125,11 @@ class DeviceReplay(DeviceBuffer):
     def sample(
         self, data: Replay, stored: Stored, rollout: Rollout, rng: KeyedGenerator, rates: Rates
     ) -> tuple[Sampled, Array]:
-        shape, weights, shown = (data.steps_together(self.envs), data.batch_size), None, None
+        shape, weights, is_demonstration = (
+            (data.steps_together(self.envs), data.batch_size),
+            None,
+            None,
+        )
         if not stored.levels:
             slots = rng.integers(jnp.where(stored.laps, data.buffer_size, stored.head), size=shape)
         else:
@@ -133,9 +139,9 @@ class DeviceReplay(DeviceBuffer):
             priorities = stored.levels[0][slots]
             weights = (priorities.min(1, keepdims=True) / priorities) ** rates["priority_beta"]
         if data.demonstrations:
-            shown = (stored.head - 1 - slots) % data.buffer_size >= stored.since_shown
+            is_demonstration = (stored.head - 1 - slots) % data.buffer_size >= stored.online_rows
         rows = tuple(table.at[slots].get(mode="promise_in_bounds") for table in stored.tables)
-        return Sampled(self.layout, rows, weights, shown), slots
+        return Sampled(self.layout, rows, weights, is_demonstration), slots
 
     def learned(self, data: Replay, stored: Stored, slots: Array, errors: Array) -> Stored:
         if not data.priorities:
@@ -164,7 +170,7 @@ class DeviceReplay(DeviceBuffer):
         return stored._replace(windows=younger, end=(*end, step.terminated))
 
     def _write(self, data: Replay, stored: Stored, whole: Transitions, chosen: Array) -> Stored:
-        """Of more than the buffer holds, the last stay. New rows have the highest priority."""
+        """Add the `chosen` rows at the highest priority. If too many, only the last are kept."""
         capacity, rank, count = data.buffer_size, jnp.cumsum(chosen) - 1, chosen.sum()
         stays, nowhere = chosen & (rank >= count - capacity), np.iinfo(np.int32).max
         slots = jnp.where(stays, (stored.head + rank) % capacity, nowhere)
@@ -173,13 +179,13 @@ class DeviceReplay(DeviceBuffer):
             tables=tuple(table.at[slots].set(rows, mode="drop") for table, rows in pairs),
             laps=stored.laps + (stored.head + count) // capacity,
             head=(stored.head + count) % capacity,
-            since_shown=jnp.minimum(stored.since_shown + count, capacity),
+            online_rows=jnp.minimum(stored.online_rows + count, capacity),
             levels=_with_priorities(stored.levels, slots, stored.highest),
         )
 
 
 def _total(parts: Any) -> Any:
-    """In an order that NumPy and XLA share, so that a resumed tree rounds as the saved one did."""
+    """Sum in an order that NumPy and XLA share, so that a resumed tree rounds identically."""
     half = parts.shape[-1] // 2
     return _total(parts[..., :half] + parts[..., half:]) if half else parts[..., 0]
 
@@ -192,7 +198,7 @@ def _levels(priorities: np.ndarray, capacity: int) -> list[Any]:
 
 
 def _with_priorities(levels: list[Array], slots: Int[Array, "n"], values: Any) -> list[Array]:
-    """A sum is always worked out anew from its parts, so it cannot drift."""
+    """Set priorities. Each sum is recomputed from its children, so errors cannot build up."""
     changed = []
     for level in levels:
         changed.append(level.at[slots].set(values, mode="drop"))
@@ -207,7 +213,7 @@ def _find(levels: list[Array], shares: Float[Array, "*batch"]) -> Int[Array, "*b
     for level in reversed(levels):
         parts = level.reshape(-1, _FAN_OUT).at[nodes].get(mode="promise_in_bounds")
         starts = jnp.cumsum(parts, -1) - parts
-        # Rounding must never lead into an empty branch, so the first that is not is always open.
+        # Rounding must never select an empty child, so the first non-empty one is always allowed.
         is_open = (parts > 0) & ((starts <= mass[..., None]) | (starts <= 0))
         child = jnp.where(is_open, np.arange(_FAN_OUT, dtype=np.int32), 0).max(-1)
         nodes, mass = nodes * _FAN_OUT + child, mass - jnp.where(is_open, starts, 0).max(-1)

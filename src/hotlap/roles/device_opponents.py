@@ -24,12 +24,12 @@ _LONGEST_INTERVAL = 2**30
 
 
 class Pool(NamedTuple):
-    """Each pack of `versions` has a row for each version. No row is ever moved.
+    """Past versions of the weights. Each pack of `versions` has a row for each, which never moves.
 
-    `order` lists the rows: `count` that are kept, oldest first, and then that of the present
-    weights. `playing` is each group's place in that list. `counts` are the interval between
-    versions, and the steps since the last was kept and since the last draw. `carry` has each
-    game's other seats, and `rates` are those at which they explore.
+    `order` lists the rows: the `count` saved versions, oldest first, and then the current weights.
+    `playing` is each group's index into that list. `counts` are the interval between versions, and
+    the steps since the last save and the last draw. `carry` is the recurrent state of each game's
+    opponents, and `rates` are their exploration rates.
     """
 
     versions: Any
@@ -46,13 +46,13 @@ Advance = Callable[[Running, Any, Any], tuple[Running, Any, Stepped]]
 
 
 def seated(
-    algo: Algorithm, model: Any, batch: Batch, running: Running, pool: Pool | None, sparing: bool
+    algo: Algorithm, model: Any, batch: Batch, running: Running, pool: Pool | None, branching: bool
 ) -> tuple[Pool | None, Advance]:
-    """Before a rollout: the pool with any new version and draw, and a step against those drawn."""
+    """Update the pool before a rollout. Also returns a step function that plays its opponents."""
     if pool is None:
 
         def alone(running: Running, _: None, actions: Any) -> Any:
-            running, stepped = batch.step(running, actions, sparing)
+            running, stepped = batch.step(running, actions, branching)
             return running, None, stepped
 
         return None, alone
@@ -74,7 +74,7 @@ def seated(
             noise = algo.noise(KeyedGenerator(key), model, rates, each)
             return algo.act(packing.unpack(packs), seen, mask, carry, noise)
 
-        return jax.lax.cond(any_of(moving), act, lambda: (blank, carry)) if sparing else act()
+        return jax.lax.cond(any_of(moving), act, lambda: (blank, carry)) if branching else act()
 
     def others_act(running: Running, turn: Turn, carries: Any, key: Any) -> Any:
         is_asked = turn.moving[:, None] & (
@@ -91,13 +91,13 @@ def seated(
         key = _key(running, 1)
 
         def one_move(loop: Any) -> Any:
-            """The learner's is the first, so that the game is compiled only once."""
+            """The learner's move is the first iteration, so that the game is compiled only once."""
             number, running, turn, carries = loop
             given = running, turn, carries, jax.random.fold_in(key, number)
             chosen, carries = jax.lax.cond(
                 number > 0, others_act, lambda *_: (actions, carries), *given
             )
-            running, turn = move(batch, running, turn, chosen, sparing)
+            running, turn = move(batch, running, turn, chosen, branching)
             carries = where_rows(turn.is_new, jax.tree.map(jnp.zeros_like, carries), carries)
             return number + 1, running, turn, carries
 
@@ -110,13 +110,13 @@ def seated(
 
 
 def _key(running: Running, purpose: int) -> Any:
-    """It follows from the games' own state, so a checkpoint needs nothing more."""
+    """A key derived from the games' own state, so that a checkpoint needs no other."""
     key = jax.random.fold_in(running.key[0], _OWN_KEY - np.uint32(purpose))
     return jax.random.fold_in(key, running.steps[0])
 
 
 def _drawn(pool: Pool, weights: list[Any], rng: KeyedGenerator) -> tuple[Pool, Any]:
-    """As `Opponents.use`. It gives each group's row too."""
+    """`Opponents.use` as a pure function. It also returns each group's row of `versions`."""
     order, room, (interval, since_kept, since_drawn) = pool.order, len(pool.order) - 1, pool.counts
     present = order[pool.count]
     pairs = zip(pool.versions, weights, strict=True)
@@ -137,7 +137,7 @@ def _drawn(pool: Pool, weights: list[Any], rng: KeyedGenerator) -> tuple[Pool, A
 
 
 class PoolKeeper(Explorer):
-    """In a game it has a `pool` for compiled rollouts, which it saves as a `SelfPlayer` would."""
+    """An explorer with a `pool` of opponents for compiled rollouts, saved as by a `SelfPlayer`."""
 
     pool: Pool | None = None
 

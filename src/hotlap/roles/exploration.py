@@ -1,11 +1,11 @@
 """Any algorithm's exploration noise, correlated in time.
 
-`noise_repeat` holds for all environments. `sparse_noise_repeat` holds for those that are searching:
-their rewards have given nothing to learn from yet. Where rewards are dense it would do harm, since
-a run of steps counts as one sample of the policy's gradient, and biases it towards less noise.
+`noise_repeat` applies to all environments. `sparse_noise_repeat` applies to those that are
+searching: their rewards have given nothing to learn from yet. With dense rewards it would do harm,
+since a run of steps counts as one sample of the policy gradient, and biases it towards less noise.
 
-`last` goes from one turn to the next. An environment's row has its phase, the steps that are left
-of its present run, and then that run's draw.
+`last` is the state between rollouts. An environment's row has its phase, the steps left in its
+current run of repeated noise, and then that run's noise.
 """
 
 import math
@@ -20,11 +20,11 @@ from hotlap.nets.noise import Rng, library_of
 
 FIRST_ROLLOUT, SEARCHING, LEARNING = range(3)
 _DENSE_CORRELATION = 0.3
-"""Locomotion has 0.5 and more. Penalties that only come in clusters, as near a cliff, have 0.2."""
+"""Rewards with more autocorrelation are dense. Locomotion has 0.5, and a cliff's penalties 0.2."""
 
 
 def start(algo: Algorithm, model: Any, envs: int) -> Any:
-    """The first turn's `last`."""
+    """The initial `last`, or None if no noise is repeated."""
     if not algo.rates().keys() & {"noise_repeat", "sparse_noise_repeat"}:
         return None
     one = algo.noise(np.random.default_rng(0), model, algo.final_rates(), 1)
@@ -60,9 +60,9 @@ def after(rollout: Rollout, rates: Rates, last: Any, xp: Any = np) -> Any:
 
 
 def autocorrelation(reward: Any, xp: Any = np) -> Any:
-    """From one step to the next. It is near 0 unless rewards depend on the state.
+    """The lag-1 autocorrelation of rewards, which is near 0 unless they depend on the state.
 
-    A new policy's actions hardly do, so a cost of actions counts for no more than a constant.
+    An untrained policy's actions are nearly independent, so an action cost does not raise it.
     """
     centred = _centred(reward.ravel(), xp).reshape(reward.shape)
     return (centred[1:] * centred[:-1]).sum() / xp.maximum((centred**2).sum(), 1e-30)
@@ -79,14 +79,14 @@ def is_more_than_a_cost(reward: Any, action: Any, xp: Any = np) -> Any:
 
 
 def _centred(x: Any, xp: Any) -> Any:
-    """Along its first axis, and in a unit in which squares neither overflow nor vanish."""
+    """Centre along the first axis, and rescale so that squares neither overflow nor underflow."""
     change = x - x[0]
     change = change / xp.maximum(abs(change).max(0), 1e-30)
     return change - change.mean(0)
 
 
 def has_event(reward: Any, terminated: Any, valid: Any) -> Any:
-    """Whether each environment had a reward that the episode's end, or no reward, came after."""
+    """Whether each environment had a reward that ended its episode, or was followed by none."""
     stops = (reward[:-1] != 0) & (reward[1:] == 0) & valid[1:]
     return stops.any(0) | ((reward != 0) & terminated).any(0)
 

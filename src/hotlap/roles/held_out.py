@@ -1,4 +1,4 @@
-"""What episodes that were not trained on show of a model. None of it is a measured return."""
+"""Metrics of a model on held-out episodes of a dataset. None of them is a measured return."""
 
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ _BATCHES = 8
 
 
 class HeldOut:
-    """It looks at the same few batches of steps each time, and at the ends of every episode."""
+    """Evaluates the same few batches each time, and the first and last step of every episode."""
 
     def __init__(
         self,

@@ -46,7 +46,7 @@ class _Update(NamedTuple):
 
 
 class LearnerState(PackedState):
-    """With its counts, and the generator of its updates' noise."""
+    """The state, its count of updates, and the random generator for their noise."""
 
     def __init__(
         self, algo: Algorithm, model: Any, device: Any, envs: int, rng: np.random.Generator
@@ -55,7 +55,7 @@ class LearnerState(PackedState):
         self._rng, self.updates, self.learned_at = rng, 0, 0
 
     def counted(self, metrics: dict[str, float], step: int) -> dict[str, float]:
-        """Take note of an update at this step, and stop the run if it has diverged."""
+        """Count an update at this step, and stop the run if its metrics are not finite."""
         self.updates, self.learned_at = self.updates + int(metrics.pop("updates")), step
         if not math.isfinite(sum(metrics.values())):
             name = next(name for name in metrics if not math.isfinite(metrics[name]))
@@ -73,7 +73,7 @@ class LearnerState(PackedState):
 
 
 class Learner(LearnerState):
-    """Where an algorithm has an independent part, a second thread trains it.
+    """Runs updates. If the algorithm has an `independent_part`, a second thread trains that.
 
     A small network's products are too short to share between threads, but a whole update is not.
     """

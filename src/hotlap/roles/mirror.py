@@ -1,7 +1,7 @@
-"""Images from environments on the host, kept on the device: each frame crosses once, as it came.
+"""A copy on the device of the image frames from host environments. Each is transferred once.
 
-The host says which frame is where, and keeps its own copy for checkpoints. So an observation, a
-rollout and a batch from replay cross as the numbers of their frames.
+The host tracks which frame is in which slot, and keeps its own copy for checkpoints. So
+observations, rollouts and replay batches are transferred as frame indices.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from hotlap.roles.state import Packs
 from hotlap.spaces.fields import Field
 
 _LOTS = 4096, 1024, 256, 64, 16, 4, 1
-"""How many frames a call of their own may carry. Each size is a program."""
+"""The numbers of frames that one transfer may carry. Each size is compiled separately."""
 
 
 class Exchange(NamedTuple):
@@ -53,14 +53,14 @@ class MirroredFrames(Frames):
         self.ring_shape = jax.ShapeDtypeStruct(self._ring.shape, self._ring.dtype)
 
     def number(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A `MirroredCollector` has put numbers in place of the images already."""
+        """A `MirroredCollector` has already replaced the images by frame numbers."""
         return (before, after) if before.ndim == 2 else super().number(before, after)
 
     def take(self, numbers: np.ndarray) -> Any:
         return self._exchange(self.unsent(), self.slots(numbers))
 
     def unsent(self) -> Any:
-        """The slots and the pixels of one step's frames. Any others are sent at once."""
+        """The slots and pixels of the latest step's frames. Older unsent frames are sent now."""
         self._sent = max(self._sent, self._added - len(self._ring))
         kept = self._envs if self._added - self._sent >= self._envs else 0
         while others := self._added - self._sent - kept:
@@ -96,7 +96,7 @@ class Mirror(NamedTuple):
 
 
 def start(call: CompiledCall, first: int, rings: Sequence[MirroredFrames], *arguments: Any) -> Any:
-    """Several programs write over one ring. In this one's state, the rings begin at `first`."""
+    """Call a program that shares `rings` with others. They are in its state from index `first`."""
     for position, frames in enumerate(rings, first):
         call.state[position] = frames.on_device
     results = call.start(*arguments)

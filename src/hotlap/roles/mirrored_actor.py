@@ -1,4 +1,4 @@
-"""Acting on images whose frames are on the device, and the rollouts that this leaves there."""
+"""Acting on images whose frames are on the device, and collecting rollouts there."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,9 +41,9 @@ class _Act(NamedTuple):
 
 
 class MirroredCollector(Collector):
-    """In its steps, the numbers of frames stand for the images. Only actions leave the device.
+    """A collector whose steps hold frame numbers in place of images. Only actions leave the device.
 
-    During a turn the recurrent state stays there, and `carry` is that of the turn's start.
+    During a rollout the recurrent state stays on the device, and `carry` is its value at the start.
     """
 
     def __init__(self, algo: Algorithm, model: Any, envs: Envs, *rest: int, mirror: Mirror) -> None:
@@ -85,7 +85,7 @@ class MirroredCollector(Collector):
         self.last_noise = exploration.after(self.rollout, rates, self.last_noise)
 
     def gathered(self) -> Rollout:
-        """The last turn. Its images and notes are arrays of their own, on the device."""
+        """The last rollout, with its images and notes copied into new arrays on the device."""
         before, after = (
             _with(seen, {i: frames.take(seen[i]) for i, frames in self._rings.items()})
             for seen in (self.rollout.observation, self.rollout.next_observation)
@@ -114,7 +114,7 @@ class MirroredCollector(Collector):
         return ActorStep(steps._replace(observation=before, next_observation=after), action)
 
     def _arguments(self, carry: Any, continues: Any, noise: Any, row: int) -> tuple[Any, ...]:
-        """With None for what the program has no use for, which then does not cross."""
+        """The call's other arguments. Unused ones are None, so that they are not transferred."""
         continues = None if carry is None else continues
         return (
             self.envs.mask,

@@ -1,4 +1,4 @@
-"""Who sits opposite a learner: its present self, and a pool of its earlier versions."""
+"""Self-play opponents: the current policy, and a pool of its earlier versions."""
 
 import math
 from typing import Any
@@ -25,7 +25,7 @@ def groups_of(size: int, room: int) -> list[slice]:
 
 
 class Opponents:
-    """Half of the time a group is the present self. With no room in the pool, it always is.
+    """Each group plays the current policy half of the time, or always if the pool has no room.
 
     A full pool drops every second version, and takes new ones half as often, so that its versions
     stay evenly spread over the whole run.
@@ -57,7 +57,7 @@ class Opponents:
         self._actors[row // self._each].forget(row % self._each)
 
     def use(self, weights: Packs, steps: int) -> None:
-        """The learner's weights, after it has taken so many steps."""
+        """Take the learner's weights after `steps` steps, and draw new opponents if that is due."""
         self._present, before = weights, self._playing
         if self._room and steps >= self._drawn_at + STEPS_BETWEEN_DRAWS:
             if steps >= self._kept_at + self._interval:
@@ -95,7 +95,7 @@ class Opponents:
 
 
 class SelfPlayer(Collector):
-    """It also plays the seats of a game that are no rows of its batch."""
+    """A collector that also acts for the opponents, whose steps are not in its batch."""
 
     def __init__(self, algo: Algorithm, model: Any, envs: Envs, *rest: int, **named: Any) -> None:
         super().__init__(algo, model, envs, *rest, **named)
@@ -116,7 +116,7 @@ class SelfPlayer(Collector):
 
 
 class MirroredSelfPlayer(SelfPlayer, MirroredCollector):
-    """Only its own rows' frames stay on the device."""
+    """Only the learner's own frames are kept on the device, and not the opponents'."""
 
 
 def collector(

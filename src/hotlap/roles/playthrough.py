@@ -17,11 +17,11 @@ from hotlap.roles.actor import Actor
 from hotlap.roles.state import Packs
 
 _STEPS_A_CALL, _STEPS_A_CALL_WITH_NOISE = 1000, 100
-"""Longer episodes take further calls, so that Ctrl-C is heard and the noise stays small."""
+"""Longer episodes take several calls, so that Ctrl-C works and the noise arrays stay small."""
 
 
 class _Episodes(NamedTuple):
-    """The `report` of each stays as it was when it stopped `playing`."""
+    """An episode's `report` is frozen once it stops `playing`."""
 
     playing: Any
     report: Report
@@ -31,7 +31,7 @@ class _Episodes(NamedTuple):
 
 
 class _Play(NamedTuple):
-    """Its state is the weights' packs, and then the environments'. It gives the steps taken too."""
+    """Its state is the weights' packs, then the environments'. It also returns the step count."""
 
     batch: Batch
     packing: Packing
@@ -66,7 +66,7 @@ def _as_rows(actions: Any) -> list[Any]:
 
 
 class Playthrough(Actor):
-    """It draws the noise that an `Actor` would, step by step."""
+    """Plays whole episodes in compiled calls, with the same noise that an `Actor` would draw."""
 
     def play(
         self, envs: JaxEnvs, seeds: Any, rates: Rates | None, steps: int, repeats: int | None

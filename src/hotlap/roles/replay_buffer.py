@@ -25,20 +25,21 @@ _PARCEL = 64
 
 
 class ReplayBuffer(Buffer):
-    """Steps earn gradient steps. One thread may add while another learns, as `lock` guards both.
+    """Stores steps, and counts the gradient steps that fall due with them.
 
-    If the `frames` of its images are on a device too, a batch has its images there.
+    One thread may add while another learns, since `lock` guards both. If the `frames` of its images
+    are on a device too, a batch has its images there.
     """
 
     relabelled: Callable[[], list[Transitions]] = list
-    """Further transitions from the environments whose steps are added. They earn no updates."""
+    """Returns new hindsight transitions to add. They trigger no gradient steps."""
 
     def __init__(self, data: Replay, spec: Spec, envs: int, frames: Any = None) -> None:
         shape = shape_of(data, spec, envs)
         self._data, self._layout, self.frames = data, shape.layout, frames
         self.memory = ReplayMemory(shape, data.gamma, frames)
         self.envs, self.size, self.filled_at = envs, data.steps_together(envs), data.n_steps * envs
-        self.lock, self._empty_at, self._shown = threading.RLock(), 0, 0
+        self.lock, self._empty_at, self._demonstration_rows = threading.RLock(), 0, 0
         self.batch_size = data.batch_size
         receiver = functools.partial(Receiver, self.memory.storage)
         self._receivers = collections.defaultdict[int, Receiver](receiver)
@@ -49,18 +50,18 @@ class ReplayBuffer(Buffer):
     def example(self) -> Sampled:
         shape = self.size, self.batch_size
         weights = np.zeros(shape, np.float32) if self._data.weighted else None
-        shown = np.zeros(shape, bool) if self._data.demonstrations else None
-        return Sampled(self._layout, self._layout.zeros(*shape), weights, shown)
+        is_demonstration = np.zeros(shape, bool) if self._data.demonstrations else None
+        return Sampled(self._layout, self._layout.zeros(*shape), weights, is_demonstration)
 
-    def demonstrate(self, shown: Demonstrations) -> None:
+    def demonstrate(self, demonstrations: Demonstrations) -> None:
         """Add them with their own n-step windows. They trigger no gradient steps."""
         sender = Sender(self._layout, self._data.n_steps, self._data.gamma, 1, _PARCEL)
         receiver = Receiver(self.memory.storage)
-        for first in range(0, len(shown), _PARCEL):
-            for number in np.arange(first, min(first + _PARCEL, len(shown)))[:, None]:
-                sender.add(shown.steps(number), shown.action[number])
+        for first in range(0, len(demonstrations), _PARCEL):
+            for number in np.arange(first, min(first + _PARCEL, len(demonstrations)))[:, None]:
+                sender.add(demonstrations.steps(number), demonstrations.action[number])
             receiver.add(sender.take())
-        self._shown = self.memory.storage.added
+        self._demonstration_rows = self.memory.storage.added
 
     def add(self, taken: Iterable[ActorStep]) -> list[Episode]:
         episodes, steps = [], 0
@@ -75,7 +76,7 @@ class ReplayBuffer(Buffer):
         return episodes
 
     def receive(self, actor: int, parcel: Parcel, steps: int) -> None:
-        """What this many further steps of a remote actor have given."""
+        """Add a message from a remote actor, which covers `steps` further steps."""
         with self.lock:
             self._receivers[actor].add(parcel)
             self._earn(steps)
@@ -84,10 +85,12 @@ class ReplayBuffer(Buffer):
         beta = rates["priority_beta"] if self._data.weighted else None
         with self.lock:
             self._sample = sample = self.memory.sample(rng, self.size, self.batch_size, beta)
-            shown = None
+            is_demonstration = None
             if self._data.demonstrations:
-                shown = self.memory.storage.unchanged_since(self._shown, sample.slots)
-        return Sampled(self._layout, sample.arrays, sample.weights, shown)
+                is_demonstration = self.memory.storage.unchanged_since(
+                    self._demonstration_rows, sample.slots
+                )
+        return Sampled(self._layout, sample.arrays, sample.weights, is_demonstration)
 
     def learned(self, output: np.ndarray | None) -> None:
         with self.lock:
@@ -98,22 +101,20 @@ class ReplayBuffer(Buffer):
             self.move_to(self.steps, self.pending - self.size)
 
     def save(self) -> dict[str, Any]:
-        counts = {"owed": self.pending, "empty_at": self._empty_at, "shown": self._shown}
+        counts = {"owed": self.pending, "empty_at": self._empty_at}
+        counts["shown"] = self._demonstration_rows
         return super().save() | counts | {"replay": self.memory.save()}
 
     def restore(self, saved: dict[str, Any], restarted: np.ndarray) -> None:
-        steps, self._empty_at, self._shown = (
-            saved["steps"],
-            saved["empty_at"],
-            saved.get("shown", 0),
-        )
-        # A debt beyond what the steps can have earned would keep the run learning for ever.
+        steps, self._empty_at = saved["steps"], saved["empty_at"]
+        self._demonstration_rows = saved.get("shown", 0)
+        # A damaged checkpoint with too many pending steps would keep the run learning for ever.
         pending = min(saved["owed"], steps * self._data.gradient_steps)
         if not self.memory.restore(saved["replay"]):
-            # The policy as it stands fills the replay again, before anything more is learned.
-            pending, self._empty_at, self._shown = 0, steps, 0
+            # The current policy refills the replay buffer before training goes on.
+            pending, self._empty_at, self._demonstration_rows = 0, steps, 0
         self.memory.cut(restarted)
-        self.relabelled()  # What came of playing saved episodes again is in the replay already.
+        self.relabelled()  # Drop those of the replayed episodes, which the buffer already has.
         self.filled_at = self._empty_at + self._data.n_steps * self.envs
         self.move_to(steps, pending)
 
@@ -135,7 +136,7 @@ class ReplayBuffer(Buffer):
 
 
 def relabelling(data: Replay, envs: Envs) -> Callable[[], list[Transitions]]:
-    """What gives the transitions of hindsight, as the episodes of these environments end."""
+    """A function that returns the hindsight transitions of the episodes that have ended."""
     if not (data.her and envs.spec.goals):
         return list
     return Hindsight(envs, data.n_steps, data.gamma, strict=data.her is True).take

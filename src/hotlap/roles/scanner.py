@@ -1,4 +1,4 @@
-"""The CPU's split of the cycle: one call collects, and the host's learner does the update."""
+"""Collecting from JAX environments in one compiled call, for a learner that Python calls."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class _Collect(NamedTuple):
 
 
 class Scanner(PoolKeeper):
-    """It writes each turn's steps over its `rollout`, with the noise that a `Collector` draws."""
+    """Collects a whole `rollout` in one call, with the same noise that a `Collector` draws."""
 
     envs: JaxEnvs
     _pool_structure: Any
@@ -59,7 +59,7 @@ class Scanner(PoolKeeper):
         _, self.rollout, _ = self._call.blank()
 
     def collect(self, length: int, rates: Rates, at_random: bool) -> Iterator[ActorStep]:
-        """One row stands for the whole turn, and has only its episodes."""
+        """Yields a single row for the whole rollout, which holds only the finished episodes."""
         held = self._algo.held_noise(self.rng, self._model, self._size)
         noise = self.noise(rates, length, self._size)
         self.carry, rollout, report = self._call(self.carry, noise, held)

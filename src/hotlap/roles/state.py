@@ -13,7 +13,7 @@ from hotlap.compute.arrays import Packing
 from hotlap.compute.devices import usual_options
 
 Packs = Sequence[Any]
-"""The model's come first, and those of `local` last."""
+"""A state's packed arrays. The model's come first, and those of `local` last."""
 
 
 class Group(NamedTuple):
@@ -28,7 +28,7 @@ def is_under(path: str, prefixes: Sequence[str]) -> bool:
 
 
 def packing_of(tree: Any, independent: Sequence[str], root: str = "") -> Packing:
-    """Of a state, or of its field `root`, with an algorithm's `independent_part`."""
+    """The packing of a state, or of its field `root`, given the `independent_part`."""
 
     def group_of(path: str) -> Group:
         path = f"{root}.{path}" if root else path
@@ -39,7 +39,7 @@ def packing_of(tree: Any, independent: Sequence[str], root: str = "") -> Packing
 
 
 class PackedState:
-    """With no `envs` it has no `local`, and is the state that several workers share."""
+    """An algorithm's packed state. With `envs=0` it has no `local`, and workers can share it."""
 
     def __init__(self, algo: Algorithm, model: Any, device: Any, envs: int = 0) -> None:
         state = _first_state(algo, model, envs or 1)
@@ -56,7 +56,7 @@ class PackedState:
         return self.packs[: self._model_packs]
 
     def copy_weights(self) -> list[Any]:
-        """For an actor that goes on during the next update. They stay on their device."""
+        """A copy on the same device, for an actor that runs during the next update."""
         return list(map(arrays.copied, self.weights))
 
     @property
@@ -77,7 +77,7 @@ class PackedState:
         self.load(self._packing.pack(state))
 
     def save(self) -> dict[str, Any]:
-        """All but the model."""
+        """Everything except the model."""
         return {"arrays": arrays.name_arrays(self.unpacked()._replace(model=None))}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -87,7 +87,7 @@ class PackedState:
 
 
 def _first_state(algo: Algorithm, model: Any, envs: int) -> State:
-    """Each leaf is a NumPy array of its own, of the type that JAX would give it."""
+    """The initial state. Each leaf is a separate NumPy array, of the dtype that JAX would use."""
     with usual_options():
         state = algo.init(model, envs)
         return jax.tree.map(lambda x: np.array(x, jax.dtypes.result_type(x)), state)

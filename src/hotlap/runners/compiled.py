@@ -1,7 +1,7 @@
 """`sync` with environments written in JAX: training is one compiled loop, for one seed or many.
 
-Python works out each cycle's rates and updates beforehand, from the step alone. The random numbers
-follow from the step too. So it changes nothing how many cycles a call runs.
+Python computes each cycle's rates and number of updates beforehand, from the step count alone. The
+random numbers depend only on the step too, so results do not depend on how many cycles a call runs.
 """
 
 import collections
@@ -27,7 +27,7 @@ from hotlap.roles.cycle import MOST_UPDATES, Acting, Cycle, Hyper, TrainState
 from hotlap.roles.device_opponents import PoolKeeper
 from hotlap.roles.learner import LearnerState
 from hotlap.runners.job import Job
-from hotlap.runners.loop import Log, Loop
+from hotlap.runners.loop import CallLog, Loop
 from hotlap.runners.sync import SyncRunner
 from hotlap.runs.settings import RunSettings
 
@@ -36,7 +36,7 @@ _MOST_CYCLES, _MOST_STEPS, _MOST_GROWTH = 4096, 2**24, 8
 
 
 def is_one_loop(envs: Envs, algo: Algorithm, run: RunSettings, model: Any = None) -> bool:
-    """On a CPU, all but a light `model` return to Python, where updates are always native."""
+    """Whether training is one compiled loop. On a CPU, by default, only for a small `model`."""
     if not (isinstance(envs, JaxEnvs) and buffers.fits_a_device(algo, envs.spec)):
         return False
     if run.compiler == "xla" or run.devices > 1 or devices.find(run.device).platform != "cpu":
@@ -46,19 +46,19 @@ def is_one_loop(envs: Envs, algo: Algorithm, run: RunSettings, model: Any = None
 
 
 def vectorise(runners: Sequence[Runner]) -> None:
-    """Compile the loops. Those that are alike become one program, and have to advance in turn."""
+    """Compile the loops. Runners with equal `program_key`s share one, and must advance in turn."""
     alike = collections.defaultdict(list)
     for runner in runners:
         if isinstance(runner, CompiledRunner) and not runner.population:
             state = runner.state()
             shapes = tuple(map(np.shape, jax.tree.leaves(state)))
-            alike[runner.terms, shapes].append((runner, state))
+            alike[runner.program_key, shapes].append((runner, state))
     for pairs in alike.values():
         _Population(*zip(*pairs, strict=True))
 
 
 class _Counts(NamedTuple):
-    """Where the cadence stands between two cycles."""
+    """The counters between two cycles."""
 
     steps: int
     pending: int
@@ -66,7 +66,7 @@ class _Counts(NamedTuple):
 
 
 class CompiledRunner(SyncRunner):
-    """Its roles on the host only save and restore, so its checkpoints are a `SyncRunner`'s."""
+    """Its host-side roles only save and restore, so its checkpoints match a `SyncRunner`'s."""
 
     population: "_Population | None" = None
 
@@ -86,7 +86,7 @@ class CompiledRunner(SyncRunner):
         self._end = job.run.steps + self.steps_a_cycle
 
     @property
-    def terms(self) -> Any:
+    def program_key(self) -> Any:
         cadence = self._counts, self._buffer.filled_at, self._end, tuple(self._spans.items())
         alone = self._envs.batch.functions.is_warp and id(self)
         # Rates are arguments of the loop. A user's algorithm may read them some other way too.
@@ -130,9 +130,9 @@ class CompiledRunner(SyncRunner):
             self._buffer.restore(saved, np.zeros(self._envs.size, bool))
         return super().save()
 
-    def cycle(self, sparing: bool) -> Cycle:
+    def cycle(self, branching: bool) -> Cycle:
         sizes, across = (self._length, self._buffer.size), Across(mesh=self.placement.mesh)
-        return Cycle(self._envs.batch, self._on_device, *sizes, self.rate_names, sparing, across)
+        return Cycle(self._envs.batch, self._on_device, *sizes, self.rate_names, branching, across)
 
     def state(self) -> TrainState:
         running = self._envs.batch.packing.unpack(self._envs.packs)
@@ -143,7 +143,10 @@ class CompiledRunner(SyncRunner):
         )
 
     def write_plan(self, plan: Hyper, most: int, is_due: IsDue) -> list[_Counts]:
-        """The next cycles, up to a task or a change of pace. Gives the counts around each."""
+        """Plan up to `most` cycles. Returns the counters before the first and after each.
+
+        The plan ends early when the monitor is due, the warm-up ends, or learning begins.
+        """
         algo, buffer, counts = self.algo, self._buffer, [self._counts]
         warm_up, numbers, all_updates = algo.data().warm_up, list[float](), []
         for _ in range(most):
@@ -178,7 +181,7 @@ class CompiledRunner(SyncRunner):
 
 
 class _Population:
-    """The first member to ask for more makes the call, and the others get their part of it."""
+    """Runners that share a program. The first to advance makes the call for all of them."""
 
     def __init__(self, members: Sequence[CompiledRunner], states: Sequence[TrainState]) -> None:
         first = members[0]
@@ -198,7 +201,7 @@ class _Population:
             self._own_plans = [(member, jax.tree.map(np.copy, self._plan)) for member in members]
         place = first.placement
         cycle = first.cycle(
-            sparing=place.device.platform == "cpu" and not (states[1:] or place.mesh)
+            branching=place.device.platform == "cpu" and not (states[1:] or place.mesh)
         )
         if not place.mesh and (shared := mesh.sharing(len(members), place.device)):
             place = place._replace(device=shared[0], compiler="xla", mesh=shared, splits_state=True)
@@ -218,7 +221,9 @@ class _Population:
         for member in members:
             member.population, member.compiler = self, self._call.compiler
 
-    def advance(self, member: CompiledRunner, is_due: IsDue) -> tuple[list[_Counts], Hyper, Log]:
+    def advance(
+        self, member: CompiledRunner, is_due: IsDue
+    ) -> tuple[list[_Counts], Hyper, CallLog]:
         if id(member) not in self._unread:
             counts = member.write_plan(self._plan, self._cycles, is_due)
             done, began = len(counts) - 1, time.perf_counter()

@@ -20,8 +20,8 @@ from hotlap.runners.job import Job
 from hotlap.runners.sync import SyncRunner
 
 
-class _Behind(Batches):
-    """The last rollout, apart from the arrays that the actor writes the next one over."""
+class _LastRollout(Batches):
+    """A copy of the last rollout, since the actor reuses its own arrays for the next."""
 
     def __init__(self, example: Rollout, envs: int) -> None:
         self._rollout, self.is_due = jax.tree.map(arrays.copied, example), False
@@ -49,7 +49,7 @@ class LaggingRunner(SyncRunner):
 
     def __init__(self, job: Job, model: Any, placement: Placement, envs: Envs) -> None:
         self._actor, self._buffer = job.actor(model, envs, placement)
-        self._behind = _Behind(self._buffer.example(), envs.size)
+        self._behind = _LastRollout(self._buffer.example(), envs.size)
         self._learner = job.learner(model, placement, self._behind, ())
         self.step, self._schedules, self._end = job.first_step, job.schedules, job.run.steps
         self._pool = ThreadPoolExecutor(1, "hotlap-update")
@@ -96,5 +96,5 @@ class LaggingRunner(SyncRunner):
         self._pool.shutdown()
 
     def _learn(self, step: int) -> list[dict[str, float]]:
-        """With the rates of the step at which its rollout began."""
+        """Update on the last rollout, with the rates of the step at which it began."""
         return [self._learner.learn(self._schedules.at(step))] if self._behind.is_due else []

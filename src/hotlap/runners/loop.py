@@ -1,6 +1,6 @@
 """Many cycles as one compiled call, with a log of what Python needs to know of them.
 
-The log has one size, however many episodes end: they are added up where they are.
+Episodes are summed inside the call, so the log has a fixed size however many of them end.
 """
 
 from typing import Any, NamedTuple
@@ -24,11 +24,12 @@ _BLOW_UP, _FATAL = 1, 2
 
 
 class EpisodeLog(NamedTuple):
-    """An episode is a row of its environment, fault, length, score and totals.
+    """The episodes of one call. Each is a row of environment, fault, length, score and metrics.
 
-    Of the `count` sound ones, `kept` has the first, and then a ring of the latest. `worst` is the
-    first that had the worst fault, after how bad that is and its cycle. A row of `by_cycle` has
-    the numbers of sound and of faulty ones, the lowest and highest score, and then the sums.
+    `count` episodes ended without a fault. `kept` has the first of them, and then a ring of the
+    latest. `worst` has a severity, a cycle, and the first episode with a fault of that highest
+    severity. A row of `by_cycle` has the numbers of episodes without and with a fault, the lowest
+    and highest score, and then the sums.
     """
 
     count: Any
@@ -44,11 +45,11 @@ class EpisodeLog(NamedTuple):
 
     def add(self, batch: Batch, cycle: Array, report: Report) -> "EpisodeLog":
         ended, length, score, totals, fault = join_axes(report)
-        envs, sound = jnp.arange(len(ended)) % batch.size, ended & (fault == 0)
+        envs, clean = jnp.arange(len(ended)) % batch.size, ended & (fault == 0)
         rows = jnp.stack([envs, fault, length, score, *totals], 1, dtype=np.float32)
 
-        ranks = self.count + jnp.cumsum(sound) - 1
-        stays = sound & ((ranks < FIRST_EPISODES) | (ranks > ranks[-1] - LATEST_EPISODES))
+        ranks = self.count + jnp.cumsum(clean) - 1
+        stays = clean & ((ranks < FIRST_EPISODES) | (ranks > ranks[-1] - LATEST_EPISODES))
         kept = self.kept.at[jnp.where(stays, _slots(ranks, jnp), _KEPT)].set(rows, mode="drop")
 
         survivable = sum(isinstance(kind, NotFinite) for kind in batch.faults)
@@ -56,13 +57,13 @@ class EpisodeLog(NamedTuple):
         worst = jnp.hstack([harm.max(), cycle, rows[harm.argmax()]], dtype=np.float32)
         worst = jnp.where(worst[0] > self.worst[0], worst, self.worst)
 
-        extremes = score.min(where=sound, initial=np.inf), score.max(where=sound, initial=-np.inf)
-        counts, sums = (sound.sum(), (fault != 0).sum()), rows[:, 2:].sum(0, where=sound[:, None])
+        extremes = score.min(where=clean, initial=np.inf), score.max(where=clean, initial=-np.inf)
+        counts, sums = (clean.sum(), (fault != 0).sum()), rows[:, 2:].sum(0, where=clean[:, None])
         row = jnp.hstack([*counts, *extremes, sums], dtype=np.float32)
         return EpisodeLog(ranks[-1] + 1, kept, worst, self.by_cycle.at[cycle].set(row))
 
     def read(self, envs: JaxEnvs, cycles: int, into: Progress) -> None:
-        """Those of the first `cycles`. A fault in them that is no blow-up is raised."""
+        """Report the episodes of the first `cycles`. Any fault but a blow-up raises an error."""
         first = np.arange(min(self.count, FIRST_EPISODES))
         latest = np.arange(max(self.count - LATEST_EPISODES, FIRST_EPISODES), self.count)
         rows = self.kept[_slots(np.append(first, latest), np)]
@@ -71,10 +72,10 @@ class EpisodeLog(NamedTuple):
         env, fault, length = rows[:, :3].T.astype(int)
         report = Report(np.ones(len(rows), bool), length, rows[:, 3], list(rows[:, 4:].T), fault)
         into.episodes = envs.episodes(report, env)
-        sound, faulty, lowest, highest, *sums = self.by_cycle[:cycles].T
+        clean, faulty, lowest, highest, *sums = self.by_cycle[:cycles].T
         names = "length", "return", *(metric.name for metric in envs.batch.metrics)
-        extremes = [float(lowest.min()), float(highest.max())] if sound.any() else []
-        counts = sound.astype(int), faulty.astype(int)
+        extremes = [float(lowest.min()), float(highest.max())] if clean.any() else []
+        counts = clean.astype(int), faulty.astype(int)
         into.tally = Tally(*counts, dict(zip(names, sums, strict=True)), extremes)
 
 
@@ -82,18 +83,18 @@ def _slots(ranks: Any, xp: Any) -> Any:
     return xp.where(ranks < FIRST_EPISODES, ranks, FIRST_EPISODES + ranks % LATEST_EPISODES)
 
 
-class Log(NamedTuple):
-    """`metrics` are by cycle and update."""
+class CallLog(NamedTuple):
+    """Each of the `metrics` has an axis for cycles and one for updates."""
 
     episodes: EpisodeLog
     metrics: dict[str, Any]
 
 
 class Loop(NamedTuple):
-    """It runs the first `count` cycles of a plan, and gives their log.
+    """Runs the first `count` cycles of a plan, and returns their log.
 
-    With several `seeds`, the state and the log have a leading axis for them. If their rates
-    differ, those have one after the cycles.
+    With several `seeds`, the state and the log have a leading axis for them. If the seeds' rates
+    differ, the plan's rates have that axis second.
     """
 
     cycle: Cycle
@@ -107,17 +108,17 @@ class Loop(NamedTuple):
         def row(number: Any) -> Hyper:
             return jax.tree.map(lambda column: column[number], plan)
 
-        def blank(hyper: Hyper, state: TrainState) -> Log:
+        def blank(hyper: Hyper, state: TrainState) -> CallLog:
             _, _, metrics = cycle.eval_shape(state, hyper)
             rows = jax.tree.map(lambda x: jnp.zeros((most, *x.shape)), metrics)
-            return Log(EpisodeLog.blank(batch, most), rows)
+            return CallLog(EpisodeLog.blank(batch, most), rows)
 
-        def logged(number: Any, hyper: Hyper, state: TrainState, log: Log) -> Any:
+        def logged(number: Any, hyper: Hyper, state: TrainState, log: CallLog) -> Any:
             # A vmap binds each operation again, and would narrow those of the environment.
             with jax.enable_x64(batch.functions.x64):
                 state, report, metrics = cycle(state, hyper)
             rows = jax.tree.map(lambda x, y: x.at[number].set(y), log.metrics, metrics)
-            return state, Log(log.episodes.add(batch, number, report), rows)
+            return state, CallLog(log.episodes.add(batch, number, report), rows)
 
         if self.seeds > 1:
             axes = Hyper(None, None, None, rates=0 if plan.rates.ndim > 3 else None)

@@ -51,8 +51,8 @@ class SyncRunner(Runner):
         self._progress.updates = self._learner.updates - self._updates
         return self._progress
 
-    def demonstrate(self, shown: Demonstrations) -> None:
-        self._buffer.demonstrate(shown)
+    def demonstrate(self, demonstrations: Demonstrations) -> None:
+        self._buffer.demonstrate(demonstrations)
 
     def save(self) -> dict[str, Any]:
         actor, buffer, learner = self._actor.save(), self._buffer.save(), self._learner.save()

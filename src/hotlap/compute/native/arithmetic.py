@@ -73,7 +73,7 @@ class Arithmetic(Rules):
         return self._kernels.reduce(x, axes, OPERATIONS[how], identity)
 
     def argmax(self, results: Any, x: View, *, axes: Shape) -> View:
-        """The first place of the greatest, or of a NaN."""
+        """The index of the first maximum, or of the first NaN."""
         (axis,), rank = axes, len(x.shape)
         others = [None if a == axis else a - (a > axis) for a in range(rank)]
         greatest = self.reduction(x, axes, "max").with_axes(others, x.shape)
@@ -109,7 +109,7 @@ class Arithmetic(Rules):
         return out.in_rows(shape)
 
     def conv_general_dilated(self, results: Any, x: View, kernel: View, **params: Any) -> Any:
-        """The image's patches are a view of it, so no pixel is copied for each patch it is in."""
+        """The patches are a strided view of the image, so no pixel is copied (no im2col)."""
         groups = params["feature_group_count"], params["batch_group_count"]
         if groups != (1, 1) or {x.dtype, kernel.dtype, str(results[0].dtype)} != {"float32"}:
             raise Unsupported("conv_general_dilated in groups, or of integers")
@@ -126,7 +126,7 @@ class Arithmetic(Rules):
         return out if axes == sorted(axes) else self._kernels.in_memory(out).with_axes(axes)
 
     def _padded(self, x: View, fill: View, config: Any) -> View:
-        """Each axis has what goes before, after and between its elements. Less than 0 cuts."""
+        """`config` has each axis's padding before, after and between elements. Negative crops."""
         before, after, gaps = np.array(config, int).reshape(-1, 3).T
         low, high = np.maximum(before, 0), np.maximum(after, 0)
         shape = tuple((low + x.shape + gaps * np.subtract(x.shape, 1) + high).tolist())

@@ -17,7 +17,7 @@ class Control(Rules):
     def cond(self, results: Any, which: View, *operands: View, branches: Any, **params: Any) -> Any:
         if platforms := params.get("branches_platforms"):
             return self._lowering.run(branches[_for_cpu(platforms)], operands)
-        # Where a branch leaves an array as it is, the other branches write over that array.
+        # If one branch returns an operand unchanged, the other branches write over it in place.
         kept: dict[int, View] = {}
         for jaxpr in (branch.jaxpr for branch in branches):
             given = dict(zip(map(id, jaxpr.invars), operands, strict=True))

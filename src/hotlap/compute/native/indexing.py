@@ -1,4 +1,4 @@
-"""Rules for reading and writing at places that are known only when the program runs."""
+"""Rules for gather, scatter and slices, whose indices are known only at run time."""
 
 import functools
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ class Indexing(Rules):
     ) -> None:
         """`visit(slice of x, one of rows)` for each vector of indices, as in gather and scatter.
 
-        A slice that is out of bounds is moved inside if it `clips`, and is otherwise left out.
+        An out-of-bounds slice is moved inside if `clips` is set, and is otherwise skipped.
         """
         main, (row_axes, dropped, indexed, batch_axes, batch_sources) = self._main, numbers
         kept = [axis for axis in range(len(x.shape)) if axis not in (*dropped, *batch_axes)]

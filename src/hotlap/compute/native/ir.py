@@ -33,7 +33,7 @@ class Function:
         return name
 
     def later(self, instruction: Callable[[], str]) -> str:
-        """A value whose instruction is asked for when the text is."""
+        """A value whose instruction is generated only when `text` is called."""
         name = self._name("%v")
         self.lines.append(lambda: f"{name} = {instruction()}")
         return name
@@ -55,7 +55,7 @@ class Function:
         return self.value(f"mul nsw i64 {index}, {factor}")
 
     def digits(self, index: Any, sizes: Sequence[int]) -> list[Any]:
-        """The place along each axis, of an index that counts through all of them."""
+        """Unravel a flat index into an index for each axis."""
         places: list[Any] = [0] * len(sizes)
         long = [axis for axis, size in enumerate(sizes) if size > 1]
         for axis in reversed(long[1:]):
@@ -147,7 +147,7 @@ class Vector:
         return Vector(self.function, name, dtype or self.dtype, self.lanes)
 
     def load(self, address: str) -> "Vector":
-        """Another of this type."""
+        """Load a vector of the same type as this one."""
         return self.new(f"load {self.type}, ptr {address}, align 1")
 
     def store(self, address: str) -> None:

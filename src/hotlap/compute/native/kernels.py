@@ -1,4 +1,4 @@
-"""Loops over elements and over reduced axes, and how a large one is cut into tasks."""
+"""Loops over elements and over reduced axes, and the splitting of large loops into tasks."""
 
 import collections
 import dataclasses
@@ -14,7 +14,7 @@ from hotlap.compute.native.tensors import BLOCK, Lanes, Pending, Shape, Site, Te
 LANES = 16
 
 LARGE, _TASK = 2**15, 2**12
-"""The elements from which a loop is cut into tasks, and about the most in one of those."""
+"""The size from which a loop is split into tasks, and the rough size of a task, in elements."""
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ class Kernels:
         return self.write(self.memory.allocate(x.shape, x.dtype, _order(x)), x)
 
     def copy(self, x: Tensor) -> View:
-        """In rows."""
+        """A row-major copy."""
         return self.write(self.memory.allocate(x.shape, x.dtype), x)
 
     def reshape(self, x: View, shape: Shape) -> View:
@@ -70,7 +70,7 @@ class Kernels:
         return whole
 
     def reduce(self, x: Tensor, axes: Sequence[int], join: Any, identity: Any) -> View:
-        """Tasks that share a reduced axis each have a total, and those are reduced in turn."""
+        """Tasks that split a reduced axis each give a partial result, which is reduced again."""
         order = _order(x)
         lane_axis, pieces = _lane_axis(x.shape, order), list(_pieces(x.shape, order))
         if math.prod(pieces[axis] for axis in axes) < LANES:  # Their totals would spare little.
@@ -119,7 +119,7 @@ class Kernels:
         self._call(function, math.prod(counts))
 
     def address(self, site: Site, base: str, offset: int) -> str:
-        """A value of the main function. Where the site is, is settled only at the end."""
+        """A pointer in the main function. It is emitted last, since the site may still move."""
         return self.main.later(lambda: f"getelementptr i8, ptr {base}, i64 {site.place + offset}")
 
     def _call(self, function: Function, tasks: int) -> None:
@@ -155,7 +155,7 @@ def _each_size(
 
 
 def _in_long_rows(out: View, x: Any) -> tuple[View, Tensor]:
-    """With axes joined where they can be, so that a few channels do not leave a vector empty."""
+    """Merge contiguous axes, so that a short last axis does not leave vector lanes unused."""
     order = out.outermost_first(range(len(out.shape)))
     out, x = out.with_axes(order), x.with_axes(order)
     for axis in reversed(range(len(order) - 1)):
@@ -165,7 +165,7 @@ def _in_long_rows(out: View, x: Any) -> tuple[View, Tensor]:
 
 
 def _in_step(out: View, x: Tensor) -> dict[Site, int]:
-    """Where each site is read, of those from which an element of `out` needs only its own like."""
+    """The offset at which each site is read, if `x` reads it element for element with `out`."""
     offsets = collections.defaultdict(set)
     for view in x.views():
         is_alike = (view.address, view.strides, view.dtype) == (BLOCK, out.strides, out.dtype)
@@ -174,7 +174,7 @@ def _in_step(out: View, x: Tensor) -> dict[Site, int]:
 
 
 def _order(x: Tensor) -> list[int]:
-    """The axes as the fullest operand lies in memory, but that a vector's axis comes last."""
+    """The loop order: the least broadcast operand's layout, with the vectorised axis last."""
     fullest = max(x.views(), key=lambda view: sum(map(bool, view.strides)))
     order = fullest.outermost_first(range(len(x.shape)))
     if long := [axis for axis in reversed(order) if x.shape[axis] > 1]:
@@ -197,7 +197,7 @@ def _pieces(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 def power_of_two(lanes: int) -> int:
-    """LLVM takes a vector of any other length apart, to carry it round a loop."""
+    """LLVM splits a vector of any other length into scalars if a loop carries it."""
     return 1 << (lanes - 1).bit_length()
 
 

@@ -1,6 +1,6 @@
 """Rules for JAX's random numbers, which are those of Threefry-2x32 (Salmon et al., 2011).
 
-A key is one element of 64 bits. So whatever moves or selects elements serves for keys too.
+A key is one 64-bit element, so the rules that move or select elements work on keys too.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class Keys(Rules):
         return Expression(bits, self._counted(keys, shape), results[0].shape, f"uint{bit_width}")
 
     def _counted(self, keys: View, shape: Shape) -> list[View]:
-        """Each key beside each place in `shape`."""
+        """The keys and a counter over `shape`, broadcast against each other."""
         if not jax.config.values.get("jax_threefry_partitionable", True):
             raise Unsupported("random numbers without jax_threefry_partitionable")
         counts = self._memory.constant(np.arange(math.prod(shape)).reshape(shape), "uint32")

@@ -58,7 +58,7 @@ _PARAMETERS = {
         *("feature_group_count", "batch_group_count"),
     ),
 }
-"""Those of any other primitive are the keyword-only parameters of its function."""
+"""For any other primitive, they are the keyword-only parameters of its rule."""
 
 _IMPLIED = {
     *("shape", "dtype", "new_sizes", "weak_type", "limit_indices", "index_dtype"),
@@ -73,7 +73,7 @@ _UNSET = {"accuracy", "out_dtype"}
 _FEW = 256
 
 _EPILOGUES = {"add", "add_any", "sub", "mul", "max", "select_n"}
-"""What a product may go on with. The constants of a tanh would push its sums out of registers."""
+"""Operations that can be fused into a product. A tanh's constants would spill its registers."""
 
 
 class Lowering:
@@ -109,7 +109,7 @@ class Lowering:
 
     @contextlib.contextmanager
     def holding(self, values: Collection[Tensor]) -> Iterator[None]:
-        """These are still needed, so none is `writable`. A rule's operands are held for it."""
+        """Mark values as live, so that none is `writable`. A running rule's operands are held."""
         self._held.append(values)
         yield
         self._held.pop()
@@ -125,12 +125,12 @@ class Lowering:
         return x if is_free else self.kernels.copy(x)
 
     def is_last_use(self, x: View) -> bool:
-        """Whether nothing but this one operand of a rule needs its bytes."""
+        """Whether this operand of the current rule is the only live value that uses its bytes."""
         held = itertools.chain(*self._held, (view for view, _ in self._memory.constants))
         return sum(x.may_overlap(view) for other in held for view in other.views()) == 1
 
     def assign(self, places: Sequence[View], values: Sequence[Any]) -> None:
-        """All at once: no place is written while a value may still need what it holds."""
+        """A parallel assignment: no place is written while another value may still read it."""
         written, moves = {place.allocation for place in places}, []
         values = [self.view(x) if isinstance(x, Pending) else x for x in values]
         for whole, value in zip(places, values, strict=True):
@@ -160,11 +160,11 @@ class Lowering:
             if str(x.dtype) not in TYPES or 0 in x.shape:
                 raise Unsupported(f"{name} with an array of {x.dtype}{list(x.shape)}")
         shape, dtype = (results[0].shape, str(results[0].dtype)) if results else ((), "")
-        # One product may go on with an elementwise operation. Any other is launched.
+        # An elementwise operation can be fused into one pending product. Any others are launched.
         fuses = name in _EPILOGUES and dtype == "float32"
-        going = next((x for x in operands if fuses and isinstance(x, Pending)), None)
-        going = going if going and going.shape == shape else None
-        operands = [x if x is going or isinstance(x, Tensor) else self.view(x) for x in operands]
+        product = next((x for x in operands if fuses and isinstance(x, Pending)), None)
+        product = product if product and product.shape == shape else None
+        operands = [x if x is product or isinstance(x, Tensor) else self.view(x) for x in operands]
         is_by_one = (name, dtype) == ("div", "float32") and math.prod(operands[1].shape) == 1
         if is_by_one and math.prod(shape) > _FEW:
             # One division in place of thousands, as Adam would have.
@@ -180,7 +180,7 @@ class Lowering:
             return [Arithmetic(self).reduction(operands[0], params["axes"], _REDUCTIONS[name])]
         if name in OPERATIONS:
             how = functools.partial(OPERATIONS[name], **params) if params else OPERATIONS[name]
-            return [self._elementwise(how, operands, shape, dtype, going)]
+            return [self._elementwise(how, operands, shape, dtype, product)]
         if name == "dot_general" and (factors := self._outer(operands, shape, dtype, **params)):
             return [Expression(elementwise.mul, factors, shape, dtype)]
         (kind, rule), views = _RULES[name], list(map(self.view, operands))
@@ -191,7 +191,7 @@ class Lowering:
     def _elementwise(
         self, how: Any, operands: list[Any], shape: Shape, dtype: str, product: Pending | None
     ) -> Expression | Pending:
-        """As a part of the `product` among its operands, if the others can be read as matrices."""
+        """Fuse the operation into `product`, if the other operands can be read as matrices."""
         operands = [self.broadcast(x, shape) for x in operands]
         fuses = product and all(x is product or as_matrix(x) for x in operands)
         own: Any = product and (product.value if fuses else self.view(product))
@@ -201,7 +201,7 @@ class Lowering:
     def _outer(
         self, pair: Sequence[Tensor], shape: Shape, dtype: str, dimension_numbers: Any
     ) -> list[View]:
-        """The factors of a product with one term, such as the gradient back through a value."""
+        """The factors of an outer product, such as a value head's gradient. Otherwise none."""
         (a, b), (_, (batch, _)) = pair, dimension_numbers
         sizes = math.prod(a.shape), math.prod(b.shape)
         if batch or sizes != shape or {a.dtype, b.dtype} != {dtype}:
@@ -216,7 +216,7 @@ class Lowering:
 
 
 def _is_cheap(x: Any) -> bool:
-    """Whether working it out at each use costs less than keeping it, as for adding a bias."""
+    """Whether recomputing `x` at each use costs less than storing it, as for adding a bias."""
     if not isinstance(x, Expression) or x.operation not in (elementwise.add, elementwise.mul):
         return False
     return all(isinstance(part, View) for part in x.operands) and any(
@@ -225,7 +225,7 @@ def _is_cheap(x: Any) -> bool:
 
 
 def _is_flat(x: Any) -> bool:
-    """Whether an expression can take any shape without being worked out."""
+    """Whether an expression can be reshaped without being evaluated."""
     return isinstance(x, Expression) and all(v.is_in_rows or not any(v.strides) for v in x.views())
 
 

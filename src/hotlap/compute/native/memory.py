@@ -1,4 +1,4 @@
-"""A program's one block of memory: who has which place in it, and when a copy can be spared."""
+"""Allocation within a program's one block of memory, and the removal of needless copies."""
 
 import collections
 import contextlib
@@ -23,7 +23,7 @@ class Memory:
         self.size = 0
         self.constants: list[tuple[View, np.ndarray]] = []
         self.clock = 0
-        """The kernels so far."""
+        """The number of kernels emitted so far."""
         self._entered, self._used = 0, set[Site]()
         self._free: dict[int, list[int]] = collections.defaultdict(list)
 
@@ -35,9 +35,10 @@ class Memory:
         lasting: bool = False,
         unused: bool = False,
     ) -> View:
-        """In rows, or with its axes in this `order` from the outermost.
+        """Allocate a row-major array, or one with its axes in this `order`, outermost first.
 
-        A `lasting` place is never shared. An `unused` one has had no other owner so far.
+        The bytes of a `lasting` array are never reused. An `unused` one gets bytes that no earlier
+        array has had.
         """
         if str(dtype) not in ITEMSIZES or (lasting and str(dtype) == KEY):
             raise Unsupported(f"arrays of {dtype}")
@@ -61,7 +62,7 @@ class Memory:
         return view
 
     def use(self, sites: Collection[Site]) -> None:
-        """One more kernel reads or writes these."""
+        """Record that the next kernel reads or writes these sites."""
         self.clock += 1
         self._used.update(sites)
         for site in sites:
@@ -69,7 +70,7 @@ class Memory:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """For a loop's body or a branch. What it uses counts as needed until its end."""
+        """For a loop's body or a branch. The sites that it uses stay live until its end."""
         outer = self._entered, self._used
         self._entered, self._used = self.clock, set()
         yield
@@ -79,7 +80,7 @@ class Memory:
     def could_begin_in(self, place: View, x: View) -> bool:
         """Whether the kernels that made `x` could have written it straight to `place`.
 
-        What was there must not have been needed since, except element by element to make `x`.
+        The old contents of `place` must not have been read since, except elementwise to make `x`.
         """
         made, there = x.allocation.site, place.allocation.site
         is_whole = x == dataclasses.replace(
@@ -91,7 +92,7 @@ class Memory:
         return self._entered < made.first and there.last < made.first + in_step
 
     def move(self, place: View, x: View) -> None:
-        """`x` has been at `place` all along."""
+        """Relocate `x` to `place`, so that the kernels already emitted write it there."""
         made, there = x.allocation.site, place.allocation.site
         x.allocation.inside = place.allocation
         made.inside, made.start, made.movable = there, place.offset, False

@@ -1,4 +1,4 @@
-"""Matrix products, of which a convolution is one: its rows and its terms span several axes."""
+"""Matrix products. A convolution is a product whose rows and summed terms span several axes."""
 
 import functools
 import math
@@ -20,15 +20,15 @@ _LARGE, _LARGE_OPERAND = 2**20, 2**18
 """Beyond this many multiplications, or entries on the right, a product is cut into tasks."""
 
 _ROWS, _DEPTH = 144, 640
-"""About the most that a task takes, so that what it reads again and again stays in the cache."""
+"""The rough limits of a task's rows and depth, which keep its operands in the CPU cache."""
 
 _SQUARE = 8
 
 _CACHED = 2**13
-"""A result of up to so many entries stays in the cache, so what follows has a kernel of its own."""
+"""A result of up to this many entries stays in the CPU cache, so fusing into it gains nothing."""
 
 _NARROW = 3
-"""So few columns would leave most of a register empty. Each is a sum along the rows instead."""
+"""Up to this many columns would leave most of a register empty, so each is a dot product."""
 
 
 def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View | Pending:
@@ -49,7 +49,7 @@ def product(kernels: Kernels, a: View, b: View, over_batch: bool) -> View | Pend
 
 
 def contract(kernels: Kernels, a: View, b: View) -> View | Pending:
-    """`a[*rows, *terms]` times `b[*terms, columns]`. Either may lie in memory in any way."""
+    """`a[*rows, *terms]` times `b[*terms, columns]`. Both may have any strides."""
     kept = len(a.shape) - len(b.shape) + 1
     rows, terms = (a.outermost_first(axes) for axes in (range(kept), range(kept, len(a.shape))))
     shape, columns = [a.shape[axis] for axis in rows], b.shape[-1]
@@ -71,9 +71,9 @@ def contract(kernels: Kernels, a: View, b: View) -> View | Pending:
 
 
 class _Product:
-    """A task is some of the terms, for some rows of one strip of columns.
+    """A tiled product. A task sums some of the terms, for some rows of one strip of columns.
 
-    `out` has a matrix for each piece of the terms.
+    `out` has a matrix of partial sums for each piece of the terms.
     """
 
     def __init__(self, kernels: Kernels, a: View, b: View) -> None:
@@ -99,7 +99,7 @@ class _Product:
         self.out = kernels.memory.allocate((parts, *self._shape[1:]), "float32")
 
     def launch(self, value: Tensor) -> None:
-        """`value` is `out` in any shape, or an expression of that to write over it."""
+        """`value` is `out` in any shape, or an elementwise expression of it to store instead."""
         epilogue = as_matrix(value) if isinstance(value, Expression) else None
         self._kernels.launch(self._shape, self._pieces, functools.partial(self._task, epilogue))
 
@@ -185,7 +185,7 @@ class _Product:
 
 
 def _even(size: int, most: int) -> int:
-    """The size of the fewest, and most equal, pieces."""
+    """The piece size that splits `size` into the fewest, most equal pieces of at most `most`."""
     return math.ceil(size / math.ceil(size / most))
 
 

@@ -1,4 +1,4 @@
-"""Machine code for a trace, and the memory that one user of it calls it on."""
+"""Machine code for a trace, and an instance of it with its own block of memory."""
 
 import ctypes
 import functools
@@ -44,7 +44,7 @@ def _places(views: Iterable[View]) -> list[_Place]:
 class NativeCode:
     """The trace's first outputs are written over its inputs at the positions `updated`.
 
-    With no `threads`, a program that is large enough to share among some is refused.
+    With `threads=0`, a program that is large enough to be multithreaded is refused.
     """
 
     def __init__(self, traced: Any, held: int, updated: Sequence[int], threads: int = 1) -> None:

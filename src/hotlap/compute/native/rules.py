@@ -1,4 +1,4 @@
-"""What the rules for primitives share."""
+"""The base class of the rules that lower JAX's primitives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 
 class Rules:
-    """Each is named as in JAX. It takes its results' shapes, its operands, and its parameters."""
+    """A rule is named after its primitive, and takes result shapes, operands and parameters."""
 
     def __init__(self, lowering: "Lowering") -> None:
         self._lowering, self._kernels = lowering, lowering.kernels
         self._main, self._memory = self._kernels.main, self._kernels.memory
 
     def _each(self, shape: Sequence[int], body: Callable[[Sequence[Any]], Any]) -> None:
-        """A loop of the main function. `body` is given a place along each axis."""
+        """Emit a loop in the main function. `body` is given an index for each axis."""
         with self._memory.scope():
             self._main.loop(math.prod(shape), lambda n: body(self._main.digits(n, shape)))
 
@@ -30,7 +30,7 @@ class Rules:
         return self._memory.allocate(result.shape, result.dtype)
 
     def _clipped(self, x: View, most: int) -> tuple[str, str]:
-        """Values of the main function: one integer held from 0 to `most`, and whether it fits."""
+        """Emit the scalar `x` clipped to [0, `most`], and whether it was in that range."""
         value, site, kind = self._main.value, x.allocation.site, TYPES[x.dtype]
         self._memory.use([site])
         kind = "i8" if kind == "i1" else kind

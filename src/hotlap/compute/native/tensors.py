@@ -41,7 +41,7 @@ class Site:
     last: float = -1
     inside: "Site | None" = None
     made_from: dict["Site", int] = dataclasses.field(default_factory=dict)
-    """The sites that its first kernel read element for element, and at which offset."""
+    """The sites that its first kernel read elementwise, each with the offset of that read."""
 
     @property
     def place(self) -> int:
@@ -55,9 +55,9 @@ class Site:
 
 @dataclasses.dataclass(eq=False)
 class Allocation:
-    """Its site's bytes are used again once no view refers to it, or to one `inside` it.
+    """Owns a site, whose bytes are reused once no view refers to it or to one `inside` it.
 
-    So no view may be in a cycle: the code would differ with the garbage collector's timing.
+    No view may be in a reference cycle, or the code would depend on when garbage is collected.
     """
 
     site: Site
@@ -70,7 +70,7 @@ class Allocation:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """It is at `address`, a value of the main function, plus its site's place and `offset`.
+    """A strided array at `address` (a pointer in the main function) + site place + `offset`.
 
     `offset` and `strides` are in bytes.
     """
@@ -95,7 +95,7 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is at a fixed place, and has each element of one run of bytes once."""
+        """Whether it has a fixed address, and covers a contiguous range with no repeats."""
         in_order = self.with_axes(self.outermost_first(range(len(self.shape))))
         return self.address == BLOCK and in_order.is_in_rows
 
@@ -116,13 +116,13 @@ class View:
         return start, start + math.prod(self.shape) * self.itemsize
 
     def outermost_first(self, axes: Iterable[int]) -> list[int]:
-        """These axes as they lie in memory. Those that it only repeats along keep their turn."""
+        """These axes by falling stride. Broadcast axes keep their positions."""
         axes = list(axes)
         moving = sorted((a for a in axes if self.strides[a]), key=lambda a: -abs(self.strides[a]))
         return [moving.pop(0) if self.strides[axis] else axis for axis in axes]
 
     def in_rows(self, shape: Shape) -> "View":
-        """The same bytes, read as rows of this shape."""
+        """The same bytes as a row-major array of this shape."""
         steps = (math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
         strides = tuple(self.itemsize * step for step in steps)
         return dataclasses.replace(self, shape=tuple(shape), strides=strides)
@@ -137,7 +137,7 @@ class View:
         return dataclasses.replace(self, shape=shape, strides=strides)
 
     def with_axes(self, axes: Sequence[int | None], shape: Shape | None = None) -> "View":
-        """These axes in this order. None is a new one; one of size 1 repeats to fill `shape`."""
+        """These axes in this order. None adds an axis, and size 1 is broadcast to `shape`."""
         sizes = [1 if axis is None else self.shape[axis] for axis in axes]
         strides = (self.strides[a or 0] if n > 1 else 0 for a, n in zip(axes, sizes, strict=True))
         return dataclasses.replace(self, shape=tuple(shape or sizes), strides=tuple(strides))
@@ -157,7 +157,7 @@ class View:
         return self.window(starts, tuple(shape))
 
     def moved(self, main: Function, steps: dict[int, Any]) -> "View":
-        """Further along these axes, by steps that are known only when the program runs."""
+        """Shifted along these axes, by steps that are known only at run time."""
         address = self.address
         for axis, step in steps.items():
             address = main.offset(address, step, self.strides[axis])
@@ -168,7 +168,7 @@ class View:
         return self.moved(main, {axis: index}).with_axes(others)
 
     def at(self, main: Function, places: Sequence[Any]) -> "View":
-        """At these places along its first axes."""
+        """Indexed along its leading axes."""
         return functools.reduce(lambda x, place: x.row(main, place), places, self)
 
     def load(self, at: Lanes) -> Vector:
@@ -206,7 +206,7 @@ class View:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expression:
-    """An elementwise operation that is worked out inside the loop that needs it."""
+    """A lazy elementwise operation, which is evaluated inside the loop that reads it."""
 
     operation: Callable[..., Vector]
     operands: Sequence["Tensor"]
@@ -276,7 +276,7 @@ class Pending:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Joined:
-    """Views end to end along `axis`, which are copied only once it is known where to."""
+    """A lazy concatenation along `axis`. The parts are copied once their destination is known."""
 
     parts: Sequence[View]
     axis: int

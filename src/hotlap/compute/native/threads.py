@@ -3,10 +3,10 @@
 Such a kernel is a list of tasks, which follow from its shapes alone and write places of their own.
 So a result is the same to the bit, whoever does which task and however many threads there are.
 
-The caller runs the program. At a large kernel it deals each thread an equal run of tasks, so a core
-mostly keeps the same samples from one kernel to the next. A thread that has done its own takes from
-the others, so nobody waits for one that has no core. Between kernels the helpers spin, so that
-a join wakes nobody. Between calls they sleep.
+The calling thread runs the program. At a large kernel it gives each thread an equal range of tasks,
+so a core mostly keeps the same samples from one kernel to the next. A thread that has finished its
+range steals from the others, so a descheduled thread delays little. Helper threads spin between
+kernels, so that none has to be woken, and sleep between calls.
 """
 
 import ctypes
@@ -148,7 +148,7 @@ _helpers: list[threading.Thread] = []
 
 
 class ThreadPool:
-    """One program's. `code.help(address, member)` joins its calls. All pools share the helpers."""
+    """One program's threads. All pools share the helpers, which join a call by `code.help`."""
 
     def __init__(self, code: Any, threads: int) -> None:
         self.code, self._members = code, range(1, threads)
@@ -173,7 +173,7 @@ class ThreadPool:
 
 
 def beside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """Call it on a helper, which afterwards joins any program that is still running."""
+    """Call `function` on a helper thread, which then helps any program that is still running."""
     if not _helpers:
         _start_helpers(1)
     _requests.put((_fulfil, future := Future[Any](), function, arguments))
@@ -183,7 +183,7 @@ def beside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
 def _fulfil(future: Future[Any], function: Callable[..., Any], arguments: Any) -> None:
     try:
         future.set_result(function(*arguments))
-    except Exception as error:
+    except BaseException as error:  # Even after a SystemExit, the caller must not wait for ever.
         future.set_exception(error)
 
 

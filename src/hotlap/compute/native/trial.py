@@ -1,4 +1,4 @@
-"""Holding the native compiler against XLA, once for each JAX, LLVM and processor."""
+"""A self-test of the native compiler against XLA, once for each JAX, LLVM and processor."""
 
 import functools
 import platform
@@ -17,7 +17,7 @@ from hotlap.core.errors import described
 
 @functools.cache
 def fault() -> str:
-    """What goes wrong here, or nothing."""
+    """Why the self-test fails on this machine, or an empty string if it passes."""
     # With nowhere to keep its result, every start would pay a second for the trial. Linux on
     # x86-64 is spared that, since the test suite compares the two compilers there.
     if not cache.is_usable() and (sys.platform, platform.machine()) == ("linux", "x86_64"):
@@ -42,7 +42,7 @@ def _try() -> str:
 
 
 def _sample(x: Any, indices: Any) -> Any:
-    """It has each kind of kernel, and a product that threads share."""
+    """A function with each kind of kernel, and a product large enough to be multithreaded."""
     y = jnp.tanh(x @ x.T / 10)
     picked = jnp.take_along_axis(jax.nn.log_softmax(x), indices, 1, fill_value=0)
     scanned, _ = jax.lax.scan(lambda h, row: (jax.nn.sigmoid(h + row), None), x[0], x[:4])

@@ -1,6 +1,5 @@
-"""The learner's part in a search for sparse rewards. The actor's is in `roles/exploration.py`.
+"""An episodic novelty bonus: that of E3B (Henaff et al., 2022), on fixed random features.
 
-The bonus for what is new in an episode is E3B's (Henaff et al., 2022), on fixed random features.
 Only the update adds it. Actors, scores and the statistics of rewards see the task's own reward.
 """
 
@@ -9,18 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from hotlap.algos.losses import Flags, Series, discounted_sums
-from hotlap.algos.on_policy import ActorCritic, Epochs
-from hotlap.algos.records import Across, Gradients, Metrics, Rates, State, Updated
+from hotlap.algos.on_policy import Epochs
+from hotlap.algos.records import Across, Metrics, Rates, State, Updated
 from hotlap.algos.samples import Samples
 from hotlap.compute.arrays import join_axes
-from hotlap.core.settings import COUNT, setting
+from hotlap.core.settings import setting
 from hotlap.core.values import Rate
 from hotlap.envs.base import Rollout
 from hotlap.nets import statistics
@@ -76,9 +74,9 @@ def elliptical_bonus(
 
 
 def relative_to_age(bonus: Series, *, age: Series, valid: Flags) -> Series:
-    """By what share it exceeds the mean of the steps that are about as far into their episodes.
+    """The bonus relative to the mean of steps that are about as far into their episodes.
 
-    A mean above 0 would pay for staying alive. And since every episode's first steps are new, one
+    A mean above 0 would reward staying alive. And since every episode's first steps are novel, one
     mean for all ages would teach the critic that the start is the best place to be.
     """
     peers = valid[..., None] & (age[..., None] >= _AGES[:-1]) & (age[..., None] < _AGES[1:])
@@ -88,14 +86,14 @@ def relative_to_age(bonus: Series, *, age: Series, valid: Flags) -> Series:
 
 
 class Novelty(NamedTuple):
-    """What each episode under way has seen, and in how many steps; and how projections spread."""
+    """Each running episode's covariance root and step count, and the projections' moments."""
 
     roots: Any
     ages: Any
     spread: Moments
 
     def see(self, model: Model, rollout: Rollout) -> tuple["Novelty", Series, Series]:
-        """With each step's bonus for the observation that it led to: as it is, and relative."""
+        """The new state, and each step's absolute and relative bonus for its next observation."""
         valid, ended = rollout.valid, rollout.terminated | rollout.truncated
         seen = model.normaliser.measure(join_axes(rollout.next_observation), valid.ravel())
         observations = statistics.merge(model.normaliser, seen)(rollout.next_observation)
@@ -109,7 +107,7 @@ class Novelty(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NoveltyBonus(Epochs):
-    """With a bonus, `local` is a pair: what it would be without, and the `Novelty`."""
+    """With a bonus, `local` is a pair of the usual `local` and the `Novelty`."""
 
     exploration_bonus: Rate | None = setting(
         None,
@@ -143,32 +141,3 @@ class NoveltyBonus(Epochs):
             reward = rollout.reward + state.model.reward_scale * rollout.bonus
             rollout = rollout._replace(reward=reward)
         return super().prepare(state, rollout)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SparseSearch(ActorCritic):
-    """Its policy stays as it is until the first reward."""
-
-    sparse_noise_repeat: Rate | None = setting(
-        "linear(100, 1, fraction=0.5)", "`noise_repeat` while rewards are sparse.", **COUNT
-    )
-
-    def prepare(self, state: State, rollout: Rollout) -> tuple[Samples, Metrics]:
-        samples, metrics = super().prepare(state, rollout)
-        if self._waits_for_a_reward:
-            # Before any reward, advantages are only the critic's errors, and would end the search.
-            has_reward = (state.model.returns.samples > 0) | rollout.reward.any()
-            samples = samples._replace(advantage=jnp.where(has_reward, samples.advantage, 0))
-        return samples, metrics
-
-    def gradients(self, state: State, batch: Samples, rates: Rates) -> Gradients:
-        found = super().gradients(state, batch, rates)
-        if not self._waits_for_a_reward or (grad := found.grads.actor.head.log_std) is None:
-            return found
-        # With no advantages against it, an entropy bonus would widen the noise without limit.
-        grad = jnp.where(state.model.returns.samples > 0, grad, 0)
-        return eqx.tree_at(lambda x: x.grads.actor.head.log_std, found, grad)
-
-    @property
-    def _waits_for_a_reward(self) -> bool:
-        return self.sparse_noise_repeat is not None and self.norm_reward

@@ -25,8 +25,6 @@ class Goal(NamedTuple):
     score: float
     every: int
     algo: str
-    patience: float = math.inf
-    """The seconds after which a peer is given up, even if none has reached the score."""
 
 
 class Finish(NamedTuple):
@@ -40,9 +38,9 @@ class Finish(NamedTuple):
 GOALS = {
     "CartPole-v1": Goal(475, 5000, "dqn"),
     "Acrobot-v1": Goal(-100, 5000, "dqn"),
-    "LunarLander-v3": Goal(200, 10_000, "ppo", patience=150),
+    "LunarLander-v3": Goal(200, 10_000, "ppo"),
     "Pendulum-v1": Goal(-200, 1000, "td3"),
-    "HalfCheetah-v5": Goal(3000, 10_000, "ppo", patience=150),
+    "HalfCheetah-v5": Goal(3000, 10_000, "ppo"),
 }
 
 
@@ -57,20 +55,18 @@ def hotlap_finish(env, goal, seed, flags):
         return Finish(metrics.stat().st_mtime - result["started"], last["step"])
 
 
-def peer_finishes(env, goal, peer, recipe, seconds):
-    """Each run is given up after `seconds`, and the recipe once most of its runs have been."""
-    finishes = []
+def recipes(env):
+    return tomllib.loads((harness.HERE / "recipes.toml").read_text())[env]
+
+
+def peer_finish(env, goal, peer, recipe, seed, seconds=math.inf):
+    """The run is given up after `seconds`, or at the end of the recipe's steps."""
     terms = {"score": goal.score, "every": goal.every, "episodes": EPISODES, "seconds": seconds}
-    while len(finishes) < SEEDS and finishes.count(Finish()) <= SEEDS // 2:
-        job = {"env": env, "envs": 1, "settings": {}, "seed": len(finishes), "goal": terms}
-        result = harness.run_peer_once(peer, job | recipe)
-        reached = "reached_at" in result
-        finishes.append(
-            Finish(result["reached_at"] - result["started"], result["steps"])
-            if reached
-            else Finish()
-        )
-    return finishes
+    job = {"env": env, "envs": 1, "settings": {}, "seed": seed, "goal": terms}
+    result = harness.run_peer_once(peer, job | recipe)
+    if "reached_at" not in result:
+        return Finish()
+    return Finish(result["reached_at"] - result["started"], result["steps"])
 
 
 def show(name, finishes):
@@ -79,11 +75,13 @@ def show(name, finishes):
 
 
 def fastest_peer(env, goal):
-    """The least median of any recipe on any peer, or else the patience."""
-    best = goal.patience
-    for recipe in tomllib.loads((harness.HERE / "recipes.toml").read_text())[env]:
-        for peer in recipe.pop("peers"):
-            finishes = peer_finishes(env, goal, peer, recipe, best)
+    """The least median of any recipe on any peer. A recipe is dropped once most runs are slower."""
+    best = math.inf
+    for recipe in recipes(env):
+        for peer in recipe["peers"]:
+            finishes = []
+            while len(finishes) < SEEDS and finishes.count(Finish()) <= SEEDS // 2:
+                finishes.append(peer_finish(env, goal, peer, recipe, len(finishes), best))
             best = min(best, show(f"{recipe['class']}, {peer}", finishes))
     return best
 
@@ -106,10 +104,9 @@ def main():
             [hotlap_finish(env, goal, seed, flags) for seed in seeds],
         )
         if not arguments.no_peers:
-            theirs = fastest_peer(env, goal)
-            ratio, bound = theirs / ours, "over " * (theirs == goal.patience)
+            ratio = fastest_peer(env, goal) / ours
             verdict = "met" if ratio >= TARGET else "MISSED"
-            print(f"  {'ratio of medians':<24}{bound}{ratio:.2f}; target {TARGET}x {verdict}")
+            print(f"  {'ratio of medians':<24}{ratio:.2f}; target {TARGET}x {verdict}")
 
 
 if __name__ == "__main__":

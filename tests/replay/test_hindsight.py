@@ -235,7 +235,7 @@ def test_her_true_is_refused_where_steps_cannot_be_relabelled(env, out):
 
 
 def test_an_agent_refuses_her_true():
-    with pytest.raises(UsageError, match="An Agent cannot"):
+    with pytest.raises(UsageError, match="An Agent has no compute_reward"):
         hotlap.Agent(hotlap.DQN(her=True), Corridor().observation_space, Discrete(3))
 
 

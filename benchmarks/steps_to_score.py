@@ -13,6 +13,8 @@ import picture
 from time_to_score import GOALS, SEEDS, hotlap_finish, peer_finish, recipes
 
 PEER = "SBX"
+PATIENCE = 3600
+"""Seconds. It also keeps these runs, which may share the machine, apart from the timed ones."""
 
 
 def steps_of(env, goal):
@@ -21,7 +23,7 @@ def steps_of(env, goal):
     goal, flags = goal._replace(algo=recipe["class"].lower()), ["--preset=sample-efficient"]
     sides = {
         "Hotlap": [hotlap_finish(env, goal, seed, flags) for seed in range(SEEDS)],
-        PEER: [peer_finish(env, goal, PEER, recipe, seed) for seed in range(SEEDS)],
+        PEER: [peer_finish(env, goal, PEER, recipe, seed, PATIENCE) for seed in range(SEEDS)],
     }
     return {name: [x.steps or math.inf for x in finishes] for name, finishes in sides.items()}
 

@@ -249,9 +249,7 @@ class ActorCritic(architecture.ActorAndCritic, LambdaReturns):
     gae_lambda: float = setting(
         0.95, "GAE's lambda: 1 gives n-step returns.", **FRACTION, unused=WITHOUT_TRACES
     )
-    ent_coef: Rate = setting(
-        0.0, "The entropy bonus's coefficient. For plain discrete actions it is 0.02.", minimum=0
-    )
+    ent_coef: Rate = setting(0.0, "The entropy coefficient. Discrete PPO uses 0.02.", minimum=0)
     vf_coef: float = setting(0.5, "The value loss's coefficient.", minimum=0)
     max_grad_norm: float | None = setting(0.5, "Clip gradients to this norm.", positive=True)
     normalize_advantage: bool = setting(True, "Normalise advantages in each minibatch.")

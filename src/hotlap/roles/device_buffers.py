@@ -125,11 +125,8 @@ class DeviceReplay(DeviceBuffer):
     def sample(
         self, data: Replay, stored: Stored, rollout: Rollout, rng: KeyedGenerator, rates: Rates
     ) -> tuple[Sampled, Array]:
-        shape, weights, is_demonstration = (
-            (data.steps_together(self.envs), data.batch_size),
-            None,
-            None,
-        )
+        shape = data.steps_together(self.envs), data.batch_size
+        weights = is_demonstration = None
         if not stored.levels:
             slots = rng.integers(jnp.where(stored.laps, data.buffer_size, stored.head), size=shape)
         else:

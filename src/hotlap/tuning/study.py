@@ -161,9 +161,8 @@ class Study:
     def importances(self) -> dict[str, float]:
         """Each setting's share by PED-ANOVA (Watanabe et al., 2023). Early stops rank as bad."""
         ended = sorted(self._all(TrialState.COMPLETE, TrialState.PRUNED), key=_merit)
-        if len(ended) < _TRIALS_PER_SETTING * len(self.ranges) or _merit(ended[0]) == _merit(
-            ended[-1]
-        ):
+        is_too_few = len(ended) < _TRIALS_PER_SETTING * len(self.ranges)
+        if is_too_few or _merit(ended[0]) == _merit(ended[-1]):
             return {}
         ranked = optuna.create_study(direction="maximize")
         for rank, each in enumerate(ended):

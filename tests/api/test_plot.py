@@ -79,9 +79,17 @@ def test_the_statistics_are_scipys():
     expected = stats.bootstrap(
         [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
     )
-    middle, *interval = curves.summary(scores)
-    assert middle == pytest.approx(stats.trim_mean(scores, 0.25))
-    assert interval == pytest.approx(expected.confidence_interval, abs=0.05)
+    assert curves.interquartile_mean(scores) == pytest.approx(stats.trim_mean(scores, 0.25))
+    assert curves.bootstrap(scores) == pytest.approx(expected.confidence_interval, abs=0.05)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+def test_a_95_percent_band_covers_the_true_mean_that_often(seeds):
+    x, rng = np.arange(200), np.random.default_rng(0)
+    bands = [
+        curves.band([np.array([x, rng.normal(size=200)]) for _ in range(seeds)]) for _ in range(5)
+    ]
+    assert 0.92 < np.mean([(band.low < 0) & (band.high > 0) for band in bands]) < 0.98
 
 
 def test_the_tables_interval_for_three_seeds_is_students(made_up):

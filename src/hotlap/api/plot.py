@@ -1,10 +1,9 @@
 """`hotlap.plot`."""
 
 import collections
-import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from hotlap.core.errors import UsageError, choose
 from hotlap.core.paths import PathLike
 from hotlap.launch.entry import public
 from hotlap.media import charts, tables
-from hotlap.policy.scores import student
 from hotlap.runs import curves
 from hotlap.runs.curves import Band, LoggedRun
 
@@ -76,7 +74,7 @@ def plot(
             terminal.say(
                 f"The runs of {label} end from step {steps.min():,.0f} to {steps.max():,.0f}."
             )
-        scores = map(float, [*_summary(last), last.min(), last.max()])
+        scores = map(float, [*curves.summary(last), last.min(), last.max()])
         results.append(Result(env, label, metric, len(own), round(steps.mean()), seconds, *scores))
     try:
         charts.draw(panels, picture, _TITLES[x], metric)
@@ -85,21 +83,6 @@ def plot(
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename or picture}: {error.strerror}.") from None
     return results
-
-
-def _summary(scores: np.ndarray) -> tuple[Any, Any, Any]:
-    """The interquartile mean, with an interval that covers both the bootstrap's and Student's.
-
-    With few seeds the bootstrap is far too narrow. Student's interval of a trimmed mean is from
-    the winsorised scores (Yuen, 1974), and below four seeds it is that of the plain mean.
-    """
-    middle, low, high = curves.summary(scores)
-    kept = np.sort(scores)[(cut := len(scores) // 4) : len(scores) - cut]
-    if len(kept) == 1:
-        return middle, low, high
-    squares = scores.clip(kept[0], kept[-1]).var() * len(scores)
-    margin = student(len(kept) - 1) * math.sqrt(squares / len(kept) / (len(kept) - 1))
-    return middle, min(low, middle - margin), max(high, middle + margin)
 
 
 def _metric(asked: str | None, records: Sequence[LoggedRun]) -> str:

@@ -55,8 +55,6 @@ def draw(panels: Panels, path: Path, x: str, y: str) -> None:
             axes.legend(
                 lines, [textwrap.fill(_plain(label), 60) for label in bands], fontsize="small"
             )
-    if any(np.isfinite(band.low).any() for bands in panels.values() for band in bands.values()):
-        figure.supxlabel("A band is a bootstrap interval: too narrow with few seeds.", size="small")
     _save(figure, path)
 
 

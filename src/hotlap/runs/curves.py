@@ -11,6 +11,7 @@ import numpy as np
 
 from hotlap.core.errors import UsageError
 from hotlap.core.settings import tagged
+from hotlap.policy.scores import student
 from hotlap.runs import config as configs
 from hotlap.runs import files, logs, series, upgrade
 from hotlap.runs.settings import DISTRIBUTED, RunSettings
@@ -120,19 +121,38 @@ def band(curves: Sequence[np.ndarray]) -> Band:
 
 
 def summary(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The interquartile mean over seeds, the first axis, and its percentile bootstrap interval."""
-    middle, seeds = interquartile_mean(scores), len(scores)
-    if seeds == 1 or not scores.size:
+    """The interquartile mean over seeds, the first axis, and its 95% interval.
+
+    The interval covers both the bootstrap's, which is far too narrow with few seeds, and Student's.
+    """
+    middle = interquartile_mean(scores)
+    if len(scores) == 1 or not scores.size:
         return middle, middle * np.nan, middle * np.nan
-    draws = np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, seeds))
-    low, high = np.percentile([interquartile_mean(scores[d]) for d in draws], [2.5, 97.5], axis=0)
-    return middle, low, high
+    (low, high), margin = bootstrap(scores), _student_margin(scores)
+    return middle, np.minimum(low, middle - margin), np.maximum(high, middle + margin)
+
+
+def bootstrap(scores: np.ndarray) -> np.ndarray:
+    """The percentile bootstrap interval of the interquartile mean."""
+    draws = np.random.default_rng(0).integers(len(scores), size=(_RESAMPLES, len(scores)))
+    return np.percentile([interquartile_mean(scores[d]) for d in draws], [2.5, 97.5], axis=0)
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    return _middle_half(scores).mean(axis=0)
+
+
+def _middle_half(scores: np.ndarray) -> np.ndarray:
     """Without the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
     cut = len(scores) // 4
-    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
+    return np.sort(scores, axis=0)[cut : len(scores) - cut]
+
+
+def _student_margin(scores: np.ndarray) -> np.ndarray:
+    """A trimmed mean's comes from the winsorised scores (Yuen, 1974)."""
+    kept = _middle_half(scores)
+    squares = scores.clip(kept[0], kept[-1]).var(axis=0) * len(scores)
+    return student(len(kept) - 1) * np.sqrt(squares / len(kept) / (len(kept) - 1))
 
 
 def _runs_in(path: Path, depth: int) -> Iterator[Path]:

@@ -19,7 +19,8 @@ import platformdirs
 from hotlap.core import terminal, usercode
 from hotlap.core.errors import UsageError
 from hotlap.envs import resolving
-from hotlap.envs.source import EnvLike, Source, kind_of
+from hotlap.envs.kinds import kind_of
+from hotlap.envs.source import EnvLike, Source
 from hotlap.envs.wrappers import GYMNASIUM, Wrappers
 from hotlap.runs.config import Config, stored_arguments
 

@@ -11,8 +11,8 @@ import numpy as np
 from hotlap.core.errors import RunError, UsageError, described
 from hotlap.envs.check.notices import Notice
 from hotlap.envs.episodes import Episode, Metric
+from hotlap.envs.kinds import refuse_wrong_step
 from hotlap.envs.rendering import Clip
-from hotlap.envs.source import refuse_wrong_step
 from hotlap.spaces import masks
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.fields import BadData

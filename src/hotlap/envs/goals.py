@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from hotlap.envs.episodes import finite_number
-from hotlap.envs.source import layers
+from hotlap.envs.kinds import layers
 from hotlap.spaces.spec import Goals, Spec
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"

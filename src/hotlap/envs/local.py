@@ -17,8 +17,9 @@ from hotlap.core import seeds as generators
 from hotlap.core.errors import FAILURES, UsageError
 from hotlap.envs import copies, goals
 from hotlap.envs.base import Options, Step
+from hotlap.envs.kinds import OLD_API, can_save, layers, time_limit, wrong_step
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import OLD_API, Source, can_save, layers, time_limit, wrong_step
+from hotlap.envs.source import Source
 from hotlap.envs.tracker import TrackedEnvs
 from hotlap.spaces import masks
 

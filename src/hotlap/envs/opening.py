@@ -8,7 +8,8 @@ from hotlap.core.errors import UsageError
 from hotlap.envs import copies
 from hotlap.envs.base import Envs, Options
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother, SameObject
-from hotlap.envs.source import Source, kind_of
+from hotlap.envs.kinds import kind_of
+from hotlap.envs.source import Source
 from hotlap.envs.workers import NO_WORKERS, NotGymnasium, WorkerEnvs
 from hotlap.spaces.spec import Spec
 

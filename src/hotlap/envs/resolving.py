@@ -10,7 +10,8 @@ import gymnasium as gym
 from hotlap.core import extras, terminal, usercode
 from hotlap.core.errors import UsageError
 from hotlap.envs import registry
-from hotlap.envs.source import GAME_FACTORIES, EnvLike, Source, kind_of
+from hotlap.envs.kinds import kind_of
+from hotlap.envs.source import GAME_FACTORIES, EnvLike, Source
 
 _GAME_FAMILIES = "pettingzoo/", "atari/", "butterfly/", "classic/", "mpe/", "sisl/"
 _say_once = functools.cache(terminal.say)

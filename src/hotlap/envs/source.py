@@ -1,11 +1,11 @@
-"""`Source`, which builds an environment in any process, and telling what kind one is."""
+"""`Source`, which builds an environment in any process."""
 
 import contextlib
 import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,12 +14,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 
-from hotlap.core import paths, usercode, values
-from hotlap.core.errors import FAILURES, UsageError, described, suggest
+from hotlap.core import paths, usercode
+from hotlap.core.errors import FAILURES, UsageError, described
 from hotlap.core.settings import Settings, declared
 from hotlap.core.values import Pair
 from hotlap.envs import registry
+from hotlap.envs.arguments import own_containers, require_known, typed
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother
+from hotlap.envs.kinds import OLD_API, kind_of, time_limit
 from hotlap.envs.registry import Task
 from hotlap.spaces.stacking import FrameStack
 
@@ -28,28 +30,8 @@ if TYPE_CHECKING:
 
 EnvLike = str | Callable[..., Any] | VectorEnv
 
-OLD_API = (
-    "Hotlap needs the Gymnasium API: subclass gymnasium.Env, return (observation, info) from "
-    "reset(seed=None, options=None), and (observation, reward, terminated, truncated, info) "
-    "from step(). The shimmy package can wrap an old Gym environment for you."
-)
-
-_FIVE_VALUES = (
-    "Return (observation, reward, terminated, truncated, info), with anything else in info: "
-    "--metric cost:sum logs info['cost']. Safety-Gymnasium has SafetyGymnasium2Gymnasium for that."
-)
-
 GAME_FACTORIES = "env", "raw_env", "parallel_env"
 """The names of the factories in each of PettingZoo's game modules."""
-
-_JAX_INTERFACES = "step_env", "transition", "action_size"
-"""An attribute that identifies each of gymnax, Gymnasium's FuncEnv and Brax."""
-
-HOW_TO_WRAP = {
-    "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
-    "vector": "A vector environment needs its own kind, as in gymnasium.wrappers.vector.",
-    "pettingzoo": "A game of several agents needs PettingZoo's kind of wrapper.",
-}
 
 _KINDS = {
     "jax": "which is written in JAX",
@@ -63,41 +45,8 @@ _NAMES_OF_MAKE = "id", "max_episode_steps", "disable_env_checker"
 _built_here: set[str] = set()
 
 
-def modules_of(cls: type) -> list[str]:
-    """The modules of a class and its bases. They identify a library without importing it."""
-    return [base.__module__ for base in cls.__mro__]
-
-
-def kind_of(env: Any) -> str:
-    """The back end that steps this environment or class, or "" if none can."""
-    env = env[0] if isinstance(env, tuple) and len(env) == 2 else env  # gymnax's, with parameters.
-    cls = env if isinstance(env, type) else type(env)
-    if "pettingzoo.utils.env" in modules_of(cls):
-        return "pettingzoo"
-    if issubclass(cls, gym.Env | VectorEnv):
-        return "vector" if issubclass(cls, VectorEnv) else "gymnasium"
-    return "jax" if is_pgx(env) or any(hasattr(env, part) for part in _JAX_INTERFACES) else ""
-
-
-def is_pgx(env: Any) -> bool:
-    return "pgx.core" in modules_of(env if isinstance(env, type) else type(env))
-
-
 def jax_has_64_bits() -> bool:
     return "jax" in sys.modules and bool(sys.modules["jax"].config.jax_enable_x64)
-
-
-def wrong_step(count: int) -> UsageError:
-    remedy = OLD_API if count < 5 else _FIVE_VALUES
-    return UsageError(f"step() returned {count} values, not five. {remedy}")
-
-
-def refuse_wrong_step(error: BaseException) -> None:
-    """Explain the error if a wrapper or a vector environment could not unpack a step's result."""
-    if isinstance(error, ValueError) and "values to unpack (expected 5" in str(error):
-        remedy = _FIVE_VALUES if "too many" in str(error) else OLD_API
-        said = f"It seems that step() returned other than five values. {remedy} {described(error)}"
-        raise UsageError(said) from error
 
 
 class _ProcessCache(dict[str, Any]):
@@ -333,51 +282,6 @@ class Source:
         return usercode.load(self.maker) if isinstance(self.maker, str) else self.maker
 
 
-def typed(value: Any, parameter: inspect.Parameter | None) -> Any:
-    """Text such as "3000" or "false" is read as the kind of value that its parameter has."""
-    text = ",".join(map(str, value)) if isinstance(value, Pair) else value
-    value = tuple(value) if isinstance(value, Pair) else value
-    if not (isinstance(text, str) and parameter):
-        return value
-    is_annotated = parameter.annotation is not parameter.empty
-    kind = parameter.annotation if is_annotated else type(parameter.default)
-    for known in (bool, int, float):
-        if kind in (known, known.__name__):
-            with contextlib.suppress(ValueError):
-                return values.convert(text, known)
-    return value
-
-
-def require_known(name: str, given: Iterable[str], known: Iterable[str]) -> None:
-    for key in (key for key in given if key not in known):
-        hint = suggest(key, known) if known else "It takes none."
-        raise UsageError(f"{name} has no argument {key!r}. {hint}")
-
-
-def own_containers(value: Any) -> Any:
-    """Copy lists, dicts and sets, so that environments do not share them. Objects are shared."""
-    if type(value) is dict:
-        return {key: own_containers(item) for key, item in value.items()}
-    return type(value)(map(own_containers, value)) if type(value) in (list, set, tuple) else value
-
-
 def _plain(value: Any) -> Any:
     """The value as a person would write it in TOML."""
     return "none" if value is None else list(value) if isinstance(value, tuple) else value
-
-
-def layers(env: Any) -> list[Any]:
-    """An environment, and all that it wraps, from the outside in."""
-    inner = getattr(env, "__dict__", {}).get("env")
-    is_bare = inner is None or env is getattr(env, "unwrapped", None)
-    return [env] if is_bare else [env, *layers(inner)]
-
-
-def can_save(env: Any) -> bool:
-    is_plain = isinstance(env, gym.Env)
-    return is_plain and env.has_wrapper_attr("get_state") and env.has_wrapper_attr("set_state")
-
-
-def time_limit(env: gym.Env) -> int | None:
-    limits = (x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit))
-    return min(limits, default=None)

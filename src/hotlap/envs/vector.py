@@ -13,8 +13,9 @@ from hotlap.core.errors import RunError, UsageError, no_exit
 from hotlap.envs import copies
 from hotlap.envs.base import Options, Step
 from hotlap.envs.check.notices import Notice
+from hotlap.envs.kinds import refuse_wrong_step, wrong_step
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import Source, refuse_wrong_step, wrong_step
+from hotlap.envs.source import Source
 from hotlap.envs.tracker import IN_PLACE, TrackedEnvs
 from hotlap.spaces import masks
 from hotlap.spaces.fields import BadData

@@ -11,9 +11,10 @@ from hotlap.core.processes import ProcessPool, shares
 from hotlap.envs.base import Envs, Options, Step, join
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother, TooManyCopies
 from hotlap.envs.episodes import Episode
+from hotlap.envs.kinds import kind_of
 from hotlap.envs.local import LocalEnvs
 from hotlap.envs.rendering import Clip
-from hotlap.envs.source import Source, kind_of
+from hotlap.envs.source import Source
 
 NO_WORKERS_FOR_VECTORS = (
     "A vector environment does its own stepping, so it cannot be shared among workers. "

@@ -15,8 +15,9 @@ from hotlap.core.settings import Settings
 from hotlap.envs.base import Envs, Options, Step
 from hotlap.envs.check import notices
 from hotlap.envs.episodes import Episode
+from hotlap.envs.kinds import is_pgx
 from hotlap.envs.rendering import Clip, clip_of
-from hotlap.envs.source import Source, is_pgx, jax_has_64_bits
+from hotlap.envs.source import Source, jax_has_64_bits
 from hotlap.jaxenvs import libraries
 from hotlap.jaxenvs.batch import Batch, Report, Running, Stepped
 from hotlap.jaxenvs.boards import Pgx

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hotlap.core.errors import UsageError
-from hotlap.envs.source import Source, jax_has_64_bits, kind_of, layers, modules_of, time_limit
+from hotlap.envs.kinds import kind_of, layers, modules_of, time_limit
+from hotlap.envs.source import Source, jax_has_64_bits
 from hotlap.jaxenvs import physics
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)

@@ -13,8 +13,9 @@ from typing import Any
 
 from hotlap.core import extras
 from hotlap.core.errors import UsageError
+from hotlap.envs.arguments import require_known
 from hotlap.envs.registry import choose_id
-from hotlap.envs.source import Source, require_known
+from hotlap.envs.source import Source
 
 _SUITES = "dm_control_suite", "locomotion", "manipulation"
 

@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from hotlap.compute.arrays import names
 from hotlap.core.errors import UsageError, described
-from hotlap.envs.source import layers
+from hotlap.envs.kinds import layers
 
 Leaves = dict[str, Any]
 """Some of a pytree's arrays, by their paths."""

@@ -12,8 +12,9 @@ from hotlap.core import seeds, terminal
 from hotlap.core.errors import UsageError
 from hotlap.datasets import npz, reading
 from hotlap.envs.base import Envs
+from hotlap.envs.kinds import kind_of, time_limit
 from hotlap.envs.local import spaces_of, stacks_frames
-from hotlap.envs.source import Source, kind_of, time_limit
+from hotlap.envs.source import Source
 from hotlap.spaces.entities import ListTooLong
 from hotlap.spaces.spec import Spec
 

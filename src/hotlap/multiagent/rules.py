@@ -9,7 +9,8 @@ import numpy as np
 
 from hotlap.core.errors import UsageError
 from hotlap.envs.base import Options
-from hotlap.envs.source import Source, layers
+from hotlap.envs.kinds import layers
+from hotlap.envs.source import Source
 from hotlap.multiagent import rivalry
 from hotlap.multiagent.games import Game
 from hotlap.multiagent.seating import Seating

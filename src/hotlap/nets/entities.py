@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from hotlap.nets.inputs import as_floats, float_shape
-from hotlap.nets.layers import Linear
+from hotlap.nets.layers import Linear, relu
 from hotlap.spaces.entities import Entities
 
 WIDTH = 64
@@ -32,7 +31,7 @@ class EntityLayer(eqx.Module):
         self.shared = Linear.new(rng, shared, WIDTH, gain=1.0)
 
     def __call__(self, items: Items, context: Features) -> Items:
-        return jax.nn.relu(items @ self.own + self.shared(context)[:, None])
+        return relu(items @ self.own + self.shared(context)[:, None])
 
 
 def _summary(items: Items, present: Present) -> Features:

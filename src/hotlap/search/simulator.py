@@ -13,8 +13,9 @@ from hotlap.core.errors import FAILURES, UsageError
 from hotlap.datasets.demonstrations import Demonstration
 from hotlap.envs.base import Options, Step, join
 from hotlap.envs.episodes import Episode
+from hotlap.envs.kinds import can_save
 from hotlap.envs.local import LocalEnvs
-from hotlap.envs.source import Source, can_save
+from hotlap.envs.source import Source
 from hotlap.search import states
 from hotlap.spaces.spec import Spec
 

@@ -12,8 +12,8 @@ import numpy as np
 from hotlap.core import seeds
 from hotlap.core.errors import UsageError
 from hotlap.envs.episodes import RunningEpisode
+from hotlap.envs.kinds import layers
 from hotlap.envs.local import generator_places
-from hotlap.envs.source import layers
 
 _DATA = int | float | str | tuple | list | set | dict | collections.deque | np.generic | np.ndarray
 """The types of a wrapper's episode state, such as a time limit's count or a stack of frames."""

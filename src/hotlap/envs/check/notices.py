@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from hotlap.envs import source
+from hotlap.envs import kinds
 from hotlap.spaces import reading
 from hotlap.spaces.fields import MIN_IMAGE_SIDE, Flags, Numbers, dotted, name_of
 from hotlap.spaces.spec import Spec
@@ -28,7 +28,7 @@ def find(
     envs: Sequence[Any], space: Space, spec: Spec, mask: str, info: Mapping[str, Any]
 ) -> list[Notice]:
     """`envs` has an environment, or a vector environment and one member. `space` is observed."""
-    layers = [layer for env in envs for layer in source.layers(env)]
+    layers = [layer for env in envs for layer in kinds.layers(env)]
     unused = _unused_masks(layers, spec, info) if mask == "auto" and not spec.mask else ()
     found = *unused, *running_statistics(layers), *_flat_pictures(spec), *_texts(space, spec)
     return list(dict.fromkeys(found))

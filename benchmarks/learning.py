@@ -74,6 +74,7 @@ def few_steps():
         yield ours(env, "--preset=sample-efficient --set=threads=1", seeds=2)
     for env, steps in (("LunarLander-v3", "30k"), ("CartPole-v1", "5k")):
         yield ours(env, f"--preset=sample-efficient --set=threads=1 --steps={steps}", seeds=5)
+    yield ours("LunarLander-v3", "--preset=sample-efficient --set=threads=1 --algo=ppo")
 
 
 def features():

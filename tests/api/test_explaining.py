@@ -115,7 +115,21 @@ def test_check_says_so_too():
 
 def test_entropy_gone_before_any_progress(warnings_of):
     (said,) = warnings_of(regardless, steps=1024, learning_rate=0.3, log_every=32)
-    assert re.search("entropy is gone.*ent_coef", said)
+    assert re.search("entropy is gone.*higher ent_coef", said)
+
+
+@pytest.mark.parametrize(
+    ("algo", "says"),
+    [
+        (hotlap.PPO(ent_coef=0), "--set ent_coef=0.02"),
+        (hotlap.A3C(), "a higher ent_coef"),
+        (hotlap.SAC(), "a higher target_entropy"),
+        (hotlap.SAC(ent_coef=0.1), "a higher ent_coef"),
+        (hotlap.IQL(), "a lower learning_rate"),
+    ],
+)
+def test_the_remedy_for_lost_entropy_changes_a_setting_that_the_algorithm_uses(algo, says):
+    assert diagnosis._for_lost_entropy(algo.as_dict()).startswith(f"Try {says}")
 
 
 def test_entropy_that_goes_as_the_return_rises_is_healthy(warnings_of, out):

@@ -48,6 +48,17 @@ def for_equal_returns(envs: Envs, settings: Mapping[str, Any], algorithms: Itera
     return f"{remedy} Or reward progress towards the goal, or --imitate a rule that reaches it."
 
 
+def _for_lost_entropy(settings: Mapping[str, Any]) -> str:
+    match settings.get("ent_coef"):
+        case None:
+            return "Try a lower learning_rate."
+        case "auto":
+            return "Try a higher target_entropy, or a lower learning_rate."
+        case 0:
+            return "Try --set ent_coef=0.02, or a lower learning_rate."
+    return "Try a higher ent_coef, or a lower learning_rate."
+
+
 class Diagnosis:
     """Warnings about the whole run are given only if this process started it from new weights."""
 
@@ -112,10 +123,7 @@ class Diagnosis:
             yield from self._once("reward", text, self._for_equal_returns)
         if self._is_whole and self._has_collapsed(row.get("train/entropy")) and self._is_stalled():
             text = "The policy's entropy is gone before its return has risen: it does not explore."
-            remedy = "Try a higher target_entropy."
-            if "ent_coef" in self._settings:
-                remedy = "Try --set ent_coef=0.02, or a lower learning_rate."
-            yield from self._once("entropy", text, remedy)
+            yield from self._once("entropy", text, _for_lost_entropy(self._settings))
         q, bound = row.get("train/q", 0), max(10 * self._largest_value, _LARGE_VALUE)
         if self._gamma is not None and self._latest and abs(q) > bound:
             text = f"The values are diverging: Q is {number(q)}, "

@@ -24,7 +24,8 @@ def open_envs(job, count, seed, training=True):
         importlib.import_module("ale_py")
         frames = {"frameskip": 1}  # Its own wrapper skips them.
         return VecFrameStack(make_atari_env(job["env"], count, seed, env_kwargs=frames), 4)
-    envs = make_vec_env(job["env"], n_envs=count, seed=seed)
+    # With SB3's default render mode, LunarLander simulates its exhaust, and steps far more slowly.
+    envs = make_vec_env(job["env"], count, seed, env_kwargs={"render_mode": None})
     if job.get("normalize"):
         gamma = job["settings"].get("gamma", 0.99)
         return VecNormalize(envs, training=training, norm_reward=training, gamma=gamma)

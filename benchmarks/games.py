@@ -46,6 +46,7 @@ _THREE_AGAINST_ONE = (
     *("--env-arg=actions=right,top_right,bottom_right,short_pass,shot", "--env-arg=repeat=4"),
     *("--steps=140k", "--set=n_steps=32", "--set=batch_size=64", "--set=eval_every=0"),
     *("--set=subtract_background=true", "--set=previous_action=true", "--set=hidden=64"),
+    "--set=exploration_bonus=linear(0.1,0)",
 )
 _EACH_OF_FIVE = tuple((action, {}) for action in range(5))
 

@@ -71,7 +71,7 @@ def tuned():
 
 def few_steps():
     for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"):
-        yield ours(env, "--preset=sample-efficient --set=threads=1", seeds=2)
+        yield ours(env, "--preset=sample-efficient --set=threads=1", seeds=1)
     for env, steps in (("LunarLander-v3", "30k"), ("CartPole-v1", "5k")):
         yield ours(env, f"--preset=sample-efficient --set=threads=1 --steps={steps}", seeds=5)
     yield ours("LunarLander-v3", "--preset=sample-efficient --set=threads=1 --algo=ppo")

@@ -32,7 +32,7 @@ def test_nothing_outside_its_home_asks_whether_an_environment_has_several_agents
     asks += r"|envs\.(opponent_seats|pool_size|moves)|(if|and|or|not) [\w.]*self_play"
     homes = "multiagent/", "jaxenvs/turns.py"
     elsewhere = {file for file in files_with(asks, 2) if not file.startswith(homes)}
-    recognising = {"envs/source.py", "envs/resolving.py", "envs/opening.py", "core/usercode.py"}
+    recognising = {"envs/kinds.py", "envs/resolving.py", "envs/opening.py", "core/usercode.py"}
     assert elsewhere == recognising | {"roles/opponents.py", "roles/device_opponents.py"}
 
 

@@ -1,6 +1,6 @@
 """An estimate of whether a GPU is faster. Nothing is timed, so the answer is reproducible.
 
-The CPU's rate follows from the speeds in docs/benchmarks.md. The GPU's figures are cautious guesses.
+The CPU's rate is from docs/benchmarks.md. The GPU's figures are cautious guesses.
 """
 
 from typing import NamedTuple

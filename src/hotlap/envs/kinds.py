@@ -21,6 +21,22 @@ _FIVE_VALUES = (
 _JAX_INTERFACES = "step_env", "transition", "action_size"
 """An attribute that identifies each of gymnax, Gymnasium's FuncEnv and Brax."""
 
+HOW_TO_WRAP = {
+    "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
+    "vector": "A vector environment needs its own kind, as in gymnasium.wrappers.vector.",
+    "pettingzoo": "A game of several agents needs PettingZoo's kind of wrapper.",
+}
+
+IN_WORDS = {
+    "jax": "which is written in JAX",
+    "envpool": "which envpool steps",
+    "vector": "which is a vector environment",
+    "pettingzoo": "which is a game of several agents",
+}
+
+LIMITED_BY_THEIR_BACK_END = "jax", "pettingzoo"
+"""The kinds whose back end applies `max_episode_steps`, with no wrapper."""
+
 
 def modules_of(cls: type) -> list[str]:
     """The modules of a class and its bases. They identify a library without importing it."""

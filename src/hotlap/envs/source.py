@@ -21,7 +21,7 @@ from hotlap.core.values import Pair
 from hotlap.envs import registry
 from hotlap.envs.arguments import own_containers, require_known, typed
 from hotlap.envs.copies import CannotBuild, CannotBuildAnother
-from hotlap.envs.kinds import OLD_API, kind_of, time_limit
+from hotlap.envs.kinds import IN_WORDS, LIMITED_BY_THEIR_BACK_END, OLD_API, kind_of, time_limit
 from hotlap.envs.registry import Task
 from hotlap.spaces.stacking import FrameStack
 
@@ -32,13 +32,6 @@ EnvLike = str | Callable[..., Any] | VectorEnv
 
 GAME_FACTORIES = "env", "raw_env", "parallel_env"
 """The names of the factories in each of PettingZoo's game modules."""
-
-_KINDS = {
-    "jax": "which is written in JAX",
-    "envpool": "which envpool steps",
-    "vector": "which is a vector environment",
-    "pettingzoo": "which is a game of several agents",
-}
 
 _NAMES_OF_MAKE = "id", "max_episode_steps", "disable_env_checker"
 
@@ -160,7 +153,7 @@ class Source:
             if isinstance(task := self.maker, Task):
                 has_no_other_form = self.arguments and "--backend" in task.on_gymnasium
                 remedy = "Leave it out." if has_no_other_form else task.on_gymnasium
-            raise UsageError(f"{what} does not work on {self.label}, {_KINDS[kind]}. {remedy}")
+            raise UsageError(f"{what} does not work on {self.label}, {IN_WORDS[kind]}. {remedy}")
 
     def shared(self, make: Callable[[], Any], can_share: Callable[[Any], bool]) -> Any:
         """Call `make` once for all copies with these arguments, if `can_share` allows it."""
@@ -229,7 +222,7 @@ class Source:
             raise UsageError(f"{self.name} is neither a class nor a function that builds one.")
         if isinstance(env, type) or not (kind := kind_of(env)):
             raise UsageError(f"{self.label} gave a {type(env).__name__}. {OLD_API}")
-        if limit is None or kind in ("jax", "pettingzoo"):
+        if limit is None or kind in LIMITED_BY_THEIR_BACK_END:
             return env
         if kind == "vector":
             raise UsageError(

@@ -12,13 +12,7 @@ from hotlap.core import terminal, usercode
 from hotlap.core.errors import FAILURES, UsageError, described, suggest
 from hotlap.envs.arguments import own_containers, typed
 from hotlap.envs.check import notices
-from hotlap.envs.kinds import kind_of, layers
-
-_HOW_TO_WRAP = {
-    "gymnasium": "It is called with the environment, and with each --wrapper-arg as a keyword.",
-    "vector": "A vector environment needs its own kind, as in gymnasium.wrappers.vector.",
-    "pettingzoo": "A game of several agents needs PettingZoo's kind of wrapper.",
-}
+from hotlap.envs.kinds import HOW_TO_WRAP, kind_of, layers
 
 WrapperLike = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
 
@@ -85,7 +79,7 @@ class Wrappers:
                 env = _loaded(code)(env, **own_containers(own))
             except FAILURES as error:
                 raise UsageError(
-                    f"{label} could not wrap {name}. {_HOW_TO_WRAP[kind]} {described(error)}"
+                    f"{label} could not wrap {name}. {HOW_TO_WRAP[kind]} {described(error)}"
                 ) from error
             if isinstance(env, type) or kind_of(env) != kind:
                 raise UsageError(

@@ -72,7 +72,7 @@ def kept_result(key):
 
 
 def run_peer_once(name, job):
-    kept = kept_result([name, job, (HERE / "peers.txt").read_text()])
+    kept = kept_result([name, job, *((HERE / f).read_text() for f in ("peers.txt", "peer.py"))])
     if not kept.exists():
         kept.write_text(json.dumps(run_peer(name, job)))
     return json.loads(kept.read_text())

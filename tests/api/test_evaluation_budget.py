@@ -96,6 +96,18 @@ def test_last_weights_whose_episodes_the_budget_cuts_are_scored_on_whole_ones(ou
     assert rows(run)[-1]["eval/length"] == 500
 
 
+@pytest.mark.parametrize(
+    ("env_args", "selects"),
+    [({"length": 8}, False), ({"length": 100}, True), ({"length": 100, "trained": 2}, True)],
+)
+def test_a_closing_score_that_selects_the_best_avoids_the_episodes_of_eval(env_args, selects, out):
+    run = train(Lasts, out, env_args=env_args, **AUTO)
+    closing = json.loads((out / "closing-score.json").read_text())["returns"]
+    assert (rows(run)[-1]["eval/return"] == pytest.approx(run.eval_mean)) == selects
+    shared = {*closing} & {*hotlap.evaluate(out, Lasts, episodes=10).returns}
+    assert len(shared) == (0 if selects else 10)
+
+
 @pytest.mark.parametrize("end", [{"steps": 64}, {"steps": 10**6, "max_seconds": 1e-9}])
 def test_a_clone_and_the_last_weights_are_compared_however_short_the_run(end, out):
     clone = {"imitate": lambda seen: 0, "imitate_steps": 64, "imitate_updates": 1}

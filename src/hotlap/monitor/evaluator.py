@@ -83,11 +83,12 @@ class Evaluator:
         return play(own, self.envs(), seeds, (), cuts, opponent=other, others=self.others(run.seed))
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
-        """Score the final weights: on the first episodes of `eval`, unless this is a trial."""
+        """Score the final weights: on `eval`'s first episodes, unless the score is to select."""
         envs, least = self.envs(), int(self.run.eval_episodes)
-        scores = self._play(policy, 0, envs, env_seeds(0, self.closing, least))
+        played = least if self.closing == "select" else 0  # By seed 0's evaluations.
+        scores = self._play(policy, 0, envs, env_seeds(0, self.closing, least, skip=played))
         cheap = budget.at_the_close(steps, scores.means()["length"]) * self.plays_on
-        if further := env_seeds(0, self.closing, cheap - least, skip=least):
+        if further := env_seeds(0, self.closing, cheap - least, skip=played + least):
             return scores.joined(self._play(policy, 1, envs, further))
         return scores
 

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from hotlap.spaces import fields
-from hotlap.spaces.actions import Part, children
+from hotlap.spaces.action_parts import Part
+from hotlap.spaces.actions import children
 from hotlap.spaces.entities import Entities
 
 _FIELDS = fields.Numbers, fields.Flags, fields.Categories, fields.Grid, fields.Image, Entities

@@ -94,6 +94,17 @@ def test_a3c_passes_the_two_hardest_probes(tmp_path, monkeypatch):
     assert on_own_ray(body, tmp_path, monkeypatch)[0].count("passed") == 2
 
 
+@pytest.mark.slow
+def test_sac_learns_from_remote_actors(tmp_path, monkeypatch):
+    body = """
+    algo = hotlap.SAC(hidden=[32], batch_size=64, learning_rate="linear(1e-2, 1e-4)")
+    options = dict(runner="ray", envs=2, workers=1, learning_starts=200, steps=3000)
+    testing.check(algo, testing.ActionAndObservationReward, continuous=True, **options)
+    print("passed")
+    """
+    assert "passed" in on_own_ray(body, tmp_path, monkeypatch)[0]
+
+
 def test_data_parallel_learning_takes_the_steps_that_sync_would_and_errors_come_back(
     tmp_path, monkeypatch
 ):

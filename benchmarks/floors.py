@@ -132,14 +132,12 @@ def split(workload):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(MULTIPLICATIONS))
+    harness.add_choices(parser, "workloads", MULTIPLICATIONS)
     parser.add_argument("--split", help="time this workload's parts, in this process")
     arguments = parser.parse_args()
     if arguments.split:
         print(json.dumps({"split": split(WORKLOADS[arguments.split])}))
         return
-    if unknown := set(arguments.workloads) - set(MULTIPLICATIONS):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(MULTIPLICATIONS)}")
     speed = peak()
     print(
         f"{harness.describe_machine()}\nPeak: {2 * speed / 1e9:.0f} GFLOP/s. Microseconds a step:"

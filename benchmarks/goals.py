@@ -51,12 +51,10 @@ def report(case, seed, her):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
+    harness.add_choices(parser, "cases", CASES)
     parser.add_argument("--seeds", type=int, default=3, help="use seeds 0 to this less one")
     parser.add_argument("--controls", type=int, default=1, help="the same, with no hindsight")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(CASES)}")
     print(harness.describe_machine())
     for name in arguments.cases or CASES:
         print(name)

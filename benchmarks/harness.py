@@ -1,5 +1,6 @@
 """Running Hotlap and its peers, each time in a new process."""
 
+import argparse
 import contextlib
 import hashlib
 import json
@@ -87,13 +88,22 @@ def train_hotlap(env, settings, *arguments):
         yield last_json([*command, "--out", out, "--json"])
 
 
+def add_choices(parser, name, known):
+    """An argument for any number of the `known`. In Python 3.11, `choices` refuses to have none."""
+
+    def one(word):
+        if word not in known:
+            raise argparse.ArgumentTypeError(f"there is no {word}: choose from {', '.join(known)}")
+        return word
+
+    parser.add_argument(name, nargs="*", type=one, metavar=name[:-1].upper(), help=" ".join(known))
+
+
 def cases_or_a_run(parser, cases):
     """The arguments of a script that trains its cases, or scores one that is trained."""
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(cases))
+    add_choices(parser, "cases", cases)
     parser.add_argument("--run", help="the folder of a run that is already trained")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(cases):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(cases)}")
     if arguments.run and len(arguments.cases) != 1:
         parser.error("--run goes with one case")
     print(describe_machine())

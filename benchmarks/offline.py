@@ -143,11 +143,9 @@ def memory(folder):
 
 def main():
     parser, names = argparse.ArgumentParser(description=__doc__.splitlines()[0]), ["memory", *CASES]
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(names))
+    harness.add_choices(parser, "cases", names)
     parser.add_argument("--seeds", type=int, default=3, help="use seeds 0 to this less one")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(names):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(names)}")
     print(harness.describe_machine())
     for name in sorted(arguments.cases or names, key=names.index):
         print(name, flush=True)

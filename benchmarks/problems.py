@@ -63,11 +63,9 @@ def report(case, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
+    harness.add_choices(parser, "cases", CASES)
     parser.add_argument("--seeds", type=int, help="use seeds 0 to this less one")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(CASES)}")
     print(harness.describe_machine())
     for name in arguments.cases or CASES:
         print(name)

@@ -69,12 +69,10 @@ def ratios_by_peer(rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     names = [*WORKLOADS, *compiled.WORKLOADS]
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(names))
+    harness.add_choices(parser, "workloads", names)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--picture", metavar="FILE", help="draw the ratio to each peer")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(names):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(names)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     harness.peers_python()

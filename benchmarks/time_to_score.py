@@ -88,12 +88,10 @@ def fastest_peer(env, goal):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("envs", nargs="*", metavar="ENV", help=" ".join(GOALS))
+    harness.add_choices(parser, "envs", GOALS)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--first-seed", type=int, default=0, help="tune on 10 and up")
     arguments, flags = parser.parse_known_args()
-    if unknown := set(arguments.envs) - set(GOALS):
-        parser.error(f"there is no {min(unknown)}: choose from {', '.join(GOALS)}")
     print(harness.describe_machine())
     seeds = range(arguments.first_seed, arguments.first_seed + SEEDS)
     for env in arguments.envs or GOALS:

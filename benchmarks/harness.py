@@ -73,7 +73,8 @@ def kept_result(key):
 
 
 def run_peer_once(name, job):
-    kept = kept_result([name, job, *((HERE / f).read_text() for f in ("peers.txt", "peer.py"))])
+    sources = [(HERE / file).read_text() for file in ("peers.txt", "peer.py", "scoring.py")]
+    kept = kept_result([name, job, *sources])
     if not kept.exists():
         kept.write_text(json.dumps(run_peer(name, job)))
     return json.loads(kept.read_text())

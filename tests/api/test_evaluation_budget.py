@@ -96,16 +96,14 @@ def test_last_weights_whose_episodes_the_budget_cuts_are_scored_on_whole_ones(ou
     assert rows(run)[-1]["eval/length"] == 500
 
 
-@pytest.mark.parametrize(
-    ("env_args", "selects"),
-    [({"length": 8}, False), ({"length": 100}, True), ({"length": 100, "trained": 2}, True)],
-)
-def test_a_closing_score_that_selects_the_best_avoids_the_episodes_of_eval(env_args, selects, out):
-    run = train(Lasts, out, env_args=env_args, **AUTO)
+def test_a_closing_score_that_chooses_the_best_has_other_episodes_than_eval(out):
+    run = train(Lasts, out, env_args={"length": 100, "trained": 2}, **AUTO)
     closing = json.loads((out / "closing-score.json").read_text())["returns"]
-    assert (rows(run)[-1]["eval/return"] == pytest.approx(run.eval_mean)) == selects
-    shared = {*closing} & {*hotlap.evaluate(out, Lasts, episodes=10).returns}
-    assert len(shared) == (0 if selects else 10)
+    assert len(evaluations(run)) > 1
+    assert rows(run)[-1]["eval/return"] == pytest.approx(run.eval_mean)
+    assert {*closing}.isdisjoint(hotlap.evaluate(out, Lasts).returns)
+    assert closing == list(hotlap.evaluate(out, Lasts, episodes=10, seed=4999).returns)
+    assert hotlap.resume(out, env=Lasts, quiet=True).eval_mean == run.eval_mean
 
 
 @pytest.mark.parametrize("end", [{"steps": 64}, {"steps": 10**6, "max_seconds": 1e-9}])

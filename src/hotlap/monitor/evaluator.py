@@ -17,6 +17,12 @@ from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs.settings import RunSettings
 
+CLOSING_SEED = 4999
+"""The `--seed` whose episodes a closing score plays.
+
+It is not `eval`'s default, since the score can help to choose a checkpoint or one of several runs.
+"""
+
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
@@ -83,13 +89,12 @@ class Evaluator:
         return play(own, self.envs(), seeds, (), cuts, opponent=other, others=self.others(run.seed))
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
-        """Score the final weights: on `eval`'s first episodes, unless the score is to select."""
-        envs, least = self.envs(), int(self.run.eval_episodes)
-        played = least if self.closing == "select" else 0  # By seed 0's evaluations.
-        scores = self._play(policy, 0, envs, env_seeds(0, self.closing, least, skip=played))
+        """Score the final weights, on the same episodes in every run that is not a trial."""
+        envs, least, seed = self.envs(), int(self.run.eval_episodes), CLOSING_SEED
+        scores = self._play(policy, seed, envs, env_seeds(seed, self.closing, least))
         cheap = budget.at_the_close(steps, scores.means()["length"]) * self.plays_on
-        if further := env_seeds(0, self.closing, cheap - least, skip=played + least):
-            return scores.joined(self._play(policy, 1, envs, further))
+        if further := env_seeds(seed, self.closing, cheap - least, skip=least):
+            return scores.joined(self._play(policy, seed + 1, envs, further))
         return scores
 
     def film(self, policy: Policy, stem: Path) -> None:

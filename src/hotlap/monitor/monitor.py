@@ -263,7 +263,10 @@ class Monitor:
             _training.skip_since(start)
 
     def _evaluate(self) -> dict[str, float]:
-        """Evaluate if the budget allows, and return the means."""
+        """Evaluate if the budget allows, and return the means.
+
+        At the end the closing score can serve.
+        """
         assert self._evaluator is not None
         history, policy = self.history, self.policy()
         if allowance := self._evaluator.allowance(history, self._is_last):
@@ -273,9 +276,9 @@ class Monitor:
             history.eval_episodes = allowance.episodes
             if self._is_last and scores.cut and allowance.steps_each < self._evaluator.longest:
                 # Episodes that the budget cut could make these weights lose to worse ones.
-                scores = self._stand_in()
+                scores = self._closing_score
         elif self._is_last:
-            scores = self._stand_in()
+            scores = self._closing_score
             allowance = Allowance(len(scores.returns), self._evaluator.longest)
         else:
             return {}
@@ -294,12 +297,6 @@ class Monitor:
             self.history.reached = self._settings.stop_at
             self._display.note(f"That reaches stop_at={self._settings.stop_at}.")
         return means | {"cut": len(scores.cut)} if scores.cut else means
-
-    def _stand_in(self) -> Scores:
-        """The closing score as the last evaluation, which must not select on `eval`'s episodes."""
-        assert self._evaluator is not None
-        self._evaluator = dataclasses.replace(self._evaluator, closing="select")
-        return self._closing_score
 
     def _match(self, policy: Policy, scores: Scores, allowance: Allowance) -> list[int]:
         """The outcomes against the best checkpoint, if that is how the best is chosen."""

@@ -7,7 +7,6 @@ from scipy import stats
 
 import hotlap
 from hotlap import UsageError
-from hotlap.monitor.evaluator import CLOSING_SEED
 
 from helpers import TOYS, rows, train
 from toy_envs import Counter, Guess, Masked, name_the_sign
@@ -100,7 +99,7 @@ def test_an_episode_is_cut_after_so_many_equal_actions_in_a_row(out):
 
     # Episodes that are played together are cut one by one, and a run's own limit is inherited.
     run = train("CartPole-v1", out, eval_max_repeats=3, eval_sample=True, eval_episodes=10, envs=10)
-    together = hotlap.evaluate(run, episodes=10, seed=CLOSING_SEED)
+    together = hotlap.evaluate(run, episodes=10)
     assert together.mean == run.eval_mean < hotlap.evaluate(run, eval_max_repeats="none").mean
     assert min(together.lengths) == 3 < max(together.lengths)
     assert rows(run)[-1]["eval/cut"] > 5

@@ -8,7 +8,6 @@ import pytest
 
 import hotlap
 from hotlap import Interrupted, UsageError
-from hotlap.monitor.evaluator import CLOSING_SEED
 from hotlap.runs.folder import RunFolder
 
 from helpers import TOYS, config_of, rows, same_weights, train, weights
@@ -69,8 +68,7 @@ def test_the_first_checkpoint_that_succeeds_is_kept(out):
 def test_a_run_that_was_evaluated_by_sampling_is_scored_that_way(out):
     run = train(Guess, out, eval_sample=True, eval_episodes=10)
     sampled, greedy = (
-        hotlap.evaluate(run, episodes=10, seed=CLOSING_SEED, checkpoint="last", sample=s)
-        for s in (None, False)
+        hotlap.evaluate(run, episodes=10, checkpoint="last", sample=s) for s in (None, False)
     )
     assert sampled.mean == run.eval_mean != greedy.mean
 

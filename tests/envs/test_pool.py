@@ -7,7 +7,6 @@ import pytest
 import hotlap
 from hotlap import UsageError
 from hotlap.envs.episodes import parse_metrics
-from hotlap.monitor.evaluator import CLOSING_SEED
 
 from helpers import config_of, opened, same_weights, train, weights
 from toy_envs import Counter
@@ -55,8 +54,7 @@ def test_a_run_repeats_is_scored_on_the_same_episodes_and_resumes(tmp_path, caps
     first, second = (train("CartPole-v1", tmp_path / name, backend="envpool") for name in "ab")
     assert same_weights(weights(first), weights(second))
     assert config_of(first)["backend"] == "envpool"
-    closing = {"seed": CLOSING_SEED, "checkpoint": "last"}
-    few, many = (hotlap.evaluate(first, episodes=n, **closing).returns for n in (2, 5))
+    few, many = (hotlap.evaluate(first, episodes=n, checkpoint="last").returns for n in (2, 5))
     assert few == many[:2]
     assert np.mean(few) == first.eval_mean
     assert hotlap.resume(first, steps=96, quiet=True).steps == 96

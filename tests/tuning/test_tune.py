@@ -19,7 +19,6 @@ from hotlap.config.plan import Request, plan_to_train
 from hotlap.core.seeds import env_seeds
 from hotlap.launch.scheduler import Scheduler, Work
 from hotlap.launch.session import LaunchOptions
-from hotlap.monitor.evaluator import CLOSING_SEED
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import ranges, trials
 from hotlap.tuning.study import Study
@@ -98,7 +97,7 @@ class Noting(Counter):
         return super().reset(seed=seed)
 
 
-def test_only_the_final_plays_the_episodes_of_a_closing_score(out, monkeypatch):
+def test_only_the_final_plays_the_episodes_of_eval(out, monkeypatch):
     before, train = [], hotlap.tuning.search.Search._train
 
     def noting(self, title, *rest):
@@ -108,8 +107,7 @@ def test_only_the_final_plays_the_episodes_of_a_closing_score(out, monkeypatch):
     monkeypatch.setattr("hotlap.tuning.search.Search._train", noting)
     tune(Noting, out, search={"gamma": [0.5, 0.6, 0.7]}, trials=5)
     assert len(before) == 2
-    assert set(env_seeds(CLOSING_SEED, "test", 10)) <= Noting.seeds - before[1]
-    assert Noting.seeds.isdisjoint(env_seeds(0, "test", 20))
+    assert set(env_seeds(0, "test", 10)) <= Noting.seeds - before[1]
 
 
 def test_a_trial_that_diverges_is_a_result(out):

@@ -94,7 +94,7 @@ class LaunchOptions(NamedTuple):
     warns: bool = True
     """Whether to print warnings and advice. Only one of a search's runs does."""
     is_trial: bool = False
-    """A trial has no curve, and closes on episodes that neither `eval` nor the final plays."""
+    """A trial is selected by its closing score, so it avoids `eval`'s episodes. It has no curve."""
 
 
 Turns = Generator[Runner, None, Run]

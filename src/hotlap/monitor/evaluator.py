@@ -17,11 +17,8 @@ from hotlap.policy.policy import Policy
 from hotlap.policy.scores import Scores
 from hotlap.runs.settings import RunSettings
 
-CLOSING_SEED = 4999
-"""The `--seed` whose episodes a closing score plays.
-
-It is not `eval`'s default, since the score can help to choose a checkpoint or one of several runs.
-"""
+_SEED_WITH_A_BUDGET = 4999
+"""With a budget the closing score can help choose the best, so it avoids `eval`'s default seed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +86,9 @@ class Evaluator:
         return play(own, self.envs(), seeds, (), cuts, opponent=other, others=self.others(run.seed))
 
     def closing_score(self, policy: Policy, steps: int) -> Scores:
-        """Score the final weights, on the same episodes in every run that is not a trial."""
-        envs, least, seed = self.envs(), int(self.run.eval_episodes), CLOSING_SEED
+        """Score the final weights: on the first episodes of a seed of `eval`, unless in a trial."""
+        envs, least = self.envs(), int(self.run.eval_episodes)
+        seed = _SEED_WITH_A_BUDGET if self.has_budget else 0
         scores = self._play(policy, seed, envs, env_seeds(seed, self.closing, least))
         cheap = budget.at_the_close(steps, scores.means()["length"]) * self.plays_on
         if further := env_seeds(seed, self.closing, cheap - least, skip=least):

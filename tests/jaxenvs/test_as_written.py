@@ -203,7 +203,8 @@ def test_a_table_is_an_argument_and_stays_out_of_the_cache(out, compiler, native
     assert run.eval_mean == pytest.approx(5 * prices[1:3].sum())
     assert any("tensor<5000xf32>" in text for text in texts) != native
     assert not any(prices[:4].tobytes().hex().upper() in text for text in texts)
-    cached = list(Path(os.environ["HOTLAP_CACHE"]).glob("*.compiled"))
+    # A longer name is that of an entry which another test's process is still writing.
+    cached = list(Path(os.environ["HOTLAP_CACHE"]).glob("?" * 64 + ".compiled"))
     assert cached
     assert not any(prices[100:200].tobytes() in file.read_bytes() for file in cached)
 

@@ -21,6 +21,7 @@ from hotlap.launch.scheduler import Scheduler, Work
 from hotlap.launch.session import LaunchOptions
 from hotlap.runs.folder import RunFolder
 from hotlap.tuning import ranges, trials
+from hotlap.tuning.search import Search
 from hotlap.tuning.study import Study
 
 from helpers import TINY, TOYS, command_line, config_of, same_weights, wait_until, weights
@@ -98,13 +99,13 @@ class Noting(Counter):
 
 
 def test_only_the_final_plays_the_episodes_of_eval(out, monkeypatch):
-    before, train = [], hotlap.tuning.search.Search._train
+    before, train = [], Search._train
 
     def noting(self, title, *rest):
         before.append(set(Noting.seeds))
         return train(self, title, *rest)
 
-    monkeypatch.setattr("hotlap.tuning.search.Search._train", noting)
+    monkeypatch.setattr(Search, "_train", noting)
     tune(Noting, out, search={"gamma": [0.5, 0.6, 0.7]}, trials=5)
     assert len(before) == 2
     assert set(env_seeds(0, "test", 10)) <= Noting.seeds - before[1]

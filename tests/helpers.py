@@ -33,6 +33,10 @@ QUICK |= {"learning_rate": "linear(5e-3, 1e-5)", "train_freq": 8, "gradient_step
 MODERN_DQN = {"layer_norm": True, "quantiles": 4, "munchausen": 0.9, "norm_reward": True}
 MODERN_SAC = {"batch_norm": True, "atoms": 51, "policy_delay": 2, "ent_coef_init": 0.01}
 
+SIX = {"observations": np.ones((6, 2)), "actions": np.arange(6) % 2, "rewards": np.ones(6)}
+SIX |= {"terminations": np.arange(6) % 3 == 2}
+"""The arrays of a log of six steps, in two episodes."""
+
 
 def train(env, out, algo=None, **options):
     """A few updates. Tests that keep these sizes share their compiled code."""

@@ -17,6 +17,7 @@ import threading
 import traceback
 from pathlib import Path
 
+import harness
 import numpy as np
 
 import hotlap
@@ -100,7 +101,7 @@ def outcome(out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("algorithms", nargs="*", metavar="ALGO", help=" ".join(CASES))
+    harness.add_choices(parser, "algorithms", CASES)
     parser.add_argument("--kills", type=int, default=100, help="over all the algorithms")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
